@@ -1,0 +1,1 @@
+"""ONNX graphs. Nothing here knows TensorRT or Hydra."""

@@ -1,0 +1,49 @@
+"""What is known about a model, in plain types, so that reading it back needs no ONNX import."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+Shape = tuple[int, ...]
+UNNAMED = "?"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # a dynamic dimension is its name, or UNNAMED
+    is_shape_tensor: bool = False
+    domain: str = "any"  # which values are valid: any, positive, mask or index
+    limit: int = 0  # for an index, the size of the smallest axis that it picks from
+
+    @property
+    def dynamic(self) -> bool:
+        return any(isinstance(size, str) for size in self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return max(1, int(bits[0]) // 8) if bits else 1
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    opset: int
+    ir_version: int
+    nodes: int
+    parameters: int
+    precision: str  # the narrowest type that the graph computes in
+    external_files: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> ModelInfo:
+        def tensors(key: str) -> tuple[TensorInfo, ...]:
+            return tuple(TensorInfo(**{**item, "shape": tuple(item["shape"])}) for item in data[key])
+
+        return ModelInfo(**{**data, "inputs": tensors("inputs"), "outputs": tensors("outputs")})

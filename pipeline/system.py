@@ -1,0 +1,111 @@
+"""Every call that differs between Windows and Linux."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import getpass
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+WINDOWS = sys.platform == "win32"
+OS_NAME = "windows" if WINDOWS else sys.platform
+
+# POSIX record locks belong to the process, so threads need a lock of their own.
+_thread_locks: dict[str, threading.Lock] = {}
+
+
+def has_cuda_driver() -> bool:
+    """Whether the driver library loads. Far quicker than importing the CUDA bindings to find out."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if WINDOWS else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def load_library(path: Path) -> None:
+    ctypes.CDLL(str(path), mode=ctypes.DEFAULT_MODE if WINDOWS else ctypes.RTLD_GLOBAL)
+
+
+def own_process_group() -> dict[str, Any]:
+    """Popen options that keep the terminal's Ctrl-C from a child: its parent decides when it stops."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
+def shell_quote(argument: str) -> str:
+    """One argument as the user would type it."""
+    if WINDOWS:
+        return argument if shlex.quote(argument) == argument else '"' + argument.replace('"', '\\"') + '"'
+    return f'"{argument}"' if "'" in argument and not set('"$`\\!') & set(argument) else shlex.quote(argument)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Rename atomically. On Windows a reader or a virus scanner can block that for a moment."""
+    for _ in range(40 if WINDOWS else 0):
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            if target.is_dir():
+                raise
+            time.sleep(0.05)
+    os.replace(source, target)
+
+
+def _try_lock(path: Path) -> int | None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
+        except PermissionError:
+            if path.exists() and os.access(path, os.W_OK):  # trtexec locks by opening the file unshared
+                return None
+            raise
+    else:
+        import fcntl
+
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # trtexec's kind of lock; flock would not see it
+    except OSError as error:
+        os.close(descriptor)
+        if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+            return None
+        raise
+    return descriptor
+
+
+@contextlib.contextmanager
+def file_lock(path: Path) -> Iterator[None]:
+    """Hold an exclusive lock, which the OS drops if the process dies. Polls, so that Ctrl-C gets through."""
+    with _thread_locks.setdefault(os.path.abspath(path), threading.Lock()):
+        while (descriptor := _try_lock(path)) is None:
+            time.sleep(0.02)
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def host_lock(name: str) -> contextlib.AbstractContextManager[None]:
+    """A lock among this user's processes on this host. It never lives on a shared drive."""
+    user = os.getuid() if sys.platform != "win32" else getpass.getuser()
+    folder = Path(tempfile.gettempdir()) / f"pipeline-locks-{user}"
+    folder.mkdir(exist_ok=True)
+    return file_lock(folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:20])
