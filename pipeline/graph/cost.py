@@ -1,0 +1,127 @@
+"""Arithmetic, memory traffic and alignment of each node, from shapes alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from pipeline.graph.edit import DT, attribute, floats, only_consumer
+from pipeline.graph.static import Facts
+
+_PRECISIONS = {
+    DT.FLOAT: "fp32",
+    DT.DOUBLE: "fp32",
+    DT.FLOAT16: "fp16",
+    DT.BFLOAT16: "bf16",
+    DT.INT8: "int8",
+    DT.FLOAT8E4M3FN: "fp8",
+}
+# Channel counts that fill a tensor core's 16-byte loads.
+_ALIGNMENT = {"fp32": 4, "fp16": 8, "bf16": 8, "int8": 16, "fp8": 16}
+
+
+@dataclass(frozen=True)
+class NodeCost:
+    name: str
+    op: str
+    precision: str
+    flops: int
+    weight_bytes: int
+    reads: dict[str, int]  # bytes by tensor, so that what a fused layer keeps to itself can be left out
+    writes: dict[str, int]
+    channels: tuple[int, int] | None  # in and out, for dense convolutions and matrix products
+    alignment: int
+    feeds_output: bool
+
+
+def multiply_adds(node: ir.Node, facts: Facts) -> int:
+    shapes = [facts[value].shape for value in node.inputs if value in facts]
+    if node.outputs[0] not in facts or len(shapes) < 2:
+        return 0
+    produced = facts[node.outputs[0]].size
+    if node.op_type == "Conv":
+        return produced * math.prod(shapes[1][1:])
+    if node.op_type == "ConvTranspose":
+        return math.prod(shapes[0]) * math.prod(shapes[1][1:])
+    if node.op_type == "MatMul":
+        return produced * shapes[0][-1]
+    if node.op_type == "Gemm":
+        return produced * shapes[0][0 if attribute(node, "transA") else 1]
+    if node.op_type == "Einsum" and "." not in (equation := attribute(node, "equation").replace(" ", "")):
+        terms = zip(equation.split("->")[0].split(","), shapes, strict=True)
+        return math.prod({k: size for term, shape in terms for k, size in zip(term, shape, strict=True)}.values())
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+    if node.op_type == "Attention":
+        return 2 * produced * shapes[1][-2]
+    return 0
+
+
+def _precision(node: ir.Node) -> str:
+    sources = [value.producer() if value else None for value in node.inputs[:2]]
+    if len(sources) == 2 and all(source and source.op_type == "DequantizeLinear" for source in sources):
+        stored = sources[0].inputs[0] if sources[0] else None
+        return _PRECISIONS.get(stored.dtype, "int8") if stored and stored.dtype else "int8"
+    values = floats(node.outputs) or floats(node.inputs)
+    return _PRECISIONS[values[0].dtype] if values and values[0].dtype else "other"
+
+
+def _channels(node: ir.Node, facts: Facts) -> tuple[int, int] | None:
+    if node.op_type not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or attribute(node, "group", 1) != 1:
+        return None
+    weights = facts.get(node.inputs[1]) if node.inputs[1] else None
+    if weights is None or len(weights.shape) < 2:
+        return None
+    first, second = weights.shape[-2:] if node.op_type == "MatMul" else weights.shape[:2]
+    return (second, first) if node.op_type == "Conv" or attribute(node, "transB") else (first, second)
+
+
+def _feeds_output(value: ir.Value) -> bool:
+    user = only_consumer(value)
+    return value.is_graph_output() or (user is not None and user.op_type == "Cast" and _feeds_output(user.outputs[0]))
+
+
+def node_costs(model: ir.Model, facts: Facts) -> list[NodeCost]:
+    """Main-graph nodes that touch data; arithmetic on shapes is left out."""
+    costs = []
+    for node in model.graph:
+        outputs = [value for value in node.outputs if value in facts and facts[value].value is None]
+        if outputs:
+            inputs = [value for value in node.inputs if value is not None and value in facts]
+            costs.append(
+                NodeCost(
+                    name=str(node.name),
+                    op=node.op_type,
+                    precision=_precision(node),
+                    flops=2 * multiply_adds(node, facts),
+                    weight_bytes=sum(facts[value].size_bytes for value in inputs if value.is_initializer()),
+                    reads={str(value.name): facts[value].size_bytes for value in inputs if not value.is_initializer()},
+                    writes={str(value.name): facts[value].size_bytes for value in outputs},
+                    channels=_channels(node, facts),
+                    alignment=_ALIGNMENT.get(_precision(node), 1),
+                    feeds_output=any(_feeds_output(value) for value in outputs),
+                )
+            )
+    return costs
+
+
+def flop_shares(costs: list[NodeCost]) -> dict[str, float]:
+    """The share of multiply-adds in each precision."""
+    total = sum(cost.flops for cost in costs)
+    precisions = sorted({cost.precision for cost in costs if cost.flops})
+    return {name: sum(cost.flops for cost in costs if cost.precision == name) / total for name in precisions}
+
+
+def peak_bytes(model: ir.Model, facts: Facts) -> int:
+    """The most activation memory alive at once when nodes run in order."""
+    last_use = {value: node for node in model.graph for value in node.inputs if value and not value.is_initializer()}
+    alive = peak = sum(facts[value].size_bytes for value in model.graph.inputs if value in facts)
+    for node in model.graph:
+        alive += sum(facts[value].size_bytes for value in node.outputs if value in facts)
+        peak = max(peak, alive)
+        for value in set(node.inputs):
+            if value in facts and last_use.get(value) is node and not value.is_graph_output():
+                alive -= facts[value].size_bytes
+    return peak

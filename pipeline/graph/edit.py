@@ -1,0 +1,196 @@
+"""Small operations on onnx-ir graphs that every pass needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+DT = ir.DataType
+FLOATS = (DT.FLOAT, DT.FLOAT16, DT.BFLOAT16, DT.DOUBLE)
+MULTIPLY_ADD_OPS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"})
+# These copy or pick elements, so they round nothing.
+MOVEMENT_OPS = frozenset(
+    """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice SpaceToDepth Split
+    Squeeze Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
+)
+SHAPE_OPS = frozenset({"Shape", "Size"})
+_SMALL_BYTES = 1024
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Nodes in running order, those of a subgraph before the node that owns it."""
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from all_nodes(inner)
+        yield node
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    for inner in all_graphs(graph):
+        yield from (value for value in inner.inputs if not value.is_initializer())
+        yield from inner.initializers.values()
+        for node in inner:
+            yield from node.outputs
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in FLOATS
+
+
+def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value is not None and is_float(value)]
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    if found is None:
+        return default
+    return list(found.value) if isinstance(found.value, tuple | list) else found.value
+
+
+def set_attribute(node: ir.Node, name: str, value: Any) -> None:
+    node.attributes[name] = ir.convenience.convert_attribute(name, value)
+
+
+def only_consumer(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def skeleton(model: ir.Model) -> onnx.ModelProto:
+    """The model with its large weights as inputs: enough for onnx's tools, and quick at any size."""
+    copy = model.clone()
+    graph = copy.graph
+    listed = set(graph.inputs)
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        assert tensor is not None
+        if tensor.nbytes > _SMALL_BYTES:
+            del graph.initializers[name]
+            value.const_value, value.type, value.shape = (
+                None,
+                ir.TensorType(tensor.dtype),
+                ir.Shape(tensor.shape.numpy()),
+            )
+            if value not in listed:
+                graph.inputs.append(value)
+    return ir.serde.serialize_model(ir.external_data.load_to_model(copy))
+
+
+def prune(model: ir.Model) -> None:
+    """Drop nodes and weights that no output needs."""
+    for node in reversed(list(all_nodes(model.graph))):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for inner in (item for graph in subgraphs(node) for item in all_nodes(graph)):
+                inner.resize_inputs(0)
+            assert node.graph is not None
+            node.graph.remove(node, safe=True)
+    for graph in all_graphs(model.graph):
+        for name, value in list(graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[name]
+
+
+class Editor:
+    """Adds nodes and constants to a model under names that nothing else has."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._taken = {value.name for value in all_values(model.graph)} | {node.name for node in all_nodes(model.graph)}
+        self._counts: dict[str, int] = {}
+
+    def name(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._counts[wanted] = self._counts.get(wanted, 0) + 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, data: np.ndarray | ir.TensorProtocol, name: str) -> ir.Value:
+        tensor = ir.tensor(np.asarray(data, order="C")) if isinstance(data, np.ndarray | np.generic) else data
+        value = ir.val(self.name(name), tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
+        self.model.graph.register_initializer(value)
+        return value
+
+    def integers(self, values: Sequence[int], name: str) -> ir.Value:
+        return self.constant(np.array(values, np.int64), name)
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[ir.Value | None],
+        place: ir.Node | ir.Value | ir.Graph,
+        *,
+        name: str = "",
+        dtype: ir.DataType | None = None,
+        **attributes: Any,
+    ) -> ir.Value:
+        """Add a node before a node, right after a value is made, or at a graph's end. Returns its output."""
+        first = inputs[0] if inputs else None
+        name = self.name(name or f"{first.name if first else 'new'}/{op}")
+        output = ir.val(self.name(f"{name}_out"), dtype or (first.dtype if first else None))
+        node = ir.node(op, inputs, attributes, outputs=[output], name=name)
+        if isinstance(place, ir.Graph):
+            place.append(node)
+        elif isinstance(place, ir.Node):
+            place.prepend(node)
+        elif producer := place.producer():
+            producer.append(node)
+        else:
+            assert place.graph is not None
+            graph = place.graph
+            graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
+        return output
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self.add(
+            "Cast", [value], value, name=f"{value.name}/to_{dtype.short_name()}", dtype=dtype, to=int(dtype)
+        )
+
+    def take_output(self, old: ir.Value, new: ir.Value) -> None:
+        """Make `new` the graph output that `old` was, under the same name and shape."""
+        graph = old.graph
+        assert graph is not None
+        if not old.is_graph_input():
+            name = old.name
+            old.name = self.name(f"{name}_inner")
+            new.name = name
+        new.shape = old.shape
+        for index, value in enumerate(graph.outputs):
+            if value is old:
+                graph.outputs[index] = new
+
+    def replace(self, old: ir.Value, new: ir.Value, *, keep: ir.Node | None = None) -> None:
+        """Let every user of `old` but `keep` read `new`."""
+        for user, index in list(old.uses()):
+            if user is not keep:
+                user.replace_input_with(index, new)
+        if old.is_graph_output():
+            if new.producer() is None or new.is_graph_output() or new.graph is not old.graph:
+                assert old.graph is not None
+                new = self.add("Identity", [new], old.graph)
+            self.take_output(old, new)

@@ -1,0 +1,142 @@
+"""ONNX files in and out, with errors that name what is wrong with a file."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from pipeline import files
+from pipeline.errors import InputError
+from pipeline.graph.edit import DT, all_nodes, all_values, skeleton
+from pipeline.graph.info import UNNAMED, ModelInfo, TensorInfo
+from pipeline.units import GIB
+
+log = logging.getLogger(__name__)
+
+# Protobuf stops at 2 GiB, so larger weights go in a file beside the graph.
+INLINE_LIMIT_BYTES = 3 * GIB // 2
+_PLACEHOLDER = re.compile(r"|[^A-Za-z]*|none|unk|unknown|dynamic|dim", re.IGNORECASE)
+_LOOKALIKES = {
+    b"version https://git-lfs": ("a Git LFS pointer, not the model itself", "run `git lfs pull` in its repository."),
+    b"PK\x03\x04": ("a zip archive or a PyTorch checkpoint, not ONNX", "unpack it, or export it to ONNX."),
+    b"<": ("a web page, not ONNX", "download the raw file instead of the page that shows it."),
+    b"ftrt": ("a TensorRT engine, not ONNX", "pass it as engine=, with its source model as model.onnx=."),
+}
+
+
+def parse(path: Path) -> ir.Model:
+    """The graph alone; weights in other files are not looked for."""
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise InputError(f"'{path}' is empty.", "export or download the model again.")
+    for start, (what, fix) in _LOOKALIKES.items():
+        if head.lstrip().startswith(start):
+            raise InputError(f"'{path}' is {what}.", fix)
+    damaged = InputError(
+        f"'{path}' is not an ONNX model, or is truncated.",
+        "export or download it again. A model over 2 GB must be saved with external data.",
+    )
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        model = ir.serde.deserialize_model(proto)
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        raise damaged from error
+    if not model.graph.outputs or not model.opset_imports:
+        raise damaged
+    return model
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    yield from (value.const_value for value in all_values(model.graph) if value.const_value is not None)
+    for node in all_nodes(model.graph):
+        yield from (item.value for item in node.attributes.values() if item.type == ir.AttributeType.TENSOR)
+
+
+def external_files(model: ir.Model) -> tuple[str, ...]:
+    return tuple(sorted({str(item.location) for item in _tensors(model) if isinstance(item, ir.ExternalTensor)}))
+
+
+def load(path: Path) -> ir.Model:
+    """The model as saved. Weights in other files are checked now, and read when they are used."""
+    model = parse(path)
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            weights = files.beside(path, str(tensor.location))
+            if weights.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+                raise InputError(f"the weights file '{weights}' is truncated.", "copy or download it again.")
+            tensor.base_dir = path.parent
+    return model
+
+
+def save(model: ir.Model, path: Path, inline_limit_bytes: int = INLINE_LIMIT_BYTES) -> None:
+    if sum(tensor.nbytes for tensor in _tensors(model)) > inline_limit_bytes:
+        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
+    else:
+        ir.save(ir.external_data.load_to_model(model), path)
+
+
+def dimensions(value: ir.Value, loose: frozenset[str] = frozenset()) -> tuple[int | str, ...]:
+    def one(size: int | ir.SymbolicDim) -> int | str:
+        if isinstance(size, int):
+            return size if size > 0 else UNNAMED
+        name = size.value or ""
+        return UNNAMED if name in loose or _PLACEHOLDER.fullmatch(name) else name
+
+    return tuple(one(size) for size in value.shape or ())
+
+
+def loose_names(model: ir.Model) -> frozenset[str]:
+    """Names that an exporter gave to several axes of one input. TensorRT would force those to be equal."""
+    shapes = [dimensions(value) for value in model.graph.inputs]
+    return frozenset(size for shape in shapes for size in shape if isinstance(size, str) and shape.count(size) > 1)
+
+
+def real_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def precision_of(model: ir.Model) -> str:
+    types = {value.dtype for value in all_values(model.graph)} | {tensor.dtype for tensor in _tensors(model)}
+    types |= {DT(node.attributes.get_int("to", 0)) for node in all_nodes(model.graph) if node.op_type == "Cast"}
+    if any(node.op_type == "DequantizeLinear" for node in all_nodes(model.graph)):
+        return "fp8" if DT.FLOAT8E4M3FN in types else "int8"
+    return "bf16" if DT.BFLOAT16 in types else "fp16" if DT.FLOAT16 in types else "fp32"
+
+
+def describe(model: ir.Model) -> ModelInfo:
+    loose = loose_names(model)
+
+    def tensor(value: ir.Value, *, is_input: bool) -> TensorInfo:
+        if is_input and (not isinstance(value.type, ir.TensorType) or value.dtype in (DT.STRING, DT.UNDEFINED)):
+            raise InputError(f"input '{value.name}' is not a numeric tensor.", "export the model with tensor inputs.")
+        if is_input and value.shape is None:
+            raise InputError(f"input '{value.name}' has no declared rank.", "export the model with input shapes.")
+        return TensorInfo(str(value.name), value.dtype.numpy().name if value.dtype else "?", dimensions(value, loose))
+
+    return ModelInfo(
+        inputs=tuple(tensor(value, is_input=True) for value in real_inputs(model)),
+        outputs=tuple(tensor(value, is_input=False) for value in model.graph.outputs),
+        opset=model.opset_imports.get("", 0),
+        ir_version=model.ir_version,
+        nodes=sum(1 for _ in all_nodes(model.graph)),
+        parameters=sum(item.size for item in _tensors(model) if item.dtype.is_floating_point() or item.size > 64),
+        precision=precision_of(model),
+        external_files=external_files(model),
+    )
+
+
+def complaint(model: ir.Model) -> str | None:
+    """What onnx's checker says. It is stricter than TensorRT and onnxruntime, so this is never fatal."""
+    proto = skeleton(model)
+    try:
+        onnx.checker.check_model(proto)
+    except (onnx.checker.ValidationError, ValueError) as error:
+        return str(error).strip().splitlines()[0]
+    return None

@@ -1,0 +1,137 @@
+"""Brings a model into the one form that the other passes expect, without changing what it computes.
+
+That form has no local functions, unique names, constants as initializers of the main graph, and typed values.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from pipeline.errors import InputError
+from pipeline.graph import load
+from pipeline.graph.edit import Editor, all_graphs, all_nodes, all_values, prune, set_attribute, skeleton
+from pipeline.graph.info import UNNAMED
+
+log = logging.getLogger(__name__)
+
+
+def load_normalized(path: Path) -> ir.Model:
+    return normalize(load.load(path))
+
+
+def normalize(model: ir.Model) -> ir.Model:
+    graph = model.graph
+    inputs = load.real_inputs(model)
+    graph.inputs.clear()
+    graph.inputs.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # older versions want weights listed as inputs
+    try:
+        if model.functions:
+            passes.InlinePass()(model)
+        graph.sort()
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"the graph is not valid: {error}", "export the model again.") from error
+    _name_everything(model)
+    _gather_constants(model)
+    _free_dimensions(model)
+    prune(model)
+    infer_types(model)
+    for node in all_nodes(graph):
+        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            set_attribute(node, "to", int(like.dtype))
+    return model
+
+
+def _name_everything(model: ir.Model) -> None:
+    editor = Editor(model)
+    seen: set[str | None] = set()
+    for index, node in enumerate(all_nodes(model.graph)):
+        if not node.name or node.name in seen:
+            node.name = editor.name(f"{node.op_type}_{index}")
+        seen.add(node.name)
+    interface = {*model.graph.inputs, *model.graph.outputs}
+    seen = {value.name for value in interface}
+    for value in list(all_values(model.graph)):
+        if value.name and value not in interface and value.name in seen:
+            value.name = editor.name(value.name)
+        seen.add(value.name)
+
+
+def _gather_constants(model: ir.Model) -> None:
+    editor = Editor(model)
+    for graph in list(all_graphs(model.graph)):
+        found = [] if graph is model.graph else [(value, value.const_value) for value in graph.initializers.values()]
+        for node in graph:
+            if node.op_type == "Constant" and "sparse_value" not in node.attributes:
+                found.append((node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0])))
+        for value, tensor in found:
+            assert tensor is not None
+            editor.replace(value, editor.constant(tensor, f"{value.name}_const"))
+    for value in model.graph.initializers.values():
+        assert value.const_value is not None
+        value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
+
+
+def _free_dimensions(model: ir.Model) -> None:
+    loose = load.loose_names(model)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape([None if size == UNNAMED else size for size in load.dimensions(value, loose)])
+
+
+def _typed(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    yield from graph.value_info
+    for node in graph.node:
+        for item in node.attribute:
+            if item.HasField("g"):
+                yield from (*item.g.input, *item.g.output, *_typed(item.g))
+
+
+def infer_types(model: ir.Model) -> None:
+    """Give every value its element type. Declared types are trusted only for operators that onnx does not know."""
+    inner = {value.name: value for node in all_nodes(model.graph) for value in node.outputs}
+    for value in inner.values():
+        producer = value.producer()
+        if producer and not value.is_graph_output():
+            value.shape = None
+            if producer.domain == "" and onnx.defs.has(producer.op_type):
+                value.type = None
+    try:
+        inferred = onnx.shape_inference.infer_shapes(skeleton(model))
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        log.info("Type inference stopped: %s", error)
+        return
+    values = {value.name: value for value in all_values(model.graph)}
+    for item in _typed(inferred.graph):
+        if item.name in values and values[item.name].type is None:
+            values[item.name].type = ir.serde.deserialize_type_proto_for_type(item.type)
+
+
+def at_opset(model: ir.Model, opset: int, purpose: str) -> ir.Model:
+    """The model at this opset or a later one."""
+    current = model.opset_imports.get("", 0)
+    if current >= opset:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(skeleton(model), opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"{purpose} needs opset {opset}, and this opset {current} model cannot be upgraded: {error}",
+            f"export the model at opset {opset} or later.",
+        ) from error
+    upgraded = ir.serde.deserialize_model(proto)
+    upgraded.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
+    for value in upgraded.graph.inputs:
+        if (weight := model.graph.initializers.get(str(value.name))) is not None:
+            value.const_value = weight.const_value
+            upgraded.graph.register_initializer(value)
+    return normalize(upgraded)
