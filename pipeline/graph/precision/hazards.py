@@ -1,0 +1,168 @@
+"""Finds the nodes that low precision would break, and says why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import (
+    DT,
+    MOVEMENT_OPS,
+    MULTIPLY_ADD_OPS,
+    SHAPE_OPS,
+    all_nodes,
+    attribute,
+    floats,
+    is_float,
+    subgraphs,
+)
+
+Reasons = dict[ir.Node, str]
+_INDEX_TYPES = (DT.INT32, DT.INT64)
+# Float inputs that are coordinates, counts or scales.
+_COORDINATES = {
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "Range": (0, 1, 2),
+    "GridSample": (1,),
+    "RoiAlign": (1,),
+    "OneHot": (0, 1),
+}
+# Here one tiny element matters, however large the others are.
+_DIVIDES = frozenset({"Div", "Reciprocal", "Sqrt", "Log", "Pow", "BatchNormalization"})
+_CARRIES_HUGE = MOVEMENT_OPS | {"Add", "Sub", "Mul", "Neg", "Cast", "ConstantOfShape", "Trilu"}
+_CARRIES_TINY = (MOVEMENT_OPS - {"Gather"}) | {"Sqrt", "Reciprocal", "Pow", "Cast"}
+_FLOORS = frozenset({"Add", "Max", "Clip"})
+_SQUARES_INSIDE = frozenset({"ReduceL2", "LpNormalization"})
+
+
+@dataclass(frozen=True)
+class Limits:
+    name: str
+    dtype: np.dtype
+    largest: float
+    smallest: float  # below this, digits are lost
+    exact_integers: int
+
+    @staticmethod
+    def of(dtype: ir.DataType) -> Limits:
+        info = ml_dtypes.finfo(dtype.numpy())
+        name = "fp16" if dtype == DT.FLOAT16 else "bf16"
+        return Limits(name, dtype.numpy(), float(info.max), float(info.smallest_normal), 2 ** (info.nmant + 1))
+
+
+def find(model: ir.Model, dtype: ir.DataType, ranges: Mapping[str, float], headroom: float) -> Reasons:
+    limits = Limits.of(dtype)
+    reasons: Reasons = {}
+    for found in (_constants(model, limits), _activations(model, limits, ranges, headroom), _indices(model)):
+        for node, reason in found:
+            reasons.setdefault(node, reason)
+    return reasons
+
+
+def _constants_of(node: ir.Node) -> Iterator[tuple[int, str, ir.TensorProtocol]]:
+    for index, value in enumerate(node.inputs):
+        if value is not None and is_float(value) and value.const_value is not None:
+            yield index, str(value.name), value.const_value
+    fill = attribute(node, "value") if node.op_type == "ConstantOfShape" else None
+    if fill is not None and is_float(node.outputs[0]):
+        yield 0, "value", fill
+
+
+def _extremes(tensor: ir.TensorProtocol, limits: Limits) -> tuple[float, float]:
+    """The largest finite magnitude, and the smallest one that rounding would damage (0 if none)."""
+    largest, damaged = 0.0, np.inf
+    data = tensor.numpy().reshape(-1)
+    for start in range(0, data.size, 1 << 20):
+        sizes = np.abs(data[start : start + (1 << 20)].astype(np.float64 if tensor.dtype == DT.DOUBLE else np.float32))
+        largest = max(largest, float(sizes.max(initial=0, where=np.isfinite(sizes))))
+        tiny = sizes[sizes < limits.smallest]
+        damaged = min(damaged, float(tiny.min(initial=np.inf, where=tiny.astype(limits.dtype) != tiny)))
+    return largest, 0.0 if damaged == np.inf else damaged
+
+
+def _constants(model: ir.Model, limits: Limits) -> Iterator[tuple[ir.Node, str]]:
+    huge: set[ir.Node] = set()
+    tiny: set[ir.Node] = set()
+    for node in all_nodes(model.graph):
+        for index, name, tensor in _constants_of(node):
+            largest, damaged = _extremes(tensor, limits)
+            is_bias = node.op_type in MULTIPLY_ADD_OPS and index > 1
+            if largest > limits.largest:
+                reason = f"constant '{name}' holds {largest:.3g}, beyond {limits.name}"
+                yield node, reason
+                if node.op_type in _CARRIES_HUGE:
+                    yield from _downstream(node, _CARRIES_HUGE, f"{reason} upstream", huge)
+            elif damaged and not is_bias and (largest < limits.smallest or _divides_by(node, index)):
+                reason = f"constant '{name}' holds {damaged:.3g}, too small for {limits.name}"
+                yield node, reason
+                if node.op_type in _FLOORS and tensor.size == 1:
+                    yield from _downstream(node, _CARRIES_TINY, f"{reason} upstream", tiny)
+
+
+def _divides_by(node: ir.Node, index: int) -> bool:
+    return node.op_type in _DIVIDES and index == {"Div": 1, "BatchNormalization": 4}.get(node.op_type, 0)
+
+
+def _downstream(
+    start: ir.Node, through: frozenset[str], reason: str, seen: set[ir.Node]
+) -> Iterator[tuple[ir.Node, str]]:
+    """A mask or an epsilon matters on inputs that were never measured, so follow it to where it is used up."""
+    pending = [start]
+    while pending:
+        for user in (user for value in floats(pending.pop().outputs) for user in value.consumers()):
+            if user not in seen and user.op_type not in MULTIPLY_ADD_OPS | SHAPE_OPS:
+                seen.add(user)
+                yield user, reason
+                if user.op_type in through:
+                    pending.append(user)
+
+
+def _activations(
+    model: ir.Model, limits: Limits, ranges: Mapping[str, float], headroom: float
+) -> Iterator[tuple[ir.Node, str]]:
+    for node in all_nodes(model.graph):
+        for value in floats([*node.outputs, *node.inputs]):
+            size = ranges.get(str(value.name), 0.0)
+            if size * headroom > limits.largest:
+                yield node, f"'{value.name}' reaches {size:.3g}, too large for {limits.name}"
+            elif 0 < size < limits.smallest * headroom:
+                yield node, f"'{value.name}' stays under {size:.3g}, too small for {limits.name}"
+            elif node.op_type in _SQUARES_INSIDE and size * size * headroom > limits.largest:
+                yield node, f"squares of '{value.name}' reach {size * size:.3g}, too large for {limits.name}"
+            elif size > limits.exact_integers and _from_integers(value) and node.op_type not in MULTIPLY_ADD_OPS:
+                yield node, f"'{value.name}' counts up to {size:.0f}, which {limits.name} cannot hold exactly"
+
+
+def _from_integers(value: ir.Value) -> bool:
+    producer = value.producer()
+    source = producer.inputs[0] if producer and producer.op_type == "Cast" else None
+    return source is not None and source.dtype in _INDEX_TYPES
+
+
+def _indices(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    seen: set[ir.Node] = set()
+    for node in all_nodes(model.graph):
+        if node.op_type == "Cast" and node.outputs[0].dtype in _INDEX_TYPES:
+            deciding = floats(node.inputs)
+        else:
+            slots = _COORDINATES.get(node.op_type, ())
+            deciding = floats(value for index, value in enumerate(node.inputs) if index in slots)
+        if deciding and node.op_type not in ("Cast", "Resize", "Upsample"):
+            yield node, "works on coordinates"
+        for source in _upstream(deciding, lambda item: item.op_type in MULTIPLY_ADD_OPS or bool(subgraphs(item)), seen):
+            yield source, f"decides a shape or index at '{node.name}'"
+
+
+def _upstream(values: list[ir.Value], stop: Callable[[ir.Node], bool], seen: set[ir.Node]) -> Iterator[ir.Node]:
+    pending = list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in seen and not stop(node):
+            seen.add(node)
+            yield node
+            pending.extend(floats(node.inputs))

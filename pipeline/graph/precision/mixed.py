@@ -1,0 +1,116 @@
+"""Automatic mixed precision: everything goes to fp16 or bf16, except the nodes that have a reason not to."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.errors import InputError, choices
+from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, all_nodes, floats, subgraphs
+from pipeline.graph.precision.hazards import Limits, Reasons
+from pipeline.graph.precision.retype import own_type, retype, supports
+
+# Exact in any precision, so between fp32 neighbours they are not worth two casts.
+_FOLLOWERS = MOVEMENT_OPS | {"Cast", "ConstantOfShape", "Relu", "MaxPool"}
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+
+
+@dataclass(frozen=True)
+class Kept:
+    node: str
+    op: str
+    reason: str
+
+
+def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reasons:
+    """The nodes that the user keeps in fp32. A pin that matches nothing is a mistake, so it is refused."""
+    nodes = list(all_nodes(model.graph))
+    by_name = {node.name: node for node in nodes}
+    reasons: Reasons = {}
+    for pattern in patterns:
+        glob = pattern.replace("[", "[[]")
+        found = (
+            [by_name[pattern]] if pattern in by_name else [n for n in nodes if fnmatch.fnmatchcase(str(n.name), glob)]
+        )
+        if not found:
+            examples = ", ".join(str(node.name) for node in nodes[:5])
+            raise InputError(f"casting.keep_nodes: no node matches '{pattern}'.", f"node names look like: {examples}.")
+        reasons |= dict.fromkeys(found, "pinned by casting.keep_nodes")
+    for op in ops:
+        found = [node for node in nodes if node.op_type.lower() == op.lower()]
+        if not found:
+            present = sorted({node.op_type for node in nodes})
+            raise InputError(f"casting.keep_ops: the model has no {op} node.", choices(op, present))
+        reasons |= dict.fromkeys(found, "pinned by casting.keep_ops")
+    return reasons
+
+
+def already_quantized(model: ir.Model) -> Reasons:
+    """Someone else's Q/DQ nodes keep their scales, and no Cast may come between them and the node they quantize."""
+    reasons: Reasons = {}
+    for node in all_nodes(model.graph):
+        if node.op_type in _QDQ and own_type(node) == DT.FLOAT:
+            users = node.outputs[0].consumers() if node.op_type == "DequantizeLinear" else ()
+            reasons |= dict.fromkeys([node, *users], "part of the model's own quantization")
+    return reasons
+
+
+def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataType | None = None) -> list[Kept]:
+    """Convert in place. Returns the nodes left in fp32."""
+    nodes = [node for node in all_nodes(model.graph) if own_type(node) and not subgraphs(node)]
+    kept = {node: reasons[node] for node in nodes if node in reasons}
+    for node in nodes:
+        if own_type(node) != dtype and not supports(model, node, dtype):
+            kept.setdefault(node, f"ONNX has no {Limits.of(dtype).name} form of it, or its types are unknown")
+    kept |= dict.fromkeys(_followers(nodes, kept, io), "only moves data between fp32 neighbours")
+    chosen = {node: DT.FLOAT if node in kept else dtype for node in nodes}
+    retype(model, chosen.get, io=io)
+    return [Kept(str(node.name), node.op_type, kept[node]) for node in nodes if node in kept and node.graph is not None]
+
+
+def _followers(nodes: list[ir.Node], kept: Reasons, io: ir.DataType | None) -> list[ir.Node]:
+    """Exact nodes whose group has only fp32 on both sides."""
+    converted = set(nodes) - set(kept)
+    free = {node for node in converted if node.op_type in _FOLLOWERS}
+
+    def neighbours(node: ir.Node) -> list[ir.Node]:
+        sources = [value.producer() for value in floats(node.inputs)]
+        users = [user for value in floats(node.outputs) for user in value.consumers() if user.op_type not in SHAPE_OPS]
+        return [other for other in (*sources, *users) if other in converted]
+
+    def at_low_border(node: ir.Node) -> bool:
+        borders = [v for v in floats([*node.inputs, *node.outputs]) if v.is_graph_input() or v.is_graph_output()]
+        return any((io or value.dtype) not in (DT.FLOAT, DT.DOUBLE) for value in borders)
+
+    pending = [node for node in converted if node not in free or at_low_border(node)]
+    free -= set(pending)
+    while pending:
+        reached = free.intersection(neighbours(pending.pop()))
+        free -= reached
+        pending.extend(reached)
+    return [node for node in nodes if node in free]
+
+
+def altered_constants(model: ir.Model, dtype: ir.DataType, reasons: Reasons) -> tuple[int, int]:
+    """How many constant elements conversion turns into zero, and how many into infinity."""
+    used = {
+        value: value.const_value
+        for node in all_nodes(model.graph)
+        if node not in reasons
+        for value in floats(node.inputs)
+        if value.const_value is not None and value.dtype != dtype
+    }
+    limits = Limits.of(dtype)
+    vanishes = float(np.nextafter(limits.dtype.type(0), limits.dtype.type(1))) / 2
+    zeroed = infinite = 0
+    for tensor in used.values():
+        data = tensor.numpy().reshape(-1)
+        for start in range(0, data.size, 1 << 20):
+            sizes = np.abs(data[start : start + (1 << 20)].astype(np.float32))
+            zeroed += int(np.count_nonzero((sizes > 0) & (sizes <= vanishes)))
+            infinite += int(np.count_nonzero(np.isfinite(sizes) & (sizes > limits.largest)))
+    return zeroed, infinite

@@ -1,0 +1,107 @@
+"""Explicit int8 and fp8: a symmetric Q/DQ pair on both operands of each convolution and matrix product.
+
+Outputs and biases stay in floating point, which is the form that TensorRT fuses into low-precision kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.errors import InputError
+from pipeline.graph.edit import DT, Editor, all_nodes, attribute, constant, operand
+
+OPSET = 19  # the first with fp8, and with fp16 scales
+_FORMATS = {"int8": (DT.INT8, 127.0), "fp8": (DT.FLOAT8E4M3FN, 448.0)}
+
+
+def _output_axis(node: ir.Node, rank: int) -> int:
+    if node.op_type == "Gemm":
+        return 0 if attribute(node, "transB") else 1
+    return {"Conv": 0, "ConvTranspose": 1}.get(node.op_type, rank - 1)
+
+
+def quantizable(model: ir.Model, precision: str, skip: Container[ir.Node]) -> list[ir.Node]:
+    """Main-graph products of an activation and constant weights, for which TensorRT has kernels."""
+
+    def suits(node: ir.Node) -> bool:
+        if node.op_type not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or node in skip:
+            return False
+        data, weights = node.inputs[:2]
+        if data is None or data.is_initializer() or weights is None or weights.const_value is None:
+            return False
+        shape = weights.const_value.shape.numpy()
+        grouped = attribute(node, "group", 1) != 1
+        if (
+            weights.dtype != DT.FLOAT
+            or len(shape) < 2
+            or (node.op_type == "ConvTranspose" and (grouped or precision == "fp8"))
+        ):
+            return False
+        return precision == "int8" or (not grouped and all(size % 16 == 0 for size in shape[:2]))
+
+    return [node for node in model.graph if suits(node)]
+
+
+def activations(nodes: list[ir.Node]) -> list[str]:
+    return list(dict.fromkeys(str(node.inputs[0].name) for node in nodes if node.inputs[0]))
+
+
+def _scale(largest: np.ndarray | float, top: float) -> np.ndarray:
+    """Rounded up to an fp16 value, so that converting the rest of the graph changes no scale."""
+    wanted = np.where(np.asarray(largest) > 0, np.asarray(largest, np.float64) / top, 1.0)
+    rounded = wanted.astype(np.float16)
+    return np.where(rounded < wanted, np.nextafter(rounded, np.float16(np.inf)), rounded).astype(np.float32)
+
+
+def quantize(model: ir.Model, nodes: list[ir.Node], precision: str, ranges: Mapping[str, float]) -> None:
+    editor = Editor(model)
+    stored, top = _FORMATS[precision]
+
+    def pair(value: ir.Value, scale: np.ndarray, user: ir.Node, **axis: int) -> ir.Value:
+        parameters = [
+            editor.constant(scale, f"{value.name}_scale"),
+            editor.constant(np.zeros(scale.shape, stored.numpy()), f"{value.name}_zero"),
+        ]
+        packed = editor.add("QuantizeLinear", [value, *parameters], user, dtype=stored, **axis)  # type: ignore[arg-type]
+        name = f"{value.name}/DequantizeLinear"
+        return editor.add("DequantizeLinear", [packed, *parameters], user, name=name, dtype=DT.FLOAT, **axis)
+
+    shared: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        data, weights = node.inputs[:2]
+        array = constant(weights)
+        assert data is not None and weights is not None and array is not None
+        if data not in shared:
+            shared[data] = pair(data, _scale(ranges[str(data.name)], top), node)
+        axis = _output_axis(node, array.ndim)
+        largest = np.abs(array).max(axis=tuple(index for index in range(array.ndim) if index != axis))
+        node.replace_input_with(0, shared[data])
+        node.replace_input_with(1, pair(weights, _scale(largest, top), node, axis=axis))
+
+
+def check_importable(model: ir.Model) -> None:
+    """Refuse quantization that TensorRT cannot take, in words that its parser does not have."""
+    problems = []
+    for node in all_nodes(model.graph):
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            zero = constant(operand(node, 2))
+            packed = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+            if zero is not None and zero.astype(np.float32).any():
+                problems.append(f"{node.op_type} '{node.name}' has a zero point other than 0")
+            elif packed is not None and packed.dtype in (DT.UINT8, DT.INT32):
+                problems.append(f"{node.op_type} '{node.name}' works on {packed.dtype.name.lower()}")
+        elif node.op_type.startswith(("QLinear", "DynamicQuantize")) or node.op_type in (
+            "ConvInteger",
+            "MatMulInteger",
+        ):
+            problems.append(f"'{node.name}' is {node.op_type}, not a Q/DQ pair")
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(
+            f"TensorRT cannot take this model's quantization: {'; '.join(problems[:5])}{more}.",
+            "start from the float model with precision=int8 calibration.data=..., or quantize it again as symmetric "
+            "signed int8 Q/DQ with zero points of 0 and float biases.",
+        )

@@ -1,0 +1,69 @@
+"""Measures the largest magnitude of every float tensor, inside subgraphs too.
+
+Each tensor is reduced inside the graph as soon as it is made, so memory stays that of one inference.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph import cpu
+from pipeline.graph.edit import DT, Editor, attribute, prune, set_attribute, subgraphs
+from pipeline.graph.precision.simulate import simulation
+
+
+def measure(model: ir.Model, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[str, float]:
+    """Largest magnitudes by tensor name, over all feeds. NaN counts as infinite."""
+    probed = simulation(model)
+    probes = _probe(Editor(probed), probed.graph)
+    if not probes:
+        return {}
+    probed.graph.outputs.clear()
+    probed.graph.outputs.extend(probes.values())
+    prune(probed)
+    largest = dict.fromkeys(probes, 0.0)
+    with cpu.open_model(probed) as run:
+        for feed in feeds:
+            results = run(feed)
+            for name, probe in probes.items():
+                size = float(results[str(probe.name)])
+                largest[name] = max(largest[name], math.inf if math.isnan(size) else size)
+    return largest
+
+
+def _probe(editor: Editor, graph: ir.Graph) -> dict[str, ir.Value]:
+    def reduced(value: ir.Value) -> ir.Value:
+        size = editor.add("Abs", [value], value)
+        result = editor.add("ReduceMax", [size], size, keepdims=0)
+        result.shape = ir.Shape([])
+        return result
+
+    nodes = list(graph)
+    values = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
+    probes = {
+        str(value.name): reduced(value) for value in values if value.name and value.type == ir.TensorType(DT.FLOAT)
+    }
+    for node in nodes:
+        if node.op_type in ("If", "Loop", "Scan"):
+            for body in subgraphs(node):
+                for name, probe in _probe(editor, body).items():
+                    probes[name] = reduced(_lift(editor, node, body, probe))
+    return probes
+
+
+def _lift(editor: Editor, node: ir.Node, body: ir.Graph, probe: ir.Value) -> ir.Value:
+    """Pass a body's probe out as one more output: stacked by a loop, and zero from the branch not taken."""
+    for graph in subgraphs(node):
+        zero = None if graph is body else editor.constant(np.zeros((), np.float32), "zero")
+        graph.outputs.append(editor.add("Identity", [zero], graph) if zero else probe)
+    for name in ("scan_output_axes", "scan_output_directions"):
+        if listed := attribute(node, name):
+            set_attribute(node, name, [*listed, 0])
+    node.resize_outputs(len(node.outputs) + 1)
+    lifted = node.outputs[-1]
+    lifted.name, lifted.type = editor.name("lifted"), ir.TensorType(DT.FLOAT)
+    return lifted
