@@ -1,0 +1,62 @@
+"""Exact graph rewrites. Each matches a pattern in any model, edits in place, and returns whether it did.
+
+Whether one is faster depends on the model and the GPU, so none is applied until asked for or measured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from pipeline.errors import InputError, choices
+from pipeline.graph import static
+from pipeline.graph.edit import prune
+from pipeline.graph.normalize import at_opset
+from pipeline.graph.rewrites import (
+    cancel_transposes,
+    chain_pools,
+    conv_before_shuffle,
+    deconv_as_conv,
+    deconv_as_shuffle,
+    fold_constants,
+    merge_siblings,
+    pad_channels,
+    pixel_shuffle,
+)
+from pipeline.graph.shapes import Point
+
+# A rewrite also gets the static facts at each distinct corner of the profiles.
+Rewrite = Callable[[ir.Model, Sequence[static.Facts]], bool]
+
+# In the order of application: earlier ones make patterns for later ones.
+REWRITES: dict[str, Rewrite] = {
+    "fold_constants": fold_constants.rewrite,
+    "pixel_shuffle": pixel_shuffle.rewrite,
+    "cancel_transposes": cancel_transposes.rewrite,
+    "deconv_as_conv": deconv_as_conv.rewrite,
+    "deconv_as_shuffle": deconv_as_shuffle.rewrite,
+    "conv_before_shuffle_offset": conv_before_shuffle.rewrite_offset,
+    "conv_before_shuffle": conv_before_shuffle.rewrite,
+    "merge_siblings": merge_siblings.rewrite,
+    "chain_pools": chain_pools.rewrite,
+    "pad_channels": pad_channels.rewrite,
+}
+_OPSET = 11  # Slice takes inputs, and DepthToSpace has a mode
+
+
+def apply(
+    model: ir.Model, names: Sequence[str], points: Sequence[Point], shape_tensors: frozenset[str] = frozenset()
+) -> tuple[ir.Model, list[str]]:
+    """The rewritten model, and the names of the rewrites that matched."""
+    for name in names:
+        if name not in REWRITES:
+            raise InputError(f"tuning.rewrites: there is no rewrite '{name}'.", choices(name, REWRITES))
+    matched = []
+    for name, rewrite in REWRITES.items():
+        if name in names:
+            model = at_opset(model, _OPSET, "rewriting")
+            if rewrite(model, [static.propagate(model, point, shape_tensors) for point in points]):
+                prune(model)
+                matched.append(name)
+    return model, matched

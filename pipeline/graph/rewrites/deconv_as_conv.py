@@ -1,0 +1,22 @@
+"""A ConvTranspose of stride 1 is a Conv with the kernel flipped, and Conv has more kernels to choose from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from pipeline.graph.edit import Editor, attribute
+from pipeline.graph.rewrites.conv import add_conv, convs
+from pipeline.graph.static import Facts
+
+
+def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    editor, changed = Editor(model), False
+    for conv in convs(model, "ConvTranspose"):
+        pads = tuple(size - 1 - pad for size, pad in zip(conv.kernel * 2, conv.pads, strict=True))
+        if conv.strides == (1, 1) and min(pads) >= 0 and not any(attribute(conv.node, "output_padding", [])):
+            weights = conv.weights.transpose(1, 0, 2, 3)[:, :, ::-1, ::-1]
+            editor.replace(conv.result, add_conv(editor, conv, conv.source, weights, conv.bias, pads))
+            changed = True
+    return changed

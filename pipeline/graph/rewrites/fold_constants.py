@@ -1,0 +1,34 @@
+"""Computes once what never changes: arithmetic on constants, and on shapes where the profiles allow only one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from pipeline.graph import static
+from pipeline.graph.edit import Editor
+
+
+def rewrite(model: ir.Model, corners: Sequence[static.Facts]) -> bool:
+    editor, facts, changed = Editor(model), corners[0], False
+    for node in list(model.graph):
+        if any(value.is_graph_output() or value not in facts for value in node.outputs):
+            continue
+        inputs = {str(value.name): value.const_value for value in node.inputs if value is not None}
+        known = [facts[value].value for value in node.outputs]
+        if len(corners) == 1 and all(item is not None for item in known):
+            results = known
+        elif all(tensor is not None for tensor in inputs.values()):
+            arrays = {name: tensor.numpy() for name, tensor in inputs.items() if tensor is not None}
+            grows = sum(facts[value].size for value in node.outputs) > static.SMALL_ELEMENTS + sum(
+                array.size for array in arrays.values()
+            )
+            results = [] if grows else list(static.evaluate(node, arrays, model.opset_imports))
+        else:
+            continue
+        for value, data in zip(node.outputs, results, strict=False):
+            assert data is not None
+            editor.replace(value, editor.constant(data.astype(facts[value].dtype.numpy()), f"{value.name}_folded"))
+            changed = True
+    return changed

@@ -1,0 +1,52 @@
+"""Convolutions of one tensor with the same geometry become one wider Conv, whose result is sliced.
+
+Those that feed a network output are left alone: copying their slices out costs more than merging saves.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import Editor, only_consumer
+from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs, repeat
+from pipeline.graph.static import Facts
+
+
+def _activation(conv: Conv) -> list[ir.Node]:
+    """The nodes of the activation that alone follows the Conv: one, or Sigmoid and Mul for SiLU."""
+    if (user := only_consumer(conv.result)) and user.op_type in ACTIVATIONS:
+        return [user]
+    users = sorted(conv.result.consumers(), key=lambda node: node.op_type, reverse=True)
+    silu = [node.op_type for node in users] == ["Sigmoid", "Mul"] and only_consumer(users[0].outputs[0]) is users[1]
+    return users if silu else []
+
+
+def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    groups: dict[object, list[tuple[Conv, list[ir.Node]]]] = defaultdict(list)
+    for conv in convs(model):
+        nodes = _activation(conv)
+        if not any(node.outputs[0].is_graph_output() for node in (conv.node, *nodes)):
+            kind = str(
+                [(node.op_type, [(name, item.value) for name, item in node.attributes.items()]) for node in nodes]
+            )
+            groups[conv.source, conv.kernel, conv.strides, conv.pads, kind].append((conv, nodes))
+    siblings = [group for group in groups.values() if len(group) > 1]
+    editor = Editor(model)
+    for group in siblings:
+        first, activation = group[0]
+        weights, bias = np.concatenate([c.weights for c, _ in group]), np.concatenate([c.bias for c, _ in group])
+        source = first.node.inputs[0]  # not first.source, which an earlier merge may have replaced
+        assert source is not None
+        value = wide = add_conv(editor, first, source, weights, bias, first.pads, first.strides)
+        for node in activation:
+            value = repeat(editor, node, [wide, value] if node.op_type == "Mul" else [value], value)
+        start = 0
+        for conv, nodes in group:
+            part = add_slice(editor, value, value, [1], start, start + len(conv.weights))
+            editor.replace(nodes[-1].outputs[0] if nodes else conv.result, part)
+            start += len(conv.weights)
+    return bool(siblings)
