@@ -1,0 +1,57 @@
+"""The inputs that a model is verified on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.config import Preprocess, Verify
+from pipeline.errors import InputError
+from pipeline.graph import data, shapes, synthetic
+from pipeline.graph.info import TensorInfo
+from pipeline.graph.shapes import Point, Profile
+from pipeline.graph.synthetic import Arrays
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    point: Point
+    feeds: Arrays
+    real: bool
+
+
+def make_cases(
+    inputs: Sequence[TensorInfo], profiles: Sequence[Profile], settings: Verify, preprocess: Preprocess
+) -> list[Case]:
+    """Real batches first, if any; then each distinct min, opt and max; and always two cases of one shape."""
+    cases: list[Case] = []
+
+    def add(label: str, feeds: Arrays, *, real: bool) -> None:
+        cases.append(Case(label, synthetic.point_of(inputs, feeds), feeds, real))
+
+    if settings.data:
+        batches = data.batches(settings.data, inputs, shapes.corner(profiles[0], "opt"), preprocess)
+        for index, feeds in enumerate(itertools.islice(batches, settings.batches)):
+            add(f"data batch {index}", feeds, real=True)
+            if not any(shapes.holds(profile, cases[-1].point) for profile in profiles):
+                raise InputError(
+                    f"the data in '{settings.data}' is {shapes.describe(cases[-1].point)}, which no profile allows.",
+                    "widen the profile, or resize the data.",
+                )
+    for (index, profile), which in itertools.product(enumerate(profiles), ("opt", "min", "max")):
+        point = shapes.corner(profile, which)
+        if all(case.point != point for case in cases):
+            found = next(data.batches(settings.data, inputs, point, preprocess)) if settings.data else None
+            real = found if found and synthetic.point_of(inputs, found) == point else None
+            add(
+                f"profile {index} {which}",
+                real or synthetic.feeds(inputs, point, settings.seed, len(cases)),
+                real=bool(real),
+            )
+    if not settings.data:
+        smallest = min(cases, key=lambda case: sum(map(math.prod, case.point.values())))
+        add(f"{smallest.label}, again", synthetic.feeds(inputs, smallest.point, settings.seed, len(cases)), real=False)
+    return cases
