@@ -1,0 +1,63 @@
+"""The few CUDA calls that running an engine needs, behind one protocol. Pointers and handles are plain ints."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Protocol
+
+from pipeline.errors import InputError, choices
+
+LAYERS = ("cuda-bindings", "pycuda")
+
+
+class Cuda(Protocol):
+    def activate(self) -> None:
+        """Make the device's primary context, which TensorRT and PyTorch use too, current on this thread."""
+
+    def malloc(self, size_bytes: int) -> int: ...
+    def free(self, pointer: int) -> None: ...
+    def malloc_pinned(self, size_bytes: int) -> int: ...
+    def free_pinned(self, pointer: int) -> None: ...
+    def free_bytes(self) -> int: ...
+    def copy_in(self, device: int, host: int, size_bytes: int, stream: int) -> None: ...
+    def copy_out(self, host: int, device: int, size_bytes: int, stream: int) -> None: ...
+    def copy_on_device(self, target: int, source: int, size_bytes: int, stream: int) -> None: ...
+    def create_stream(self) -> int: ...
+    def sync_stream(self, stream: int) -> None: ...
+    def destroy_stream(self, stream: int) -> None: ...
+    def create_event(self) -> int: ...
+    def record(self, event: int, stream: int) -> None: ...
+    def wait(self, stream: int, event: int) -> None: ...
+    def sync_event(self, event: int) -> None: ...
+    def elapsed_ms(self, start: int, end: int) -> float: ...
+    def destroy_event(self, event: int) -> None: ...
+
+    def wait_for_foreign(self, stream: int, other: int, event: int) -> None:
+        """Order `stream` after the work queued on a stream that someone else made."""
+
+    def capture(self, stream: int, enqueue: Callable[[], bool]) -> int | None:
+        """A CUDA graph of what `enqueue` launches, or None if it cannot be captured."""
+
+    def launch(self, graph: int, stream: int) -> None: ...
+    def destroy_graph(self, graph: int) -> None: ...
+
+
+def out_of_memory() -> InputError:
+    return InputError("CUDA ran out of memory.", "use smaller shapes or fewer streams, or free the GPU's memory.")
+
+
+@functools.cache
+def open_cuda(layer: str, device: int) -> Cuda:
+    if layer not in LAYERS:
+        raise InputError(f"there is no CUDA layer '{layer}'.", choices(layer, LAYERS))
+    try:
+        if layer == "pycuda":
+            from pipeline.cuda.pycuda_layer import PyCuda
+
+            return PyCuda(device)
+        from pipeline.cuda.bindings_layer import Bindings
+
+        return Bindings(device)
+    except ImportError as error:
+        raise InputError(f"{layer} cannot be loaded: {error}.", f"pip install {layer}") from error

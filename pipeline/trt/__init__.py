@@ -1,0 +1,1 @@
+"""The only importer of tensorrt and tensorrt_rtx. Importing these modules does not load either: `library.load` does."""

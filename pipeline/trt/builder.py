@@ -1,0 +1,190 @@
+"""Builds a plan. One path serves every back end, because precision is already in the graph."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline import process
+from pipeline.config import Builder
+from pipeline.errors import BuildError, InputError
+from pipeline.graph.shapes import Profile
+from pipeline.trt import library, parser, timing_cache
+from pipeline.trt.library import Library, Target
+from pipeline.trt.timing_cache import Uptake
+
+
+@dataclass(frozen=True)
+class Request:
+    graph: Path
+    plan: Path
+    profiles: tuple[Profile, ...]
+    options: Builder
+    workspace_bytes: int | None = None
+    tf32: bool = True
+    caches: tuple[bytes, ...] | None = None  # None for no timing cache at all
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    seconds: float
+    warnings: list[str]
+    cache: bytes | None = None
+    cache_entries: int | None = None
+    cache_grew: bool = False
+    uptakes: list[Uptake] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    step: int
+    steps: int
+
+
+def build(target: Target, request: Request) -> Report:
+    lib = library.load(target)
+    started = time.perf_counter()
+    network = parser.open_network(lib, request.graph)
+    if network.refusals:
+        raise parser.refused(target.backend, network.refusals)
+    warnings = lib.said("W")
+    config = network.builder.create_builder_config()
+    _configure(lib, config, request)
+    _add_profiles(lib, network, config, request.profiles)
+    monitor = config.progress_monitor = _monitor(lib)
+    cache, cache_before = None, 0
+    uptakes: list[Uptake] = []
+    if request.caches is not None:
+        cache, uptakes = timing_cache.combine(lib, config, request.caches)
+        cache_before = len(bytes(cache.serialize()))
+        if not config.set_timing_cache(cache, True):
+            raise BuildError(f"TensorRT refused the timing cache: {lib.last_errors()}", "set timing_cache=null.")
+    plan = network.builder.build_serialized_network(network.definition, config)
+    del monitor
+    _raise_for_failure(lib, target, request, built=plan is not None)
+    with request.plan.open("wb") as file:
+        file.write(plan)
+    seconds, warnings = time.perf_counter() - started, list(dict.fromkeys(warnings + lib.said("W")))
+    if cache is None:
+        return Report(seconds, warnings)
+    if ignored := [text for text in lib.said("EW") if "will not be used" in text and "cache" in text]:
+        uptakes = [Uptake(False, reason=ignored[0])] * len(uptakes)
+    data = bytes(config.get_timing_cache().serialize())
+    return Report(seconds, warnings, data, timing_cache.entry_count(lib, cache), len(data) > cache_before, uptakes)
+
+
+def _configure(lib: Library, config: Any, request: Request) -> None:
+    trt, options = lib.trt, request.options
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    for flag, wanted in (
+        (trt.BuilderFlag.TF32, request.tf32),
+        (trt.BuilderFlag.SPARSE_WEIGHTS, options.sparsity),
+        (trt.BuilderFlag.VERSION_COMPATIBLE, options.version_compatible),
+        (trt.BuilderFlag.ERROR_ON_TIMING_CACHE_MISS, request.strict),
+    ):
+        config.set_flag(flag) if wanted else config.clear_flag(flag)
+    if request.workspace_bytes is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, request.workspace_bytes)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.aux_streams is not None:
+        config.max_aux_streams = options.aux_streams
+    if level := options.hardware_compatibility:
+        setting = f"builder.hardware_compatibility={level}"
+        config.hardware_compatibility_level = lib.enum("HardwareCompatibilityLevel", level.upper(), setting)
+    if options.platform:
+        config.runtime_platform = lib.enum("RuntimePlatform", "WINDOWS_AMD64", "builder.platform=windows")
+    if options.compute_capabilities:
+        members = {
+            name: "CURRENT" if name == "current" else f"SM{name.replace('.', '')}"
+            for name in options.compute_capabilities
+        }
+        targets = [
+            lib.enum("ComputeCapability", member, f"compute capability {name}") for name, member in members.items()
+        ]
+        config.num_compute_capabilities = len(targets)
+        if not all(config.set_compute_capability(item, index) for index, item in enumerate(targets)):
+            raise InputError(f"TensorRT refused builder.compute_capabilities: {lib.last_errors()}", "leave it out.")
+
+
+def _add_profiles(lib: Library, network: parser.Network, config: Any, profiles: tuple[Profile, ...]) -> None:
+    flexible = [tensor for tensor in network.inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
+    for spans in profiles if flexible else ():
+        profile = network.builder.create_optimization_profile()
+        for tensor in flexible:
+            span = spans[tensor.name]
+            setter = profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape
+            setter(tensor.name, list(span.min), list(span.opt), list(span.max))
+        if config.add_optimization_profile(profile) < 0:
+            raise InputError(f"TensorRT refused a profile: {lib.last_errors()}", "check shapes and model.profiles.")
+
+
+def _monitor(lib: Library) -> Any:
+    steps: dict[str, int] = {}
+
+    class Monitor(lib.trt.IProgressMonitor):  # type: ignore[name-defined]
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            steps[phase_name] = num_steps
+
+        def phase_finish(self, phase_name: str) -> None:
+            steps.pop(phase_name, None)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name in list(steps)[:2]:  # deeper phases flicker past too fast to read
+                process.emit(Progress(phase_name, step + 1, steps[phase_name]))
+            return True
+
+    return Monitor()
+
+
+def _raise_for_failure(lib: Library, target: Target, request: Request, *, built: bool) -> None:
+    # TensorRT only warns about a profile that the graph cannot meet, and the engine then fails when it runs.
+    if unmet := [text for text in lib.said("EW") if "not self-consistent" in text]:
+        raise InputError(
+            f"the graph cannot take every shape in the profile: {unmet[0][:400]}",
+            "if a Reshape fixes the batch, export the model with -1 there; otherwise narrow the profile.",
+        )
+    if built:
+        return
+    errors = lib.last_errors()
+    if missing := re.search(r"(\S+) has no runners that implement it", errors):
+        raise parser.refused(target.backend, [_unimplemented(request.graph, missing[1])])
+    fix = "the log has TensorRT's messages; builder.verbose=true adds more."
+    if request.strict:
+        fix = "cache.strict=true fails on any timing-cache miss: build once without it to fill the cache."
+    elif re.search(r"workspace|out of memory", errors, re.IGNORECASE):
+        fix = "raise workspace=, or use smaller shapes."
+    elif re.search(r"\b(int8|i8|fp8|e4m3|bf16)", errors, re.IGNORECASE):
+        fix = f"{target.backend} {lib.trt.__version__} may lack this precision here: upgrade it, or use precision=fp16."
+    raise BuildError(f"TensorRT could not build the engine: {errors}", fix)
+
+
+def _unimplemented(graph: Path, layer: str) -> parser.Refusal:
+    """TensorRT names a layer after its node, with a suffix."""
+    import onnx
+
+    nodes = [node for node in onnx.load(graph, load_external_data=False).graph.node if layer.startswith(node.name)]
+    node = max(nodes, key=lambda item: len(item.name), default=onnx.NodeProto(name=layer, op_type="layer"))
+    return parser.Refusal(node.name, node.op_type, "no kernel implements it")
+
+
+def probe(target: Target) -> str | None:
+    """Why this library cannot run engines on the GPU, or None if it can. Found by building and loading a tiny one."""
+    lib = library.load(target)
+    trt = lib.trt
+    try:
+        builder = trt.Builder(lib.logger)
+        network = lib.create_network(builder)
+        layer = network.add_activation(network.add_input("x", trt.float32, (1, 8)), trt.ActivationType.RELU)
+        network.mark_output(layer.get_output(0))
+        plan = builder.build_serialized_network(network, builder.create_builder_config())
+        runtime = trt.Runtime(lib.logger)
+        engine = None if plan is None else runtime.deserialize_cuda_engine(plan)
+        return None if engine is not None and engine.create_execution_context() is not None else lib.last_errors()
+    except TypeError:  # what the bindings raise when a factory returns null
+        return lib.last_errors()

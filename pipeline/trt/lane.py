@@ -1,0 +1,161 @@
+"""One stream's worth of inference: copy in, run, copy out."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.cuda.memory import DeviceBuffer, PinnedPool, is_pinned
+from pipeline.errors import InputError, choices
+from pipeline.graph.shapes import Point
+from pipeline.trt.arrays import Array, GpuArray, gpu_array
+from pipeline.trt.session import Context, Session, Tensor
+from pipeline.units import format_shape
+
+_ALIGNMENT_BYTES = 256
+# A context that has been idle for this many calls gives way to a new shape. Sooner, changing shapes would thrash.
+_STALE_CALLS = 1000
+
+
+class Lane:
+    """Changing a context's shapes spoils its CUDA graph, so each frequent shape has a context of its own.
+
+    They share one scratch buffer, since a lane runs one inference at a time. Other shapes share one plain context.
+    """
+
+    def __init__(self, session: Session, pool: PinnedPool, *, max_graphs: int, use_graphs: bool = True) -> None:
+        self._session, self._cuda, self._pool = session, session.cuda, pool
+        self._max_graphs, self._use_graphs = max_graphs, use_graphs
+        self.stream = self._cuda.create_stream()
+        self._event = self._cuda.create_event()
+        self._scratch = DeviceBuffer(self._cuda)
+        self._own: OrderedDict[object, tuple[Context, int]] = OrderedDict()
+        self._shared: Context | None = None
+        self._calls = 0
+        self._in_flight: list[object] = []
+        self._results: dict[str, Any] = {}
+
+    def context(self, point: Point) -> Context:
+        key = tuple(point.values())
+        self._calls += 1
+        if key in self._own:
+            context = self._own.pop(key)[0]
+        else:
+            self._session.pick_profile(point)  # refuse a bad shape before anything is made for it
+            if self._own and len(self._own) >= self._max_graphs and self._oldest_is_stale():
+                self._own.popitem(last=False)[1][0].close()
+            if len(self._own) >= self._max_graphs:
+                self._shared = self._shared or Context(self._session, self._scratch, specialize=False, use_graph=False)
+                self._shared.bind(point, self.stream)
+                return self._shared
+            context = Context(self._session, self._scratch, specialize=True, use_graph=self._use_graphs)
+        self._own[key] = context, self._calls
+        context.bind(point, self.stream)
+        return context
+
+    def _oldest_is_stale(self) -> bool:
+        return self._calls - next(iter(self._own.values()))[1] > _STALE_CALLS
+
+    def submit(self, arrays: Mapping[str, Array], point: Point, out: Mapping[str, Any] | None = None) -> None:
+        """Queue one inference. On return, host inputs that are not pinned may be reused."""
+        context, session = self.context(point), self._session
+        targets = {name: self._target(context, name, value) for name, value in (out or {}).items()}
+        borrowed = {name: target.pointer for name, target in targets.items()}
+        for name, array in arrays.items():
+            if isinstance(array, GpuArray):
+                borrowed |= self._from_gpu(context, session.inputs[name], array)
+            else:
+                self._from_host(context, session.inputs[name], array)
+        context.borrow(borrowed)
+        self._cuda.record(self._event, self.stream)
+        context.enqueue(self.stream)
+        if context.data_dependent:
+            self._cuda.sync_stream(self.stream)
+        self._results = {
+            name: targets[name].owner if name in targets else self._to_host(context, tensor)
+            for name, tensor in session.outputs.items()
+        }
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight or self._results)
+
+    def wait_for_inputs(self) -> None:
+        """After this, the caller may write to pinned inputs again."""
+        self._cuda.sync_event(self._event)
+
+    def finish(self) -> dict[str, Any]:
+        self._cuda.sync_stream(self.stream)
+        results, self._results = self._results, {}
+        self._in_flight.clear()
+        if self._pool.over_budget:  # the caller keeps its results, so they move to ordinary memory
+            return {name: item.copy() if isinstance(item, np.ndarray) else item for name, item in results.items()}
+        return results
+
+    def _from_host(self, context: Context, tensor: Tensor, array: np.ndarray) -> None:
+        if tensor.on_host:
+            context.host[tensor.name][...] = array.reshape(context.shapes[tensor.name])
+            return
+        if not (array.dtype == tensor.dtype and array.flags.c_contiguous and is_pinned(array)):
+            array = self._staged(tensor, array)
+        self._in_flight.append(array)
+        if array.size:
+            self._cuda.copy_in(context.buffers[tensor.name].pointer, array.ctypes.data, array.nbytes, self.stream)
+
+    def _staged(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
+        staged = self._pool.empty(array.shape, tensor.dtype)
+        try:
+            with np.errstate(over="raise"):
+                np.copyto(staged, array, casting="unsafe")
+        except FloatingPointError:
+            raise InputError(
+                f"input '{tensor.name}' has values that {tensor.dtype} cannot hold.", "scale it."
+            ) from None
+        return staged
+
+    def _from_gpu(self, context: Context, tensor: Tensor, array: GpuArray) -> dict[str, int]:
+        self._in_flight.append(array)
+        self._cuda.wait_for_foreign(self.stream, array.stream, self._event)
+        if array.pointer and array.pointer % _ALIGNMENT_BYTES == 0:
+            return {tensor.name: array.pointer}
+        self._cuda.copy_on_device(
+            context.buffers[tensor.name].pointer, array.pointer, context.size_bytes(tensor), self.stream
+        )
+        return {}
+
+    def _target(self, context: Context, name: str, value: Any) -> GpuArray:
+        if name not in self._session.outputs:
+            raise InputError(f"the engine has no output '{name}'.", choices(name, self._session.outputs))
+        array = gpu_array(self._session.outputs[name], value)
+        if array is None or name in context.data_dependent or array.pointer % _ALIGNMENT_BYTES:
+            raise InputError(
+                f"out['{name}'] cannot be written to.", "pass a whole GPU array, for an output of known size."
+            )
+        if array.shape != context.shapes[name]:
+            raise InputError(
+                f"out['{name}'] is {format_shape(array.shape)}.", f"make it {format_shape(context.shapes[name])}."
+            )
+        self._cuda.wait_for_foreign(self.stream, array.stream, self._event)
+        return array
+
+    def _to_host(self, context: Context, tensor: Tensor) -> np.ndarray:
+        if tensor.on_host:
+            return context.host[tensor.name].copy()
+        array = self._pool.empty(context.shapes[tensor.name], tensor.dtype)
+        self._in_flight.append(array)
+        if array.size:
+            self._cuda.copy_out(array.ctypes.data, context.buffers[tensor.name].pointer, array.nbytes, self.stream)
+        return array
+
+    def close(self) -> None:
+        self.finish()
+        for context in [item for item, _ in self._own.values()] + ([self._shared] if self._shared else []):
+            context.close()
+        self._own.clear()
+        self._shared = None
+        self._scratch.close()
+        self._cuda.destroy_event(self._event)
+        self._cuda.destroy_stream(self.stream)

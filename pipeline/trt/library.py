@@ -1,0 +1,154 @@
+"""Loads TensorRT, and holds every difference between TensorRT 10, 11 and TensorRT-RTX. Each is found by feature."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import re
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline import system
+from pipeline.errors import InputError
+
+log = logging.getLogger(__name__)
+
+CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
+# With no driver, every real error is followed by this unrelated one.
+_NO_DRIVER_NOISE = re.compile(
+    r"CUDA (?:initialization failure with )?error:? 35|driver version is insufficient", re.IGNORECASE
+)
+_SOURCE_LOCATION = re.compile(r"\s*In \S+ at \S+:\d+")
+_DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which library to load, and how."""
+
+    backend: str
+    device: int | None = None  # None where no GPU may be touched
+    plugins: tuple[Path, ...] = ()
+    verbose: bool = False
+    cuda: str = "cuda-bindings"
+
+
+def _import(backend: str) -> Any:
+    try:
+        return importlib.import_module(backend)
+    except (ImportError, OSError) as error:
+        raise InputError(f"{backend} cannot be loaded: {error}.", "run `python -m pipeline doctor`.") from error
+
+
+class Library:
+    def __init__(self, backend: str) -> None:
+        self.trt = _import(backend)
+        self.messages: deque[tuple[str, str]] = deque(maxlen=2000)
+        self.verbose = False
+        self.plugins: set[Path] = set()
+        self.logger = self._make_logger()  # a process keeps its first logger, so there is only ever one
+        self.trt.init_libnvinfer_plugins(self.logger, "")
+
+    def _make_logger(self) -> Any:
+        trt, library = self.trt, self
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                level = {"INTERNAL_ERROR": "E"}.get(severity.name, severity.name[0])
+                if level != "V" or library.verbose:
+                    log.info("[%s] [TRT] %s", level, message)
+                if level != "V" or "timing cache entries" in message:
+                    library.messages.append((level, message))
+
+        return Logger()
+
+    def said(self, levels: str) -> list[str]:
+        """Distinct messages since `messages` was last cleared; levels are E, W, I and V."""
+        found = (text for level, text in self.messages if level in levels and not _NO_DRIVER_NOISE.search(text))
+        return list(dict.fromkeys(_SOURCE_LOCATION.sub("", text).strip() for text in found))
+
+    def last_errors(self) -> str:
+        """TensorRT reports misuse by logging and returning None or False, so this is the only cause there is."""
+        return " ".join(self.said("E")[-3:])[:900] or "TensorRT gave no reason."
+
+    def has(self, name: str) -> bool:
+        return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), self.trt) is not None
+
+    @property
+    def compiles_at_run_time(self) -> bool:
+        """TensorRT-RTX: builds need no GPU and time nothing, and kernels are compiled when a context is made."""
+        return self.has("IRuntimeConfig.create_runtime_cache")
+
+    def create_network(self, builder: Any) -> Any:
+        return builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+    def dtype_name(self, dtype: Any) -> str:
+        return _DTYPE_NAMES.get(dtype.name, dtype.name.lower())
+
+    def scratch_bytes(self, engine: Any) -> int:
+        return (
+            engine.device_memory_size_v2 if self.has("ICudaEngine.device_memory_size_v2") else engine.device_memory_size
+        )
+
+    def set_scratch(self, context: Any, pointer: int, size_bytes: int) -> None:
+        if self.has("IExecutionContext.set_device_memory"):
+            context.set_device_memory(pointer, size_bytes)
+        else:
+            context.device_memory = pointer
+
+    def runtime_config(self, engine: Any, *, specialize: bool) -> Any:
+        """What create_execution_context takes for a context whose scratch memory is ours.
+
+        By default RTX compiles a shape's own kernels in the background, after a CUDA graph has frozen the slow ones.
+        """
+        ours = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not self.compiles_at_run_time:
+            return ours
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(ours)
+        strategy = self.trt.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else strategy.NONE
+        return config
+
+    def enum(self, kind: str, member: str, setting: str) -> Any:
+        """A member that not every release has. The setting is refused where it is missing."""
+        if not self.has(f"{kind}.{member}"):
+            known = [
+                name.lower() for name in getattr(getattr(self.trt, kind, None), "__members__", {}) if name != "NONE"
+            ]
+            raise InputError(
+                f"{self.trt.__name__} {self.trt.__version__} does not support {setting}.",
+                "leave it out, or install a TensorRT that does."
+                + (f" This one has: {', '.join(known)}." if known else ""),
+            )
+        return getattr(getattr(self.trt, kind), member)
+
+
+_library = functools.cache(Library)
+
+
+def load(target: Target) -> Library:
+    if target.device is not None:
+        from pipeline.cuda import open_cuda
+
+        open_cuda(target.cuda, target.device).activate()
+    library = _library(target.backend)
+    library.verbose = target.verbose
+    for plugin in (item for item in target.plugins if item not in library.plugins):
+        try:
+            system.load_library(plugin)  # enough for plugins that register themselves
+        except OSError as error:
+            raise InputError(
+                f"the plugin library '{plugin}' does not load: {error}.", "check builder.plugins."
+            ) from error
+        library.trt.get_plugin_registry().load_library(str(plugin))  # for those that export getCreators
+        library.plugins.add(plugin)
+    library.messages.clear()
+    return library
+
+
+def version(backend: str) -> str:
+    return str(_import(backend).__version__)

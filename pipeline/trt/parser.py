@@ -1,0 +1,79 @@
+"""TensorRT's ONNX parser."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import InputError
+from pipeline.trt import library
+from pipeline.trt.library import Library, Target
+
+DATA_DEPENDENT_OPS = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Parsed:
+    refusals: tuple[Refusal, ...]
+    shape_tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Network:
+    """The parser owns the weights, so it must live as long as the network."""
+
+    builder: Any
+    parser: Any
+    definition: Any
+    refusals: tuple[Refusal, ...]
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [self.definition.get_input(index) for index in range(self.definition.num_inputs)]
+
+
+def open_network(lib: Library, path: Path) -> Network:
+    builder = lib.trt.Builder(lib.logger)
+    definition = lib.create_network(builder)
+    parser = lib.trt.OnnxParser(definition, lib.logger)
+    refusals: list[Refusal] = []
+    if not parser.parse_from_file(str(path)):
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        refusals = [Refusal(item.node_name(), item.node_operator(), _reason(item.desc())) for item in errors]
+        refusals = refusals or [Refusal("", "", lib.last_errors())]
+    return Network(builder, parser, definition, tuple(refusals))
+
+
+def _reason(description: str) -> str:
+    if description.strip() == "false" or re.search(r"plugin.*not found", description, re.IGNORECASE):
+        return "no layer or plugin implements it"
+    return " ".join(description.split())[:300]
+
+
+def check(target: Target, path: Path) -> Parsed:
+    network = open_network(library.load(target), path)
+    inputs = [] if network.refusals else network.inputs
+    return Parsed(network.refusals, tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor))
+
+
+def refused(backend: str, refusals: Sequence[Refusal]) -> InputError:
+    lines = "".join(
+        f"\n    {item.op} '{item.node}': {item.reason}" if item.op else f"\n    {item.reason}" for item in refusals
+    )
+    fix = "export the model without them, or load a plugin that implements them with builder.plugins=[...]."
+    if backend == library.RTX and any(item.op in DATA_DEPENDENT_OPS for item in refusals):
+        fix = (
+            "TensorRT-RTX has no operators whose output size depends on the data. Use classic TensorRT "
+            "(pip install tensorrt, then backend=tensorrt), or export the model without them and do that step outside."
+        )
+    return InputError(f"{backend} cannot take these parts of the model:{lines}", fix)

@@ -1,0 +1,75 @@
+"""What the pipeline asks of engines inside its TensorRT process. They stay loaded from one call to the next."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.config import Benchmark
+from pipeline.cuda import devices
+from pipeline.errors import InputError
+from pipeline.graph.shapes import Profile
+from pipeline.trt import inspector, timer
+from pipeline.trt.engine import Engine
+from pipeline.trt.library import Target
+from pipeline.trt.session import Session
+
+_engines: dict[Path, Engine] = {}
+
+
+def load(target: Target, plan: Path, runtime_cache: bytes | None) -> bool:
+    """Returns whether the runtime cache was taken."""
+    if plan in _engines and runtime_cache and runtime_cache == _engines[plan].session.runtime_cache():
+        return True  # we wrote it ourselves a moment ago
+    if plan not in _engines:
+        _engines[plan] = Engine(
+            Session(target, plan, runtime_cache), max_graphs=1000
+        )  # every shape as it runs at its best
+    return _engines[plan].session.cache_taken
+
+
+def unload(plan: Path) -> None:
+    if plan in _engines:
+        _engines.pop(plan).close()
+
+
+def profiles(plan: Path) -> list[Profile]:
+    return list(_engines[plan].profiles)
+
+
+def _typed(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """TensorRT changes some types, such as float64, so the engine's own are used."""
+    if missing := [name for name in _engines[plan].inputs if name not in feeds]:
+        raise InputError(
+            f"the engine has inputs that the model lacks: {', '.join(missing)}.",
+            "give the model that it was built from.",
+        )
+    return {name: feeds[name].astype(tensor.dtype, copy=False) for name, tensor in _engines[plan].inputs.items()}
+
+
+def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The second run's result, since from then on a CUDA graph is what runs."""
+    typed = _typed(plan, feeds)
+    _engines[plan](typed)
+    return _engines[plan](typed)
+
+
+def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu: devices.Gpu) -> timer.Timing:
+    engine = _engines[plan]
+    timing = timer.measure(engine, _typed(plan, feeds), options, lambda: devices.clocks(gpu))
+    in_use = gpu.memory_bytes - engine.session.cuda.free_bytes()
+    return dataclasses.replace(timing, memory_bytes=timing.memory_bytes | {"device_in_use": in_use})
+
+
+def layers(plan: Path, feeds: Mapping[str, np.ndarray]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    return inspector.profile_layers(_engines[plan], _typed(plan, feeds))
+
+
+def runtime_cache(plan: Path) -> tuple[bytes | None, float | None]:
+    """The cache as it is now, and how long the first context took to create."""
+    session = _engines[plan].session
+    return session.runtime_cache(), session.first_context_s
