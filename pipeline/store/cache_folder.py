@@ -1,0 +1,149 @@
+"""A folder of timing and runtime caches that many hosts share, with no locks.
+
+`<kind>/<scope>/<id>.cache` is TensorRT's own bytes, and `<id>.json` beside it says where they came from. A cache
+exists once both are there and agree. Writers only add; a cache is removed only after one that holds all of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline import files
+from pipeline.errors import InputError
+
+FORMAT = 1
+CACHE_KINDS = ("timing", "runtime")
+# A synced drive may deliver a file slowly, so one that is short is not yet called damaged.
+_SYNC_GRACE_S = 3600
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a cache was measured. None is unknown, as for a bare file from trtexec."""
+
+    tensorrt: str | None = None
+    cuda: str | None = None
+    gpu: str | None = None
+    compute_capability: str | None = None
+    gpu_uuid: str | None = None
+    os: str | None = None
+    host: str | None = None
+
+    def distance(self, here: Origin) -> tuple[bool, ...] | None:
+        """How far a cache from there is from suiting `here`; all False is exact. None if it must not be used."""
+        if self.tensorrt not in (None, here.tensorrt) or self.compute_capability not in (None, here.compute_capability):
+            return None
+        same_card = self.gpu_uuid is not None and self.gpu_uuid == here.gpu_uuid
+        if not same_card and (self.gpu is None or self.gpu != here.gpu):
+            return None
+        return self.tensorrt is None, self.cuda != here.cuda, self.os != here.os, not same_card
+
+    def is_exact(self, here: Origin) -> bool:
+        distance = self.distance(here)
+        return distance is not None and not any(distance)
+
+    def __str__(self) -> str:
+        known = [self.os, self.gpu, self.tensorrt and f"TensorRT {self.tensorrt}"]
+        return f"{self.host or 'an unknown host'} ({', '.join(item for item in known if item) or 'no details'})"
+
+
+@dataclass(frozen=True)
+class Cache:
+    path: Path
+    origin: Origin
+    sha256: str
+    size_bytes: int
+    created: str
+    entries: int | None = None
+    cold_s: dict[str, float] = field(default_factory=dict)  # time without any cache, by what was built or loaded
+
+    @property
+    def kind(self) -> str:
+        return self.path.parent.parent.name
+
+    @property
+    def record_path(self) -> Path:
+        return self.path.with_suffix(".json")
+
+
+def describe(data: bytes, origin: Origin, entries: int | None, cold_s: dict[str, float]) -> dict[str, object]:
+    digest = hashlib.sha256(data).hexdigest()
+    facts = {"sha256": digest, "size_bytes": len(data), "created": files.now(), "entries": entries, "cold_s": cold_s}
+    return {"format": FORMAT, "origin": dataclasses.asdict(origin), **facts}
+
+
+def read_record(record_path: Path, path: Path) -> Cache | None:
+    """None for a record that is gone, half synced, not ours, or from a later release."""
+    try:
+        record = files.read_json(record_path)
+        if record.pop("format") > FORMAT:
+            return None
+        return Cache(path=path, **{**record, "origin": Origin(**record["origin"])})
+    except (OSError, InputError, KeyError, TypeError, AttributeError):
+        return None
+
+
+class CacheFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.damaged: list[str] = []
+
+    def find(self, kind: str = "*", scope: str = "*") -> list[Cache]:
+        records = (path for path in sorted(self.root.glob(f"{kind}/{scope}/*.json")) if path.parts[-3] in CACHE_KINDS)
+        return [cache for path in records if (cache := read_record(path, path.with_suffix(".cache")))]
+
+    def read(self, cache: Cache) -> bytes | None:
+        """The bytes, once their checksum holds. Damaged ones are set aside."""
+        try:
+            data, age_s = cache.path.read_bytes(), time.time() - cache.path.stat().st_mtime
+        except (FileNotFoundError, PermissionError):  # Windows denies access to a file that is being deleted
+            return None
+        if hashlib.sha256(data).hexdigest() == cache.sha256:
+            return data
+        if len(data) >= cache.size_bytes or age_s > _SYNC_GRACE_S:
+            self.set_aside(cache)
+        return None
+
+    def set_aside(self, cache: Cache) -> None:
+        with contextlib.suppress(OSError):
+            self.damaged.append(f"'{cache.path}' could not be read, and is now '{files.set_aside(cache.path).name}'.")
+            files.set_aside(cache.record_path)
+
+    def usable(self, kind: str, scope: str, here: Origin) -> list[tuple[Cache, bytes]]:
+        """The caches that suit this host, best first."""
+        found: dict[Path, tuple[Cache, bytes | None]] = {}
+        for _ in range(20):  # one that vanishes as we read has a successor, which the next listing shows
+            fresh = [item for item in self.find(kind, scope) if item.path not in found]
+            found |= {
+                item.path: (item, None if item.origin.distance(here) is None else self.read(item)) for item in fresh
+            }
+            if not fresh:
+                break
+        usable = [(cache, data) for cache, data in found.values() if data is not None]
+        return sorted(usable, key=lambda pair: (pair[0].origin.distance(here), -pair[0].size_bytes))
+
+    def add(
+        self,
+        kind: str,
+        scope: str,
+        data: bytes,
+        origin: Origin,
+        entries: int | None = None,
+        cold_s: dict[str, float] | None = None,
+    ) -> Path:
+        record = describe(data, origin, entries, cold_s or {})
+        # The name covers the time too. Named by bytes alone, two hosts could each remove the other's successor.
+        path = self.root / kind / scope / f"{files.fingerprint(record)}.cache"
+        files.write_bytes(path, data)
+        files.write_json(path.with_suffix(".json"), record)
+        return path
+
+    def remove(self, cache: Cache) -> None:
+        with contextlib.suppress(OSError):  # another host got there first, or still has it open
+            cache.record_path.unlink()
+            cache.path.unlink()

@@ -1,0 +1,32 @@
+"""TensorRT-RTX's compiled kernels, kept for each engine. They cannot be merged, so the best one is extended."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pipeline.store.cache_folder import Origin
+from pipeline.store.timing_caches import folder_of
+
+_COLD = "context"
+
+
+class RuntimeCache:
+    def __init__(self, location: Path, plan_sha256: str, here: Origin) -> None:
+        self.folder, self._scope, self._here = folder_of(location), plan_sha256[:20], here
+        usable = self.folder.usable("runtime", self._scope, here)
+        self.offered = usable[0][0] if usable else None
+        self.data = usable[0][1] if usable else None
+
+    @property
+    def cold_s(self) -> float | None:
+        return self.offered.cold_s.get(_COLD) if self.offered else None
+
+    def save(self, data: bytes, *, taken: bool, context_s: float | None) -> Path | None:
+        """Store the cache if it has grown, in place of the one that it grew from."""
+        if taken and self.data is not None and len(data) <= len(self.data):
+            return None
+        cold_s = self.cold_s if taken else context_s
+        saved = self.folder.add("runtime", self._scope, data, self._here, cold_s={_COLD: cold_s} if cold_s else {})
+        if self.offered and self.offered.origin.is_exact(self._here):
+            self.folder.remove(self.offered) if taken else self.folder.set_aside(self.offered)
+        return saved
