@@ -1,0 +1,2 @@
+# The quickest build, for trying things out.
+optimization_level: 0

@@ -1,0 +1,2 @@
+# The longest search for fast kernels.
+optimization_level: 5

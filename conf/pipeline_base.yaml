@@ -1,0 +1,24 @@
+defaults:
+  - pipeline_schema
+  - _self_
+  - model: null
+  - builder: null
+  - casting: null
+  - calibration: null
+  - cache: null
+  - verify: null
+  - benchmark: null
+  - tuning: null
+  - gate: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  job:
+    name: pipeline
+    chdir: false
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+    subdir: ${hydra.job.num}_${job_slug:${hydra.overrides.task}}

@@ -1,0 +1,89 @@
+"""Picks the command, and turns every failure into one message and an exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+import pipeline
+from pipeline.errors import EXIT_INTERRUPTED, InputError, choices, expected
+from pipeline.report.text import print_error
+
+COMMANDS = {
+    "doctor": "doctor",
+}
+
+HELP = """\
+Parse an ONNX model, build a TensorRT engine, verify it against onnxruntime and benchmark it.
+
+  python -m pipeline model=yolov5 precision=fp16
+  python -m pipeline model.onnx=my.onnx shapes=input:8x3x224x224
+  python -m pipeline -m model=yolov5,superres precision=fp32,fp16 batch=1,8
+
+Main keys (--cfg job prints them all):
+  model          a YAML in conf/model/: {models}
+  model.onnx     a path, hf://owner/repo/file, or an https URL with model.sha256
+  precision      native (default), fp32, tf32, fp16, bf16, int8, fp8
+  shapes         name:1x3x8x8, or '[ids:1x128,mask:1x128]'
+  batch          8, or [min,opt,max]
+  workspace      3GiB, 512MiB; a bare number is MiB
+  timing_cache   a trtexec cache file, a folder that hosts share, or null
+  verify.data    real inputs: .npy, .npz or a folder of images
+  stages         [parse,build,verify,benchmark]
+
+Options:
+  -m, --multirun     sweep over comma-separated values
+  --config-dir DIR   your own configs; ./conf is always read
+
+Commands (each has --help):
+  doctor             check the GPU, driver and libraries
+
+Exit codes: 0 passed, 1 our bug, 2 bad input, 3 build failed, 4 verification failed, 5 regression, 130 interrupted.\
+"""
+
+
+def main(arguments: Sequence[str]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for name in ("SIGTERM", "SIGBREAK"):  # a scheduler's stop and Windows' Ctrl-Break count as Ctrl-C
+        with contextlib.suppress(AttributeError, ValueError):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    try:
+        return _dispatch(list(arguments))
+    except KeyboardInterrupt:
+        print_error("interrupted.", "")
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        return 0
+    except Exception as error:
+        if (known := expected(error)) is None:
+            raise
+        print_error(known.message, known.fix)
+        return known.exit_code
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if first in COMMANDS:
+        return importlib.import_module(f"pipeline.cli.{COMMANDS[first]}").main(arguments[1:])
+    if first == "help" or {"-h", "--help"} & set(arguments):
+        from pipeline.cli.locations import bundled_conf
+
+        print(HELP.format(models=", ".join(sorted(item.stem for item in (bundled_conf() / "model").glob("*.yaml")))))
+        return 0
+    if first == "--version":
+        print(pipeline.__version__)
+        return 0
+    if first and "=" not in first and not first.startswith(("-", "~", "+")):
+        as_model = f"to build it, write model.onnx={first}" if first.lower().endswith(".onnx") else ""
+        raise InputError(
+            f"there is no command '{first}'.", as_model or f"write settings as key=value, or {choices(first, COMMANDS)}"
+        )
+    from pipeline.cli import build
+
+    return build.main(arguments)

@@ -1,0 +1,1 @@
+"""Shows records to people. Names from models and configs are only ever text here."""

@@ -1,0 +1,116 @@
+"""The words that the terminal, the HTML report and the summaries share."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+from pipeline.graph.shapes import describe
+from pipeline.store.runs import pick
+from pipeline.units import format_shape, format_size
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """A name cannot move the cursor, recolour the terminal or reverse the line."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def print_error(message: str, fix: str) -> None:
+    print(printable(f"error: {message}" + (f"\n  fix: {fix}" if fix else "")), file=sys.stderr)
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:.3g} ms" if value < 100 else f"{value:.0f} ms"
+
+
+def count(value: float) -> str:
+    for suffix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.0f}"
+
+
+def title(record: dict[str, Any]) -> str:
+    model = (
+        pick(record, "stages.parse.model")
+        or pick(record, "config.model.onnx")
+        or pick(record, "config.model.generator", "run")
+    )
+    untrained = " (untrained)" if pick(record, "stages.parse.untrained") else ""
+    return f"{model}{untrained}, {pick(record, 'stages.build.precision') or pick(record, 'config.precision', 'native')}"
+
+
+def _parse(stage: dict[str, Any]) -> list[str]:
+    def listed(tensors: list[dict[str, Any]]) -> str:
+        shown = [f"{item['name']} {format_shape(item['shape'])}" for item in tensors[:3]]
+        return ", ".join(shown) + (f" and {len(tensors) - 3} more" if len(tensors) > 3 else "")
+
+    return [
+        f"opset {stage['opset']}, {stage['nodes']} nodes, {count(stage['parameters'])} parameters",
+        f"{listed(stage['inputs'])} -> {listed(stage['outputs'])}",
+    ]
+
+
+def _build(stage: dict[str, Any]) -> list[str]:
+    origin = stage["built_on"]
+    how = (
+        f"reused (built on {origin['host']}, {origin['os']})"
+        if stage["reused"]
+        else f"built in {stage['build_s']:.1f} s ({stage['miss']})"
+    )
+    lines = [f"{format_size(stage['engine_bytes'])}, {how}"]
+    if shares := stage.get("multiply_adds"):
+        lines.append("multiply-adds: " + ", ".join(f"{share:.1%} {name}" for name, share in shares.items()))
+    if kept := stage.get("kept_fp32"):
+        basis = f" (ranges from {stage['ranges_from']})" if "ranges_from" in stage else ""
+        lines.append(f"{len(kept)} kept in fp32{basis}:")
+        lines += [f"  {item['node']}: {item['reason']}" for item in kept[:4]]
+        lines += [f"  and {len(kept) - 4} more, listed in run.json"] * (len(kept) > 4)
+    if pick(stage, "timing_cache.offered") is not None:
+        lines.append(f"timing cache: {stage['timing_cache']['summary']}")
+    return lines
+
+
+def _check(check: dict[str, Any], inputs: str) -> list[str]:
+    if check.get("max_error") is None:
+        return []
+    lines = [f"max error {check['max_error']:.2g}, RMS {check['rms_error']:.2g}, on {inputs} inputs"]
+    if cache := check.get("runtime_cache"):
+        lines.append(f"runtime cache: {cache['summary']}")
+    return lines
+
+
+def _benchmark(stage: dict[str, Any]) -> list[str]:
+    parts = ", ".join(
+        f"{name.replace('_', ' ')} {milliseconds(stage[f'{name}_ms']['median'])}"
+        for name in ("copy_in", "compute", "copy_out")
+    )
+    return [
+        f"latency {milliseconds(stage['latency_ms']['median'])} (p99 {milliseconds(stage['latency_ms']['p99'])}): "
+        f"{parts}",
+        f"{stage['samples_per_s']:,.0f} samples/s at {describe(stage['shapes'])}",
+    ]
+
+
+def stage_rows(record: dict[str, Any]) -> list[tuple[str, str, list[str]]]:
+    """Each stage's name, status and a few lines about it."""
+    rows = []
+    for name, stage in record["stages"].items():
+        if name == "verify":
+            for check in ("graph", "engine"):
+                found = stage[check]
+                lines = (
+                    _check(found, stage.get("inputs", ""))
+                    if found["status"] == "passed"
+                    else [found.get("reason") or ""]
+                )
+                rows.append((f"verify {check}", found["status"], lines))
+        elif stage["status"] != "passed":
+            rows.append((name, stage["status"], [stage["reason"].partition("\n")[0]]))
+        else:
+            words = {"parse": _parse, "build": _build, "benchmark": _benchmark}.get(name)
+            rows.append((name, "passed", words(stage) if words else stage["summary"]))
+    return rows

@@ -1,0 +1,129 @@
+"""One run: the stages in order, and a record of them whatever happens."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline import environment, files, options
+from pipeline.config import Settings
+from pipeline.cuda.devices import find_driver
+from pipeline.errors import InputError, expected
+from pipeline.process import Child
+from pipeline.sources import Progress
+from pipeline.stages import benchmark, build, parse, verify
+from pipeline.stages.job import Job, Result, choose_host
+from pipeline.store.runs import LOG, Record
+from pipeline.store.shelf import Store
+
+log = logging.getLogger(__name__)
+
+
+def silent(text: str, done: float, total: float | None) -> None:
+    """Progress that nobody watches."""
+
+
+def run(values: dict[str, Any], folder: Path, progress: Progress = silent) -> dict[str, Any]:
+    """Run the resolved config into a folder and return the record. Failures are in the record, not raised."""
+    record, child, failure = Record.start(folder), Child("TensorRT"), None
+    with _logging_to(folder / LOG):
+        try:
+            record.data["config"] = values
+            files.write_text(
+                folder / "config.yaml", yaml.safe_dump(files.plain(values), allow_unicode=True, sort_keys=False)
+            )
+            _stages(_start(values, record, child, progress), record)
+        except (Exception, KeyboardInterrupt) as error:
+            failure = error
+            log.info("The run stopped: %s", error, exc_info=expected(error) is None)
+        finally:
+            child.close()
+        record.data["environment"] = record.data["environment"] or environment.describe_machine()
+        record.finish(failure)
+        record.save()
+    return record.data
+
+
+def run_in_sweep(values: dict[str, Any], folder: Path, number: int) -> None:
+    """Jobs that name no GPU take the visible ones in turn."""
+    if values["builder"]["device"] is None and len(gpus := find_driver().gpus) > 1:
+        values["builder"]["device"] = number % len(gpus)
+    run(values, folder)
+
+
+def _start(values: dict[str, Any], record: Record, child: Child, progress: Progress) -> Job:
+    settings = options.read(Settings, values)
+    store = Store(settings.engines_dir)
+    host = choose_host(settings, store, child)
+    record.data["environment"] = host.describe()
+    job = Job(values, settings, record.folder, store, host, child, progress, record.data["notes"])
+    record.data["runtime"] = runtime_facts(job)
+    needs_gpu = {"verify", "benchmark"} | (set() if job.is_rtx else {"build"})
+    if settings.require_gpu and host.no_gpu and needs_gpu & set(settings.stages):
+        raise _gpu_required(host.no_gpu)
+    return job
+
+
+def _stages(job: Job, record: Record) -> None:
+    def keep(facts: dict[str, Any], result: Result) -> None:
+        facts.update(result.facts)
+        for damage in job.store.damaged:
+            job.warn(damage)
+        if result.error:
+            raise result.error
+        if job.settings.require_gpu and facts.get("wants_gpu"):
+            raise _gpu_required(facts["reason"])
+
+    with record.stage("parse") as facts:
+        source, result = parse.run(job)
+        keep(facts, result)
+    with record.stage("build") as facts:
+        built, result = build.run(job, source)
+        keep(facts, result)
+    with record.stage("verify") as facts:
+        keep(facts, verify.run(job, source, built))
+    with record.stage("benchmark") as facts:
+        keep(facts, benchmark.run(job, source, built))
+    record.data["objective"] = benchmark.objective_ms(job, facts)
+
+
+def runtime_facts(job: Job) -> dict[str, Any]:
+    """What `open_engine` needs to run the engine as this run did."""
+    settings, timed = job.settings, job.settings.benchmark
+    return {
+        "cache": settings.timing_cache,
+        "plugins": settings.builder.plugins,
+        "cuda_graphs": timed.cuda_graph,
+        "streams": timed.streams,
+    }
+
+
+def _gpu_required(reason: str) -> InputError:
+    return InputError(
+        f"require_gpu=true, but {reason}.", "run on a host with a suitable GPU, or set require_gpu=false."
+    )
+
+
+@contextlib.contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
+    handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported once, elsewhere
+    ours, library = logging.getLogger("pipeline"), logging.getLogger("onnx_ir")
+    ours.setLevel(logging.INFO)
+    for logger in (ours, library):
+        logger.addHandler(handler)
+        logger.propagate = False
+    try:
+        yield
+    finally:
+        for logger in (ours, library):
+            logger.removeHandler(handler)
+            logger.propagate = True
+        with contextlib.suppress(OSError):
+            handler.close()

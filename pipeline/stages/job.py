@@ -1,0 +1,133 @@
+"""What every stage of one run works with."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline import files, options, system
+from pipeline.config import Settings
+from pipeline.cuda.devices import Gpu, find_driver
+from pipeline.environment import Backend, Host, find_host
+from pipeline.errors import BuildError, InputError, PipelineError
+from pipeline.process import Child
+from pipeline.sources import Progress
+from pipeline.store.shelf import Store
+from pipeline.trt import builder
+from pipeline.trt.library import RTX, Target
+
+log = logging.getLogger(__name__)
+# These say how or where to run, not what to build.
+_NOT_SAVED = (
+    "engines_dir",
+    "timing_cache",
+    "model.timing_cache",
+    "stages",
+    "require_gpu",
+    "baseline",
+    "builder.device",
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    facts: dict[str, Any]
+    error: PipelineError | None = None  # for a stage that has findings to record as well as a failure
+
+
+def skipped(reason: str, *, wants_gpu: bool = False) -> dict[str, Any]:
+    return {"status": "skipped", "reason": reason} | ({"wants_gpu": True} if wants_gpu else {})
+
+
+NOT_SELECTED = "not in stages="
+
+
+@dataclass(frozen=True)
+class Job:
+    values: dict[str, Any]  # the resolved config that `settings` was read from
+    settings: Settings
+    folder: Path
+    store: Store
+    host: Host
+    child: Child
+    progress: Progress
+    notes: list[dict[str, str]] = field(default_factory=list)
+
+    def note(self, text: str, level: str = "note") -> None:
+        if (item := {"level": level, "text": text}) not in self.notes:
+            log.info("%s: %s", level, text)
+            self.notes.append(item)
+
+    def warn(self, text: str) -> None:
+        self.note(text, "warning")
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.host.backend.name == RTX
+
+    def target(self, *, gpu: bool) -> Target:
+        """The library to load. Classic TensorRT needs the GPU even to parse."""
+        device = self.host.gpu.index if self.host.gpu and (gpu or not self.is_rtx) else None
+        chosen = self.settings.builder
+        return Target(self.host.backend.name, device, chosen.plugins, chosen.verbose, self.settings.benchmark.cuda)
+
+    def gpu_alone(self) -> contextlib.AbstractContextManager[None]:
+        assert self.host.gpu
+        return gpu_lock(self.host.gpu)
+
+    def changed(self, changes: Mapping[str, Any]) -> Job:
+        """The same job with other values for some dotted keys, and notes of its own."""
+        values = copy.deepcopy(self.values)
+        for key, value in changes.items():
+            options.put(values, key, value)
+        return dataclasses.replace(self, values=values, settings=options.read(Settings, values), notes=[])
+
+    def save_as_experiment(self, name: str) -> str:
+        """Write the settings that differ from the defaults as a config, and return the command that runs it."""
+        saved: dict[str, Any] = {}
+        values = dict(options.flatten(Settings, self.values))
+        for key, setting in options.walk(Settings):
+            value = files.plain(values.get(key, setting.default))
+            if key not in _NOT_SAVED and (value != files.plain(setting.default) or setting.metadata["inherit"]):
+                options.put(saved, key, value)
+        text = yaml.safe_dump(saved, allow_unicode=True, sort_keys=False).replace("${", "\\${")
+        files.write_text(self.folder / "conf" / "experiment" / f"{name}.yaml", f"# @package _global_\n{text}")
+        return f"python -m pipeline --config-dir {system.shell_quote(str(self.folder / 'conf'))} +experiment={name}"
+
+
+def gpu_lock(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
+    """Any other work on a GPU spoils what is being timed on it, so all work there takes turns."""
+    return system.host_lock(f"gpu {gpu.uuid}")
+
+
+def choose_host(settings: Settings, store: Store, child: Child) -> Host:
+    def probe(backend: Backend, gpu: Gpu) -> str | None:
+        def make(folder: Path) -> dict[str, Any]:
+            with gpu_lock(gpu):
+                problem = child.call(
+                    builder.probe, Target(backend.name, gpu.index, cuda=settings.benchmark.cuda), timeout_s=300
+                )
+            if problem:
+                raise BuildError(problem)
+            return {"backend": backend, "gpu": gpu.name}
+
+        try:  # only success is remembered: a failure may pass, as when the GPU's memory was full
+            store.obtain("probes", files.fingerprint([backend, gpu.uuid, find_driver().version]), make)
+        except (BuildError, InputError) as error:
+            child.close()
+            if isinstance(error, InputError) and settings.benchmark.cuda in error.message:
+                raise
+            return error.message
+        return None
+
+    if find_driver().gpus:
+        child.start()
+    return find_host(settings.backend, settings.builder.device, probe)

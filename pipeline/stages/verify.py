@@ -1,0 +1,109 @@
+"""Verify: the prepared graph, then the engine, against the user's own file on onnxruntime."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline import files
+from pipeline.errors import VerificationError
+from pipeline.stages import loaded
+from pipeline.stages.build import Built
+from pipeline.stages.graphs import Graph
+from pipeline.stages.job import NOT_SELECTED, Job, Result, skipped
+from pipeline.stages.source import Source
+from pipeline.store import plans
+
+if TYPE_CHECKING:
+    from pipeline.stages.reference import Reference
+
+
+def run(job: Job, source: Source, built: Built) -> Result:
+    if "verify" not in job.settings.stages:
+        return Result(skipped(NOT_SELECTED))
+    from pipeline.stages import reference as references
+
+    reference = references.obtain(job, source)
+    for warning in reference.weak:
+        job.warn(warning)
+    graph = (
+        check_graph(job, reference, built.graph) if built.graph else skipped("the graph behind engine= is not known")
+    )
+    engine = built.cannot_run or check_engine(job, reference, built)
+    facts = {
+        "inputs": "real" if source.verify.data else "synthetic",
+        "cases": [{"label": case.label, "shapes": case.point, "real": case.real} for case in reference.cases],
+        "tolerance": reference.tolerance,
+        "graph": graph,
+        "engine": engine,
+    }
+    _record_verdict(job, built, facts)
+    if "failed" in (graph["status"], engine["status"]):
+        from pipeline.stages import repair
+
+        which = "engine" if engine["status"] == "failed" else "graph"
+        found, error = repair.explain(job, source, built, reference, which, engine if which == "engine" else graph)
+        return Result(facts | found, error)
+    if error_for_batch := _batch_verdict(job, reference):
+        return Result(facts, error_for_batch)
+    if engine["status"] == "skipped":
+        checked = "; the graph check passed" if graph["status"] == "passed" else ""
+        return Result(facts | engine | {"reason": f"the engine was not checked ({engine['reason']}){checked}"})
+    return Result(facts | {"status": "passed"})
+
+
+def check_graph(job: Job, reference: Reference, graph: Graph) -> dict[str, Any]:
+    def make(folder: Path) -> dict[str, Any]:
+        from pipeline.graph import cpu
+        from pipeline.graph.normalize import load_normalized
+        from pipeline.graph.precision.simulate import simulation
+        from pipeline.stages.reference import check
+
+        job.progress("checking the graph", 0, None)
+        with cpu.open_model(simulation(load_normalized(graph.path))) as simulated:
+            return check(reference, simulated)
+
+    key = files.fingerprint([reference.key, graph.digest, reference.tolerance, reference.kept])
+    entry, reused = job.store.obtain("checks", key, make)
+    return entry.data | {"method": "simulated rounding on onnxruntime's CPU provider", "reused": reused}
+
+
+def check_engine(job: Job, reference: Reference, built: Built) -> dict[str, Any]:
+    from pipeline.stages.reference import check
+    from pipeline.trt import remote
+
+    assert built.plan
+    with job.gpu_alone(), loaded.engine(job, built.plan, built.plan_sha256) as cache:
+        job.progress("checking the engine", 0, None)
+        facts = check(reference, lambda feeds: job.child.call(remote.run, built.plan, feeds))
+    return facts | ({"runtime_cache": cache} if cache else {})
+
+
+def _batch_verdict(job: Job, reference: Reference) -> VerificationError | None:
+    """The engine matches such a model, but not what its user expects of a batch, if they called it one."""
+    mode = job.settings.verify.batch_check
+    if reference.batch_problems and (mode == "fail" or (mode == "auto" and job.settings.batch)):
+        return VerificationError(
+            f"in the source model, {reference.batch_problems[0]}",
+            "look for a Reshape or a reduction over the batch axis, and export again. If it is meant, set "
+            "verify.batch_check=warn.",
+        )
+    for problem in reference.batch_problems:
+        job.warn(f"in the source model, {problem}")
+    return None
+
+
+def _record_verdict(job: Job, built: Built, facts: dict[str, Any]) -> None:
+    if built.entry is None:
+        return
+    verdict = {
+        "graph": facts["graph"]["status"],
+        "engine": facts["engine"]["status"],
+        "gpu": job.host.gpu.name if job.host.gpu else None,
+        "inputs": facts["inputs"],
+        "tolerance": facts["tolerance"],
+    }
+    try:
+        plans.add_verdict(built.entry, verdict)
+    except OSError as error:
+        job.warn(f"the verdict could not be stored beside the engine: {error}.")
