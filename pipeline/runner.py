@@ -62,8 +62,7 @@ def _start(values: dict[str, Any], record: Record, child: Child, progress: Progr
     host = choose_host(settings, store, child)
     record.data["environment"] = host.describe()
     job = Job(values, settings, record.folder, store, host, child, progress, record.data["notes"])
-    record.data["runtime"] = runtime_facts(job)
-    needs_gpu = {"verify", "benchmark"} | (set() if job.is_rtx else {"build"})
+    needs_gpu = {"verify", "benchmark"} | (set() if job.is_rtx and not settings.tune else {"build"})
     if settings.require_gpu and host.no_gpu and needs_gpu & set(settings.stages):
         raise _gpu_required(host.no_gpu)
     return job
@@ -83,6 +82,11 @@ def _stages(job: Job, record: Record) -> None:
         source, result = parse.run(job)
         keep(facts, result)
     with record.stage("build") as facts:
+        if job.settings.tune:
+            from pipeline.stages import tune
+
+            job, record.data["tuning"] = tune.search(job, source)
+        record.data["runtime"] = runtime_facts(job)
         built, result = build.run(job, source)
         keep(facts, result)
     with record.stage("verify") as facts:

@@ -34,6 +34,10 @@ def has_cuda_driver() -> bool:
     return True
 
 
+def usable_cores() -> int:
+    return (os.cpu_count() or 1) if sys.platform == "win32" else len(os.sched_getaffinity(0))
+
+
 def load_library(path: Path) -> None:
     ctypes.CDLL(str(path), mode=ctypes.DEFAULT_MODE if WINDOWS else ctypes.RTLD_GLOBAL)
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _BLOCKS = 10
 _BINS = 40
+_LEAST_GAIN = 0.01
 
 
 def spread(values: np.ndarray) -> dict[str, float]:
@@ -43,3 +44,9 @@ def summarize(timing: Timing, batch: int) -> dict[str, Any]:
         "noise": {"latency_ms": drift(latency), "compute_ms": drift(compute)},
         "histogram": {"from_ms": float(edges[0]), "to_ms": float(edges[-1]), "counts": counts.tolist()},
     }
+
+
+def advantage(old: list[float], new: list[float]) -> tuple[float, bool]:
+    """The median ratio of paired times, and whether `new` is faster by more than they vary and by at least 1%."""
+    low, middle, high = np.percentile(np.array(old) / np.array(new), [25, 50, 75])
+    return float(middle), bool(middle - 1 > max(_LEAST_GAIN, high - low))

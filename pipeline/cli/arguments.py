@@ -6,9 +6,10 @@ import argparse
 import itertools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
-from pipeline import options
+from pipeline import files, options
 from pipeline.config import Settings
 from pipeline.errors import InputError
 from pipeline.system import shell_quote
@@ -23,6 +24,13 @@ _TEXT_KEYS = {"model.onnx", "model.name", "model.sha256", "hydra.run.dir", "hydr
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.", f"see `{self.prog} --help`.")
+
+
+def existing(text: str) -> Path:
+    path = files.match_case(files.user_path(text))
+    if not path.exists():
+        raise InputError(f"'{path}' does not exist.", "check the path.")
+    return path
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -21,13 +21,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline import files, options
+from pipeline import files, options, system
 from pipeline.cli.arguments import quoted
 from pipeline.cli.config_source import TextConfigSource
 from pipeline.cli.locations import bundled_conf, user_confs
 from pipeline.config import Settings
 from pipeline.errors import InputError, choices
 from pipeline.system import shell_quote
+from pipeline.units import GIB
+
+_JOB_BYTES = 2 * GIB
 
 
 def job_slug(overrides: Any) -> str:
@@ -36,11 +39,18 @@ def job_slug(overrides: Any) -> str:
     return files.slug("-".join(value.removesuffix(".onnx") for value in values), 40)
 
 
+def parallel_jobs() -> int:
+    import psutil
+
+    return max(1, min(system.usable_cores(), psutil.virtual_memory().available // _JOB_BYTES))
+
+
 def search_path(config_dir: str | None, config_name: str = "config") -> ConfigSearchPath:
     if not isinstance(version.getbase(), version.Version) or not version.base_at_least("1.2"):
         version.setbase("1.3")
     setup_globals()
     OmegaConf.register_new_resolver("job_slug", job_slug, replace=True)
+    OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
     ConfigStore.instance().store(name="pipeline_schema", node=options.schema(Settings), provider="pipeline")
     path = create_config_search_path(f"text://{bundled_conf()}")
     SourcesRegistry.instance().register(TextConfigSource)

@@ -15,6 +15,7 @@ from pipeline.report.text import print_error
 
 COMMANDS = {
     "doctor": "doctor",
+    "cache": "cache",
 }
 
 HELP = """\
@@ -33,6 +34,7 @@ Main keys (--cfg job prints them all):
   workspace      3GiB, 512MiB; a bare number is MiB
   timing_cache   a trtexec cache file, a folder that hosts share, or null
   verify.data    real inputs: .npy, .npz or a folder of images
+  tune           true searches for a faster engine that still verifies
   stages         [parse,build,verify,benchmark]
 
 Options:
@@ -41,6 +43,7 @@ Options:
 
 Commands (each has --help):
   doctor             check the GPU, driver and libraries
+  cache              list, show, check, merge, prune, export or import engines and caches
 
 Exit codes: 0 passed, 1 our bug, 2 bad input, 3 build failed, 4 verification failed, 5 regression, 130 interrupted.\
 """

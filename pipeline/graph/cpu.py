@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnxruntime as ort
 
+from pipeline import files
 from pipeline.errors import InputError
 from pipeline.units import MIB
 
@@ -87,8 +87,8 @@ def open_model(model: ir.Model) -> Iterator[Run]:
     """A graph of ours, run literally. It goes through a file, so that large weights are mapped and not copied."""
     from pipeline.graph.load import save
 
-    with tempfile.TemporaryDirectory(prefix="pipeline-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder) / "model.onnx"
+    with files.scratch_folder() as folder:
+        path = folder / "model.onnx"
         save(model, path, inline_limit_bytes=8 * MIB)
         with open_file(path, literal=True) as run:
             yield run

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from pipeline.graph.shapes import describe
@@ -95,22 +97,38 @@ def _benchmark(stage: dict[str, Any]) -> list[str]:
     ]
 
 
+def overrides(changes: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return f"[{','.join(value)}]" if isinstance(value, list) else str(value).lower()
+
+    return " ".join(f"{key}={shown(value)}" for key, value in changes.items())
+
+
+def _tuning(found: dict[str, Any]) -> list[str]:
+    tried = f"{len(found['trials'])} candidates"
+    if not found["changes"]:
+        return [f"none of {tried} beats the plain build"]
+    return [
+        f"{found['speedup']:.2f}x the plain build, from {tried}: {overrides(found['changes'])}",
+        f"again: {found['command']}",
+    ]
+
+
 def stage_rows(record: dict[str, Any]) -> list[tuple[str, str, list[str]]]:
-    """Each stage's name, status and a few lines about it."""
-    rows = []
-    for name, stage in record["stages"].items():
-        if name == "verify":
-            for check in ("graph", "engine"):
-                found = stage[check]
-                lines = (
-                    _check(found, stage.get("inputs", ""))
-                    if found["status"] == "passed"
-                    else [found.get("reason") or ""]
-                )
-                rows.append((f"verify {check}", found["status"], lines))
-        elif stage["status"] != "passed":
-            rows.append((name, stage["status"], [stage["reason"].partition("\n")[0]]))
-        else:
-            words = {"parse": _parse, "build": _build, "benchmark": _benchmark}.get(name)
-            rows.append((name, "passed", words(stage) if words else stage["summary"]))
-    return rows
+    """Each step's name, status and a few lines about it."""
+    stages = record["stages"]
+    check = functools.partial(_check, inputs=stages["verify"].get("inputs", ""))
+    steps: list[tuple[str, dict[str, Any] | None, Callable[[dict[str, Any]], list[str]]]] = [
+        ("parse", stages["parse"], _parse),
+        ("tune", record.get("tuning"), _tuning),
+        ("build", stages["build"], _build),
+        ("verify graph", stages["verify"]["graph"], check),
+        ("verify engine", stages["verify"]["engine"], check),
+        ("benchmark", stages["benchmark"], _benchmark),
+        ("gate", record.get("gate"), lambda gate: [item["summary"] for item in gate["checks"]]),
+    ]
+    return [
+        (name, step["status"], words(step) if step["status"] == "passed" else [step["reason"].partition("\n")[0]])
+        for name, step, words in steps
+        if step
+    ]

@@ -12,10 +12,10 @@ from pipeline.config import Builder
 from pipeline.errors import BuildError
 from pipeline.graph.shapes import Profile
 from pipeline.process import ChildTimeoutError
-from pipeline.stages.job import Job
+from pipeline.stages.job import Job, timing_cache_merger
 from pipeline.store import timing_caches
 from pipeline.store.timing_caches import Offer, TimingCaches
-from pipeline.trt import builder, timing_cache
+from pipeline.trt import builder
 
 
 def request(job: Job, options: Builder, graph: Path, plan: Path, profiles: tuple[Profile, ...]) -> builder.Request:
@@ -87,10 +87,7 @@ def build_with_caches(job: Job, wanted: builder.Request) -> dict[str, Any]:
 def _keep_timings(
     job: Job, caches: TimingCaches, offers: list[Offer], report: builder.Report, what: str
 ) -> dict[str, Any]:
-    def merge(blobs: Any) -> tuple[bytes, list[bool]]:
-        merged, uptakes = job.child.call(timing_cache.merge, job.target(gpu=True), blobs)
-        return merged, [item.taken for item in uptakes]
-
+    merge = timing_cache_merger(job.child, job.target(gpu=True))
     taken = [offer for offer, uptake in zip(offers, report.uptakes, strict=True) if uptake.taken]
     cold_s = next((offer.cold_s[what] for offer in taken if what in offer.cold_s), None)
     saved = None

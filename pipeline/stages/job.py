@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from pipeline.errors import BuildError, InputError, PipelineError
 from pipeline.process import Child
 from pipeline.sources import Progress
 from pipeline.store.shelf import Store
-from pipeline.trt import builder
+from pipeline.store.timing_caches import Merge
+from pipeline.trt import builder, timing_cache
 from pipeline.trt.library import RTX, Target
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,14 @@ class Job:
 def gpu_lock(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
     """Any other work on a GPU spoils what is being timed on it, so all work there takes turns."""
     return system.host_lock(f"gpu {gpu.uuid}")
+
+
+def timing_cache_merger(child: Child, target: Target) -> Merge:
+    def merge(blobs: Sequence[bytes]) -> tuple[bytes, list[bool]]:
+        merged, uptakes = child.call(timing_cache.merge, target, blobs)
+        return merged, [item.taken for item in uptakes]
+
+    return merge
 
 
 def choose_host(settings: Settings, store: Store, child: Child) -> Host:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import tempfile
-from pathlib import Path
 
 from pipeline import files, sources
 from pipeline.errors import InputError, choices
@@ -90,9 +88,9 @@ def _ask_parser(job: Job, file: GraphFile, info: ModelInfo) -> tuple[str, ...]:
 
     model = interface.expose(file.copy(), job.settings.model.outputs or [item.name for item in info.outputs])
     refusals: list[parser.Refusal] = []
-    with tempfile.TemporaryDirectory(prefix="pipeline-", ignore_cleanup_errors=True) as folder:
+    with files.scratch_folder() as folder:
         for attempt in range(_MOST_PARSER_ROUNDS):
-            load.save(model, path := Path(folder) / f"model{attempt}.onnx")
+            load.save(model, path := folder / f"model{attempt}.onnx")
             parsed = job.child.call(parser.check, job.target(gpu=False), path)
             fresh = [item for item in parsed.refusals if item not in refusals and (item.node or not refusals)]
             refusals += fresh

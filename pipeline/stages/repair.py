@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import tempfile
 import time
 import zipfile
 from collections.abc import Iterator
@@ -129,8 +128,8 @@ def _search(
 @contextlib.contextmanager
 def _as_engine(job: Job, source: Source, model: ir.Model) -> Iterator[Any]:
     """A trial engine, which is not stored."""
-    with tempfile.TemporaryDirectory(prefix="pipeline-", ignore_cleanup_errors=True) as folder:
-        path, plan = Path(folder) / "model.onnx", Path(folder) / "engine.plan"
+    with files.scratch_folder() as folder:
+        path, plan = folder / "model.onnx", folder / "engine.plan"
         load.save(model, path)
         options = targets.effective_options(job, graphs.effective_precision(job, source))
         compile_plan.build_with_caches(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,6 +105,8 @@ class CacheFolder:
         except (FileNotFoundError, PermissionError):  # Windows denies access to a file that is being deleted
             return None
         if hashlib.sha256(data).hexdigest() == cache.sha256:
+            with contextlib.suppress(OSError):
+                os.utime(cache.record_path)  # pruning goes by last use
             return data
         if len(data) >= cache.size_bytes or age_s > _SYNC_GRACE_S:
             self.set_aside(cache)

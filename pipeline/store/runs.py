@@ -64,7 +64,7 @@ class Record:
         data, stages = self.data, self.data["stages"]
         known = expected(error) if error else None
         if error is None:
-            wanting = any(stage.get("wants_gpu") for stage in stages.values())
+            wanting = any(stage.get("wants_gpu") for stage in (*stages.values(), data.get("tuning", {})))
             data.update(status="incomplete" if wanting else "passed", exit_code=0)
         elif isinstance(error, KeyboardInterrupt):
             data.update(status="interrupted", exit_code=EXIT_INTERRUPTED, error={"message": "interrupted.", "fix": ""})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -39,6 +40,15 @@ def folder_of(location: Path) -> CacheFolder:
 
 def scope_of(origin: Origin) -> str:
     return files.slug(f"{origin.tensorrt}-sm{origin.compute_capability}") if origin.tensorrt else "imported"
+
+
+def read_file(path: Path) -> Offer | None:
+    """A single cache file, with its origin if the record beside it is about these very bytes."""
+    data = path.read_bytes() if path.exists() else b""
+    record, header = cache_folder.read_record(Path(f"{path}.json"), path), read_header(data)
+    if record and record.sha256 == hashlib.sha256(data).hexdigest():
+        return Offer(path, data, record.origin, True, record.cold_s)
+    return Offer(path, data, Origin(gpu_uuid=header.gpu_uuid if header else None), True) if data else None
 
 
 class TimingCaches:
@@ -83,14 +93,12 @@ class TimingCaches:
 
     def _read_file(self) -> Offer | None:
         assert self._file
-        data = self._file.read_bytes() if self._file.exists() else b""
-        if not data:
+        found = read_file(self._file)
+        if found is None:
             return None
-        record, header = cache_folder.read_record(Path(f"{self._file}.json"), self._file), read_header(data)
-        if record and record.sha256 == hashlib.sha256(data).hexdigest():
-            return Offer(self._file, data, record.origin, not record.origin.is_exact(self._here), record.cold_s)
-        origin = Origin(gpu_uuid=header.gpu_uuid if header else None)  # another tool wrote it last
-        return Offer(self._file, data, origin, origin.distance(self._here) is None)
+        unknown = found.origin.tensorrt is None
+        borrowed = found.origin.distance(self._here) is None if unknown else not found.origin.is_exact(self._here)
+        return dataclasses.replace(found, borrowed=borrowed)
 
     def _save_to_file(self, data: bytes, entries: int | None, cold_s: dict[str, float], merge: Merge) -> bool:
         """The lock is held from reading to replacing, so what another writer added during our build is kept."""

@@ -58,8 +58,11 @@ def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return _engines[plan](typed)
 
 
-def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu: devices.Gpu) -> timer.Timing:
+def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu: devices.Gpu | None) -> timer.Timing:
+    """With `gpu`, its clocks and memory use are read too."""
     engine = _engines[plan]
+    if gpu is None:
+        return timer.measure(engine, _typed(plan, feeds), options)
     timing = timer.measure(engine, _typed(plan, feeds), options, lambda: devices.clocks(gpu))
     in_use = gpu.memory_bytes - engine.session.cuda.free_bytes()
     return dataclasses.replace(timing, memory_bytes=timing.memory_bytes | {"device_in_use": in_use})

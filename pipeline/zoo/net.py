@@ -74,13 +74,21 @@ class Net:
         spread = math.sqrt(np.mean(np.square(self._probes[y]), dtype=np.float64))
         scale = np.float32(2 ** (-round(8 * math.log2(spread)) / 8))
         self._constants[weights] *= scale
-        self._constants[bias] = (self._rng.random(channels, np.float32) - np.float32(0.5)) / 4 + np.float32(shift)
+        # With smaller biases, each layer of a deep random network enlarges the rounding error of the one before.
+        self._constants[bias] = (self._rng.random(channels, np.float32) - np.float32(0.5)) * 1.25 + np.float32(shift)
         self._probes[y] = self._probes[y] * scale + self._constants[bias][:, None, None]
         return y
 
     def upsample(self, x: str) -> str:
-        return self.op("Resize", x, self.constant([]), self.constant([1, 1, 2, 2]), mode="nearest",
-                       coordinate_transformation_mode="asymmetric", nearest_mode="floor")  # fmt: skip
+        return self.op(
+            "Resize",
+            x,
+            self.constant([]),
+            self.constant([1, 1, 2, 2]),
+            mode="nearest",
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor",
+        )
 
     def finish(self, outputs: Mapping[str, tuple[str, Dimensions]]) -> onnx.ModelProto:
         names = {tensor: name for name, (tensor, _) in outputs.items()}

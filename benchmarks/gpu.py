@@ -1,0 +1,227 @@
+"""Ours beside Polygraphy, bare CUDA and PyTorch, interleaved on one GPU: python -m benchmarks.gpu --yolo FILE"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import importlib.util
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import pipeline
+from benchmarks import harness, peers
+from benchmarks.harness import Row, interleave, repeat
+from pipeline import files, zoo
+from pipeline.config import Benchmark
+from pipeline.trt import timer
+
+PARSE_TO_VERIFY = "stages=[parse,build,verify]"
+
+
+def _run(scratch: Path, given: argparse.Namespace, name: str, *overrides: str) -> pipeline.Run:
+    run = pipeline.run(*overrides, f"engines_dir={scratch}", "require_gpu=true", folder=given.out / name)
+    if run.exit_code:
+        raise RuntimeError(run.record["error"])
+    return run
+
+
+def _images(engine: pipeline.Engine) -> tuple[str, np.ndarray]:
+    ((name, pinned),) = engine.pinned_inputs().items()
+    return name, np.random.default_rng(0).random(pinned.shape, np.float32).astype(pinned.dtype)
+
+
+def _streamed(engine: pipeline.Engine, array: np.ndarray, calls: int) -> None:
+    collections.deque(engine.stream(itertools.repeat(array, calls)), maxlen=0)
+
+
+def _compute_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> float:
+    return float(np.median(timer.measure(engine, feeds, Benchmark(duration_s=0.2, warmup_ms=20)).column("compute_ms")))
+
+
+def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    run, calls = _run(scratch, given, "yolov5n", f"model.onnx={given.yolo}", "precision=fp16"), 200
+    assert run.engine
+    with (
+        pipeline.open_engine(run.folder) as engine,
+        peers.polygraphy_runner(run.engine, run.record["environment"]["backend"]) as runner,
+    ):
+        name, array = _images(engine)
+        pinned, bare = engine.pinned_inputs(), peers.Bare(engine, array)
+        pinned[name][...] = array
+        for key, theirs in runner.infer({name: array}).items():
+            np.testing.assert_allclose(engine(array)[key], theirs, rtol=0.02, atol=0.02)
+        stage_ms: list[float] = []
+        ms = interleave(
+            {
+                "polygraphy": repeat(lambda: runner.infer({name: array}), calls),
+                "numpy in and out": repeat(lambda: engine(array), calls),
+                "through pinned buffers": repeat(lambda: engine(pinned), calls),
+                "streamed, host to host": lambda: _streamed(engine, array, calls),
+                "bare": lambda: bare.replay(calls),
+                "stage": lambda: stage_ms.append(_compute_ms(engine, {name: array})),
+            },
+            calls,
+        )
+        bare.close()
+    for way in ("numpy in and out", "through pinned buffers", "streamed, host to host"):
+        yield Row(f"YOLOv5n, {way}", "Polygraphy `TrtRunner.infer`", ms[way], ms["polygraphy"])
+    yield Row(
+        "YOLOv5n, compute as the benchmark stage reports it",
+        "a bare CUDA-graph loop",
+        statistics.median(stage_ms),
+        ms["bare"],
+    )
+
+
+def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    model, calls = ("model=superres", "precision=fp16", "batch=8"), 20
+    plain_run, tuned_run = (
+        _run(scratch, given, "superres-plain", *model),
+        _run(scratch, given, "superres-tuned", *model, "tune=true"),
+    )
+    with pipeline.open_engine(plain_run.folder) as plain, pipeline.open_engine(tuned_run.folder) as tuned:
+        name, array = _images(plain)
+        bare, feeds = peers.Bare(plain, array), {name: array}
+        compute: dict[str, list[float]] = {"plain": [], "tuned": []}
+        contenders = {
+            "pageable": repeat(bare.pageable, calls),
+            "streamed": lambda: _streamed(tuned, array, calls),
+            "plain": lambda: compute["plain"].append(_compute_ms(plain, feeds)),
+            "tuned": lambda: compute["tuned"].append(_compute_ms(tuned, feeds)),
+        }
+        if importlib.util.find_spec("torch"):
+            replay, result = peers.torch_superres(Path(plain_run.record["stages"]["parse"]["source"]), array)
+            replay(1)
+            np.testing.assert_allclose(result(), next(iter(tuned(array).values())), atol=0.1)
+            contenders["torch"] = lambda: replay(calls)
+        ms = interleave(contenders, calls) | {key: statistics.median(found) for key, found in compute.items()}
+        bare.close()
+    work = "superres 8x256x256x3 fp16, tuned"
+    yield Row(f"{work}, compute", "the plain build", ms["tuned"], ms["plain"], details=tuned_run.record["tuning"])
+    yield Row(
+        f"{work}, streamed, host to host",
+        "pageable synchronous copies on the plain build",
+        ms["streamed"],
+        ms["pageable"],
+    )
+    if "torch" in ms:
+        yield Row(f"{work}, compute", "PyTorch (cuDNN, fp16, channels-last, CUDA graph)", ms["tuned"], ms["torch"])
+
+
+def tuning(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    speedups = []
+    for name in zoo.GENERATORS:
+        quick = ("benchmark.duration_s=0.5", "benchmark.batch_curve=false", f"tuning.budget_s={given.budget}")
+        record = _run(
+            scratch, given, f"{name}-b1-tuned", f"model={name}", "precision=fp16", "batch=1", "tune=true", *quick
+        ).record
+        speedups.append(record["tuning"]["speedup"])
+        ours = record["stages"]["benchmark"]["compute_ms"]["median"]
+        yield Row(
+            f"{name} fp16, batch 1, tuned, compute",
+            "the plain build",
+            ours,
+            ours * speedups[-1],
+            details=record["tuning"],
+        )
+    yield Row("Geometric mean of those", "the plain build", 1, statistics.geometric_mean(speedups), "")
+
+
+def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    times: dict[str, list[float]] = collections.defaultdict(list)
+    for turn in range(3):
+        # Polygraphy's default tolerance fails this correct engine, so it is given one that passes.
+        theirs = ("run", given.yolo, "--trt", "--onnxrt", "--atol", "10", "--rtol", "0.1")
+        times["polygraphy"].append(harness.seconds(lambda theirs=theirs: harness.polygraphy(*theirs)))  # type: ignore[misc]
+        for state in ("cold", "again"):
+            folder = scratch / f"{state}{turn}"
+            ours = (
+                f"model.onnx={given.yolo}",
+                PARSE_TO_VERIFY,
+                f"engines_dir={scratch / str(turn)}",
+                f"hydra.run.dir={folder}",
+            )
+            times[state].append(harness.seconds(lambda ours=ours: harness.python("-m", "pipeline", *ours)))  # type: ignore[misc]
+            cache = files.read_json(folder / "run.json")["stages"]["verify"]["engine"].get("runtime_cache")
+            times[f"context {state}"] += [cache["context_s"]] if cache else []
+    median = {name: statistics.median(found) for name, found in times.items() if found}
+    for state in ("cold", "again"):
+        yield Row(
+            f"Build and verify YOLOv5n, {state}",
+            "`polygraphy run --trt --onnxrt`",
+            median[state],
+            median["polygraphy"],
+            "s",
+        )
+    if "context cold" in median:
+        yield Row(
+            "YOLOv5n's context in a new process, warm runtime cache",
+            "no cache",
+            median["context again"],
+            median["context cold"],
+            "s",
+        )
+
+
+def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    profile = r"model.profiles=[{input\:0:{min:1x8x8x3,opt:1x32x32x3,max:4x64x64x3}}]"
+    run = _run(
+        scratch,
+        given,
+        "changing-shapes",
+        "model=superres",
+        "model.width=0.125",
+        "precision=fp16",
+        profile,
+        PARSE_TO_VERIFY,
+    )
+    rng, marks = np.random.default_rng(0), []
+    with pipeline.open_engine(run.folder) as engine:
+        for call in range(1, 12_001):
+            engine(np.zeros((rng.integers(1, 5), *(8 * rng.integers(1, 9, 2)), 3), np.float32))
+            if call in (2_000, 12_000):
+                in_use = run.record["environment"]["gpu"]["memory_bytes"] - engine.session.cuda.free_bytes()
+                marks.append((psutil.Process().memory_info().rss / 2**20, in_use / 2**20))
+    for index, kind in enumerate(("Host", "Device")):
+        yield Row(
+            f"{kind} memory after 10,000 more calls over 256 shapes",
+            "after the first 2,000",
+            marks[1][index],
+            marks[0][index],
+            "MiB",
+        )
+
+
+def sweep(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    jobs = (
+        "-m",
+        "model=superres,dual_input",
+        "precision=fp16,tf32",
+        "benchmark.duration_s=1",
+        "benchmark.layers=false",
+    )
+    compute = {}
+    for name, launcher in (("parallel", ["+launcher=parallel"]), ("serial", [])):
+        harness.python(
+            "-m", "pipeline", *jobs, *launcher, f"engines_dir={scratch}", f"hydra.sweep.dir={given.out / name}"
+        )
+        compute[name] = [row["compute_ms"] for row in files.read_json(given.out / name / "summary.json")["jobs"]]
+    worst = max(
+        zip(compute["parallel"], compute["serial"], strict=True), key=lambda pair: abs(math.log(pair[0] / pair[1]))
+    )
+    yield Row("Compute time in a parallel sweep, the job that differs most", "a serial sweep", *worst, details=compute)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--yolo", type=Path, required=True, help="YOLOv5n as an fp16 ONNX file, from Ultralytics' v7.0 release"
+    )
+    parser.add_argument("--budget", type=float, default=120, help="seconds to tune each built-in model")
+    harness.main([runtime, superres, tuning, whole_run, memory, sweep], parser, "gpu")

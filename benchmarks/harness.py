@@ -1,0 +1,110 @@
+"""What the benchmarks share: interleaved timing, running commands, and the JSON and table that they write."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pipeline import environment, files
+from pipeline.trt.library import RTX
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    against: str
+    ours: float
+    peer: float
+    unit: str = "ms"
+    details: Any = field(default=None)
+
+
+Section = Callable[[Path, argparse.Namespace], Iterable[Row]]
+
+
+def interleave(contenders: Mapping[str, Callable[[], object]], calls: int, rounds: int = 7) -> dict[str, float]:
+    """Median milliseconds per call, where each contender makes `calls` calls in a turn. The first round warms up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, turn in contenders.items():
+            started = time.perf_counter()
+            turn()
+            times[name].append(1000 * (time.perf_counter() - started) / calls)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def repeat(function: Callable[[], object], calls: int) -> Callable[[], None]:
+    def turn() -> None:
+        for _ in range(calls):
+            function()
+
+    return turn
+
+
+def python(*arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
+    variables = dict(os.environ)
+    if environment.find_host("auto", None, None).backend.name == RTX:
+        variables["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=variables, capture_output=True, encoding="utf-8", errors="replace"
+    )
+    if check and done.returncode:
+        raise RuntimeError(f"{arguments} exited with {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done
+
+
+def polygraphy(*arguments: object, check: bool = True) -> subprocess.CompletedProcess[str]:
+    return python(
+        "-c", "import sys; from polygraphy.tools._main import main; sys.exit(main())", *arguments, check=check
+    )
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def footprint(*arguments: object) -> tuple[float, float]:
+    """Seconds, and the peak MiB of a Python command together with its children."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(item.memory_info().rss for item in (process, *process.children(recursive=True))))
+        time.sleep(0.02)
+    if process.returncode:
+        raise RuntimeError(f"{arguments} exited with {process.returncode}")
+    return time.perf_counter() - started, peak / 2**20
+
+
+def main(sections: Sequence[Section], parser: argparse.ArgumentParser, name: str) -> None:
+    by_name = {section.__name__: section for section in sections}
+    parser.add_argument("--only", nargs="+", choices=list(by_name), default=list(by_name))
+    parser.add_argument("--out", type=Path, default=Path("outputs") / f"benchmark-{name}", help="for results and runs")
+    given = parser.parse_args()
+    host, rows = environment.find_host("auto", None, None).describe(), []
+    for chosen in given.only:
+        with files.scratch_folder() as scratch:
+            for row in by_name[chosen](scratch, given):
+                print(_line(row), flush=True)
+                rows.append(row)
+                files.write_json(given.out / "results.json", {"format": 1, "environment": host, "rows": rows})
+    table = ["| Work | Against | Ours | Theirs | Theirs / ours |", "|---|---|---|---|---|", *map(_line, rows)]
+    files.write_text(given.out / "results.md", "\n".join(table) + "\n")
+
+
+def _line(row: Row) -> str:
+    figures = f"{row.ours:.4g} {row.unit} | {row.peer:.4g} {row.unit} | {row.peer / row.ours:.2f}"
+    return f"| {row.work} | {row.against} | {figures} |"

@@ -1,0 +1,156 @@
+"""Bundles: a zip of engines, graphs, calibration ranges and caches, for hosts that share no drive."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import platform
+import re
+import shutil
+import zipfile
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pipeline import files, system
+from pipeline.errors import InputError
+from pipeline.store.cache_folder import CACHE_KINDS, CacheFolder
+from pipeline.store.shelf import MANIFEST, PORTABLE_KINDS, Store, read_entry
+from pipeline.store.timing_caches import Offer, scope_of
+from pipeline.units import GIB, MIB, format_size
+
+FORMAT = 1
+INDEX = "bundle.json"
+MAX_BYTES = 32 * GIB
+MAX_FILES = 100_000
+_MAX_INDEX_BYTES = 64 * MIB
+# No dots at either end, no separators, and nothing that Windows takes for a device.
+_PART = r"(?!(?i:con|prn|aux|nul|com\d|lpt\d)(?:[./]|$))[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,118}[A-Za-z0-9_])?"
+_MEMBER = re.compile(rf"(?:{'|'.join(PORTABLE_KINDS + CACHE_KINDS)})/{_PART}/{_PART}")
+
+
+def export(
+    path: Path, store: Store, caches: CacheFolder | None, single: Offer | None
+) -> tuple[Counter[str], list[str]]:
+    """How many of each kind went in, and what was left out as damaged. `single` is a timing_cache=FILE."""
+    listed: dict[str, dict[str, Any]] = {}
+    counts: Counter[str] = Counter()
+    damaged = []
+    with files.replacing(path) as temporary, zipfile.ZipFile(temporary, "w", strict_timestamps=False) as archive:
+
+        def add(name: str, source: Path) -> None:
+            archive.write(source, name)
+            listed[name] = {"sha256": files.sha256_of(source), "size": source.stat().st_size}
+
+        for entry in (item for kind in PORTABLE_KINDS for item in store.entries(kind)):
+            if problem := entry.damage():
+                damaged.append(f"'{entry.folder}': {problem}")
+                continue
+            for name in (
+                *entry.manifest["files"],
+                MANIFEST,
+                *(item.name for item in entry.folder.glob("verdict-*.json")),
+            ):
+                add(f"{entry.kind}/{entry.key}/{name}", entry.folder / name)
+            counts[entry.kind] += 1
+        with files.scratch_folder() as scratch:
+            copies = CacheFolder(scratch)
+            if single:
+                copies.add("timing", scope_of(single.origin), single.data, single.origin, cold_s=single.cold_s)
+            for cache in (item for folder in (caches, copies) if folder for item in folder.find() if folder.read(item)):
+                for source in (cache.path, cache.record_path):
+                    add("/".join(source.parts[-3:]), source)
+                counts[cache.kind] += 1
+        if not counts:
+            raise InputError(
+                "there is nothing to export.", "give the engines_dir= and timing_cache= that your runs use."
+            )
+        index = {
+            "format": FORMAT,
+            "created": files.now(),
+            "host": platform.node(),
+            "os": system.OS_NAME,
+            "files": listed,
+        }
+        archive.writestr(INDEX, json.dumps(index, indent=1))
+    return counts, damaged + (caches.damaged if caches else [])
+
+
+def unpack(path: Path, folder: Path, max_bytes: int = MAX_BYTES) -> None:
+    """Check a whole bundle into a scratch folder. Nothing is installed, so a refusal changes nothing."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name, expected in _checked_index(archive, path, max_bytes).items():
+                _extract(archive, name, folder / name, expected, path)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise _damaged(path, str(error)) from error
+    scratch = Store(folder)
+    for place in (item for kind in PORTABLE_KINDS for item in (folder / kind).glob("*")):
+        entry = read_entry(place) if place in scratch.folders(place.parent.name) else None
+        if (
+            entry is None
+            or not all((place / name) in place.iterdir() for name in entry.manifest["files"])
+            or entry.damage()
+        ):
+            raise _damaged(path, f"its entry {place.parent.name}/{place.name} is not whole")
+
+
+def _damaged(path: Path, reason: str) -> InputError:
+    return InputError(f"'{path}' is not a whole bundle: {reason}. Nothing was imported.", "export or copy it again.")
+
+
+def _checked_index(archive: zipfile.ZipFile, path: Path, max_bytes: int) -> dict[str, Any]:
+    members = [item for item in archive.infolist() if item.filename != INDEX]
+    if strays := [item.filename for item in members if not _MEMBER.fullmatch(item.filename)]:
+        raise InputError(
+            f"'{path}' holds '{strays[0]}', which is not a place in the store. Nothing was imported.",
+            "import only bundles that `cache export` made.",
+        )
+    if (size_bytes := sum(item.file_size for item in members)) > max_bytes or len(members) > MAX_FILES:
+        raise InputError(
+            f"'{path}' unpacks to {format_size(size_bytes)} in {len(members)} files, over the limit of "
+            f"{format_size(max_bytes)} and {MAX_FILES} files. Nothing was imported.",
+            "if you trust it, raise the size with --max-size.",
+        )
+    if INDEX not in archive.namelist() or archive.getinfo(INDEX).file_size > _MAX_INDEX_BYTES:
+        raise _damaged(path, f"it has no usable {INDEX}")
+    index = json.loads(archive.read(INDEX))
+    files.check_format(index, FORMAT, path)
+    if not isinstance(index.get("files"), dict) or sorted(index["files"]) != sorted(item.filename for item in members):
+        raise _damaged(path, f"its files are not those that {INDEX} lists")
+    return index["files"]
+
+
+def _extract(archive: zipfile.ZipFile, name: str, target: Path, expected: Any, path: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    with archive.open(name) as member, target.open("wb") as file:  # zipfile stops at the size that was checked
+        while block := member.read(MIB):
+            digest.update(block)
+            file.write(block)
+    if expected != {"sha256": digest.hexdigest(), "size": target.stat().st_size}:
+        raise _damaged(path, f"{name} does not match its checksum")
+
+
+def install(folder: Path, store: Store, caches: CacheFolder | None) -> Counter[str]:
+    """Add what an unpacked bundle has and this host lacks. Returns how many of each kind that was."""
+    counts: Counter[str] = Counter()
+    for entry in (item for kind in PORTABLE_KINDS for item in Store(folder).entries(kind)):
+        if present := store.get(entry.kind, entry.key):
+            for verdict in entry.folder.glob("verdict-*.json") if present.digest == entry.digest else ():
+                if not (present.folder / verdict.name).exists():
+                    files.write_bytes(present.folder / verdict.name, verdict.read_bytes())
+            continue
+        with store.staging(entry.kind, entry.key) as staged:
+            for item in entry.folder.iterdir():
+                shutil.move(item, staged / item.name)
+            store.publish(staged, entry.kind, entry.key)
+        counts[entry.kind] += 1
+    for cache in CacheFolder(folder).find():
+        target = caches.root / cache.path.relative_to(folder) if caches else None
+        if target and cache.path.exists() and not target.with_suffix(".json").exists():
+            files.write_bytes(target, cache.path.read_bytes())
+            files.write_bytes(target.with_suffix(".json"), cache.record_path.read_bytes())
+            counts[cache.kind] += 1
+    return counts

@@ -1,0 +1,117 @@
+"""Verify and benchmark with a GPU: on the double everywhere, and on a real one with `-m gpu`."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+from tests import support
+
+QUICK = ("benchmark.duration_s=0.2", "benchmark.warmup_ms=20")
+
+
+def test_all_four_stages_pass_and_leave_their_artifacts(cli, conv, gpu_host):
+    run = cli(conv, "precision=fp16", "batch=[1,2,4]", "benchmark.export_times=true", *QUICK, env=gpu_host).ok()
+    timed = run["benchmark"]
+    samples = np.genfromtxt(run.folder / timed["samples"], delimiter=",", names=True)
+    assert run.record["status"] == "passed"
+    assert [case["shapes"]["x"][0] for case in run["verify"]["cases"]] == [2, 1, 4, 1]
+    assert 0 < run["verify"]["engine"]["max_error"] < 0.01
+    assert len(samples) == timed["iterations"] == len(support.read_json(run.folder / "times.json"))
+    assert timed["compute_ms"]["median"] == pytest.approx(np.median(samples["compute_ms"]), abs=1e-4)
+    assert timed["samples_per_s"] == pytest.approx(2 * timed["queries_per_s"])
+    assert timed["method"]["cuda_graph"] is True
+    assert [point["batch"] for point in timed["batch_curve"]] == [1, 2, 4]
+    assert "passed" in cli("cache", "list").out
+
+
+def test_a_deliberately_wrong_engine_fails_verification(cli, conv, gpu_host, tmp_path):
+    other = cli(f"model.onnx={support.conv_file(tmp_path / 'other.onnx', seed=1)}", "stages=[build]", env=gpu_host).ok()
+    right = cli(conv, "stages=[build]", env=gpu_host).ok()
+    wrong = cli(conv, f"engine={other['build']['engine']}", env=gpu_host).refused("the engine does not match", code=4)
+    assert (wrong["verify"]["engine"]["status"], wrong["benchmark"]["status"]) == ("failed", "skipped")
+    assert cli(conv, f"engine={right['build']['engine']}", *QUICK, env=gpu_host).ok().record["status"] == "passed"
+
+
+def test_overflow_fails_as_the_simulation_predicts_and_protection_or_the_repair_cures_it(cli, case_folder, gpu_host):
+    model = (f"model.onnx={case_folder / 'layernorm_overflow.onnx'}", "precision=fp16", "stages=[build,verify]")
+    unprotected = cli(*model, "casting.protect=false", env=gpu_host).refused("the engine does not match", code=4)
+    protected = cli(*model, env=gpu_host).ok()
+    for run, status in ((unprotected, "failed"), (protected, "passed")):
+        assert (run["verify"]["graph"]["status"], run["verify"]["engine"]["status"]) == (status, status)
+    assert unprotected["verify"]["first_divergence"]["node"] == "Pow_3"
+    assert "Pow_3" in unprotected["verify"]["repair"]["keep_nodes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("shape_tensor_input", ["model.profiles=[{size:{min:[1,1,4,4],opt:[1,1,8,8],max:[1,1,16,12]}}]"]),
+        ("awkward_names", ["batch=[1,2,3]"]),
+        ("large_mask_constant", []),
+        ("uint8_input", []),
+        ("bool_input", []),
+        ("int64_input", []),
+    ],
+)
+def test_awkward_interfaces_run(cli, case_folder, gpu_host, name, overrides):
+    run = cli(f"model.onnx={case_folder / name}.onnx", "precision=fp16", *overrides, *QUICK, env=gpu_host).ok()
+    assert run.record["status"] == "passed"
+
+
+def test_pixel_inputs_and_fp16_outputs_pass(cli, conv, gpu_host):
+    interface = (
+        "casting.uint8_inputs=[x]",
+        "casting.io=fp16",
+        "model.preprocess.mean=[0.4,0.5,0.6]",
+        "model.preprocess.std=0.25",
+    )
+    assert cli(conv, "precision=fp16", *interface, *QUICK, env=gpu_host).ok().record["status"] == "passed"
+
+
+def test_the_runtime_cache_is_saved_beside_a_timing_cache_file_and_taken_next_time(cli, conv, gpu_host, tmp_path):
+    (tmp_path / "trtexec.cache").write_bytes(b"precious")
+    runs = [
+        cli(conv, "backend=tensorrt_rtx", "timing_cache=trtexec.cache", "stages=[build,verify]", env=gpu_host).ok()
+        for _ in range(2)
+    ]
+    assert [run["verify"]["engine"]["runtime_cache"]["taken"] for run in runs] == [False, True]
+    assert "cold" in runs[1]["verify"]["engine"]["runtime_cache"]["summary"]
+    assert (tmp_path / "trtexec.cache").read_bytes() == b"precious"
+    assert len(list((tmp_path / "trtexec.cache.d").rglob("*.cache"))) == 1
+
+
+@pytest.mark.gpu
+def test_pycuda_runs_every_stage(cli, conv):
+    if not importlib.util.find_spec("pycuda"):
+        pytest.skip("pycuda is not installed")
+    run = cli(conv, "benchmark.cuda=pycuda", *QUICK, env={}).ok()
+    assert (run.record["status"], run["benchmark"]["method"]["cuda_graph"]) == ("passed", False)
+    assert "pycuda cannot capture" in run.notes
+
+
+def test_an_engine_built_with_no_gpu_is_verified_later_without_a_rebuild(cli, conv, double):
+    assert cli(conv, env=double(gpus=0)).ok().record["status"] == "incomplete"
+    later = cli(conv, "stages=[verify,benchmark]", *QUICK, env=double()).ok()
+    assert (later.record["status"], later["build"]["status"], later["build"]["reused"]) == ("passed", "skipped", True)
+
+
+def test_a_gpu_that_the_back_end_cannot_use_counts_as_none(cli, conv, double):
+    hopper = double(gpu="NVIDIA H100", capability=(9, 0), unsupported_gpu=True)
+    run = cli(conv, env=hopper).ok()
+    assert run.record["status"] == "incomplete"
+    assert "pip install tensorrt" in run["benchmark"]["reason"]
+    assert "pip install tensorrt" in cli("doctor", env=hopper).out
+
+
+def test_an_engine_for_other_gpus_is_not_run(cli, conv, double):
+    run = cli(conv, "builder.compute_capabilities=[8.9]", env=double(capability=(8, 6))).ok()
+    assert "targets compute capability 8.9" in run["benchmark"]["reason"]
+
+
+def test_a_precision_that_the_gpu_lacks_is_refused_in_plain_words(cli, conv, double):
+    cli(conv, "precision=bf16", env=double(capability=(7, 5))).refused("has no bf16", "Ampere")
+
+
+def test_a_missing_device_is_refused(cli, conv, double):
+    cli(conv, "builder.device=3", env=double()).refused("no GPU 3", "0 (Test GPU)")
