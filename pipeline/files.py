@@ -67,7 +67,7 @@ def open_text(path: Path) -> io.TextIOWrapper:
 def read_json(path: Path) -> Any:
     try:
         with open_text(path) as file:
-            return json.load(file)
+            return json.load(file, strict=False)  # TensorRT leaves control characters in strings
     except (ValueError, RecursionError) as error:
         raise InputError(f"'{path}' is not valid JSON: {error}.", "copy or make the file again.") from error
 

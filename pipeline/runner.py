@@ -11,14 +11,16 @@ from typing import Any
 import yaml
 
 from pipeline import environment, files, options
+from pipeline.advice import from_run, layers, rules
 from pipeline.config import Settings
 from pipeline.cuda.devices import find_driver
 from pipeline.errors import InputError, expected
 from pipeline.process import Child
+from pipeline.report import run_page
 from pipeline.sources import Progress
-from pipeline.stages import benchmark, build, parse, verify
+from pipeline.stages import benchmark, build, gate, parse, verify
 from pipeline.stages.job import Job, Result, choose_host
-from pipeline.store.runs import LOG, Record
+from pipeline.store.runs import LOG, Record, pick
 from pipeline.store.shelf import Store
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ def silent(text: str, done: float, total: float | None) -> None:
 
 def run(values: dict[str, Any], folder: Path, progress: Progress = silent) -> dict[str, Any]:
     """Run the resolved config into a folder and return the record. Failures are in the record, not raised."""
+    if isinstance(baseline := values.get("baseline"), str) and folder.resolve() == _folder_of(baseline):
+        raise InputError("the baseline is this run's own folder, and would be overwritten.", "change hydra.run.dir.")
     record, child, failure = Record.start(folder), Child("TensorRT"), None
     with _logging_to(folder / LOG):
         try:
@@ -45,8 +49,32 @@ def run(values: dict[str, Any], folder: Path, progress: Progress = silent) -> di
             child.close()
         record.data["environment"] = record.data["environment"] or environment.describe_machine()
         record.finish(failure)
-        record.save()
+        try:
+            publish(record)
+        except OSError:
+            if failure is None:  # otherwise a full disk has stopped the run already, and that is the message
+                raise
     return record.data
+
+
+def _folder_of(baseline: str) -> Path:
+    path = Path(baseline.replace("\\", "/")).resolve()
+    return path.parent if path.is_file() else path
+
+
+def publish(record: Record) -> None:
+    """Write the finished record, with the advice and the reports that follow from it."""
+    data = record.data = files.plain(record.data)
+    try:
+        evidence = from_run.read(record.folder, data)
+        data.update(files.plain({"profile": layers.overview(evidence), "advice": rules.advise(evidence)}))
+        run_page.write(record.folder / "report.html", record.folder, data, evidence)
+        if pick(data, "config.baseline"):
+            from pipeline.report import ci
+
+            ci.write(record.folder, data)
+    finally:
+        record.save()
 
 
 def run_in_sweep(values: dict[str, Any], folder: Path, number: int) -> None:
@@ -78,6 +106,7 @@ def _stages(job: Job, record: Record) -> None:
         if job.settings.require_gpu and facts.get("wants_gpu"):
             raise _gpu_required(facts["reason"])
 
+    baseline = gate.read_baseline(job.settings.baseline) if job.settings.baseline else None
     with record.stage("parse") as facts:
         source, result = parse.run(job)
         keep(facts, result)
@@ -94,6 +123,9 @@ def _stages(job: Job, record: Record) -> None:
     with record.stage("benchmark") as facts:
         keep(facts, benchmark.run(job, source, built))
     record.data["objective"] = benchmark.objective_ms(job, facts)
+    if baseline:
+        result = gate.run(job, files.plain(record.data), baseline)
+        keep(record.data.setdefault("gate", {}), result)
 
 
 def runtime_facts(job: Job) -> dict[str, Any]:

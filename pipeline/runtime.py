@@ -10,16 +10,14 @@ from typing import Any
 from pipeline import files
 from pipeline.environment import find_host
 from pipeline.errors import InputError
+from pipeline.export import package
 from pipeline.store import plans, shelf
-from pipeline.store.runs import RECORD, pick, read_run
+from pipeline.store.runs import RECORD, engine_of, read_run
 from pipeline.store.runtime_caches import RuntimeCache
 from pipeline.trt.engine import Engine
 from pipeline.trt.library import RTX, Target
 from pipeline.trt.session import Session
 from pipeline.units import GIB
-
-EXPORT_FORMAT = 1
-EXPORT_MANIFEST = "export.json"
 
 
 def open_engine(
@@ -65,36 +63,18 @@ def open_engine(
     )
 
 
-def describe_run(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """A run's plan, and what is needed to open it."""
-    record = read_run(folder)
-    plan = pick(record, "stages.build.engine")
-    if not plan or not (folder / plan).is_file():
-        raise InputError(
-            f"the engine of '{folder}' is no longer at '{plan}'."
-            if plan
-            else f"the run in '{folder}' built no engine.",
-            "run the pipeline again.",
-        )
-    return folder / plan, {
-        "sha256": pick(record, "stages.build.engine_sha256"),
-        "backend": pick(record, "environment.backend"),
-        **pick(record, "runtime", {}),
-    }
-
-
 def _find(location: Path) -> tuple[Path, dict[str, Any]]:
     folder = location if location.is_dir() else location.parent
     if location.is_dir() and (location / RECORD).exists():
-        return describe_run(location)
+        return engine_of(location, read_run(location))
     plan = location / plans.PLAN if location.is_dir() else location
     if not plan.is_file():
         raise InputError(
             f"there is no engine at '{location}'.", "give a run folder, an exported folder or a plan file."
         )
-    if plan.name == plans.PLAN and (folder / EXPORT_MANIFEST).exists():
-        manifest = files.read_json(folder / EXPORT_MANIFEST)
-        files.check_format(manifest, EXPORT_FORMAT, folder / EXPORT_MANIFEST)
+    if plan.name == plans.PLAN and (folder / package.MANIFEST).exists():
+        manifest = files.read_json(folder / package.MANIFEST)
+        files.check_format(manifest, package.FORMAT, folder / package.MANIFEST)
         runtime = manifest["runtime"]
         return plan, runtime | {
             "cache": folder / runtime["cache"],

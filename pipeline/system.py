@@ -8,6 +8,7 @@ import errno
 import getpass
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -53,7 +54,8 @@ def shell_quote(argument: str) -> str:
     """One argument as the user would type it."""
     if WINDOWS:
         return argument if shlex.quote(argument) == argument else '"' + argument.replace('"', '\\"') + '"'
-    return f'"{argument}"' if "'" in argument and not set('"$`\\!') & set(argument) else shlex.quote(argument)
+    plain_in_double_quotes = not re.search(r'["$`!]|\\(\\|$)', argument)
+    return f'"{argument}"' if "'" in argument and plain_in_double_quotes else shlex.quote(argument)
 
 
 def replace(source: Path, target: Path) -> None:

@@ -28,6 +28,10 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def format_ms(value: float) -> str:
+    return f"{value:.3g} ms" if value < 100 else f"{value:.0f} ms"
+
+
 def parse_shape(value: object) -> tuple[int, ...]:
     """Dimensions from `1x3x8x8`, a list or one number."""
     parts = value if isinstance(value, list | tuple) else str(value).lower().split("x")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +11,7 @@ from typing import NoReturn
 from pipeline import files, options
 from pipeline.config import Settings
 from pipeline.errors import InputError
+from pipeline.overrides import quoted
 from pipeline.system import shell_quote
 
 MAX_NESTING = 32
@@ -53,11 +53,6 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsed = parser.parse_intermixed_args(arguments)
     parsed.overrides = clean_overrides(parsed.overrides, sweep=parsed.multirun)
     return parsed
-
-
-def quoted(text: str) -> str:
-    """In Hydra's grammar a backslash is itself, except before a quote."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
 
 
 def clean_overrides(overrides: Sequence[str], *, sweep: bool) -> list[str]:

@@ -22,11 +22,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline import files, options, system
-from pipeline.cli.arguments import quoted
 from pipeline.cli.config_source import TextConfigSource
 from pipeline.cli.locations import bundled_conf, user_confs
 from pipeline.config import Settings
 from pipeline.errors import InputError, choices
+from pipeline.overrides import quoted
 from pipeline.system import shell_quote
 from pipeline.units import GIB
 

@@ -16,6 +16,10 @@ from pipeline.report.text import print_error
 COMMANDS = {
     "doctor": "doctor",
     "cache": "cache",
+    "report": "report",
+    "explain": "explain",
+    "import-trtexec": "import_trtexec",
+    "export": "export",
 }
 
 HELP = """\
@@ -44,6 +48,10 @@ Options:
 Commands (each has --help):
   doctor             check the GPU, driver and libraries
   cache              list, show, check, merge, prune, export or import engines and caches
+  report DIR...      make a report again, or compare runs
+  explain FILE...    advice from trtexec's logs and exports, or from a run
+  import-trtexec     the config that does what a trtexec command does
+  export DIR --to    an engine to deploy, plain or for Triton
 
 Exit codes: 0 passed, 1 our bug, 2 bad input, 3 build failed, 4 verification failed, 5 regression, 130 interrupted.\
 """

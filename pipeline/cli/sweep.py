@@ -17,7 +17,7 @@ from hydra.types import HydraContext, RunMode
 from pipeline.cli import sweep_job
 from pipeline.cli.sweep_job import Board
 from pipeline.errors import EXIT_BUG, EXIT_INTERRUPTED, BuildError
-from pipeline.report import summary, terminal
+from pipeline.report import comparison_page, summary, terminal
 
 
 def run(hydra: Hydra, config_name: str, overrides: Sequence[str]) -> int:
@@ -49,6 +49,7 @@ def run(hydra: Hydra, config_name: str, overrides: Sequence[str]) -> int:
             if launcher.planned
             else []
         )
+    comparison_page.write(board.root / "report.html", summary.job_folders(board.root))
     callbacks.on_multirun_end(config=config, config_name=config_name)
     terminal.show_sweep(rows, board.root)
     codes = [row["exit_code"] for row in rows]

@@ -58,7 +58,7 @@ class Board:
             record.data.setdefault("config", values or {})
             record.data["environment"] = record.data["environment"] or environment.describe_machine()
             record.finish(error)
-            record.save()
+            runner.publish(record)
 
     def objective(self, number: int) -> float:
         """What a sweeper minimizes, in milliseconds; infinite for a job that failed or was not timed."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.errors import InputError, choices
 from pipeline.graph.info import UNNAMED, Shape, TensorInfo
+from pipeline.overrides import override
 from pipeline.system import shell_quote
 from pipeline.units import format_shape, parse_shape
 
@@ -173,11 +174,7 @@ def _check_complete(inputs: Sequence[TensorInfo], given: Profile, axes: Mapping[
     for tensor in inputs:
         if tensor.name not in given and (tensor.is_shape_tensor or needs_more(tensor)):
             items = [example(item) for item in inputs if item.dynamic or item.is_shape_tensor]
-            items = [
-                item if all(c.isascii() and (c.isalnum() or c in "_:./-") for c in item) else repr(item)
-                for item in items
-            ]
-            override = shell_quote(f"shapes={items[0]}" if len(items) == 1 else f"shapes=[{','.join(items)}]")
+            paste = shell_quote(override("shapes", items[0] if len(items) == 1 else items))
             problem = (
                 "is a shape tensor: its values decide other shapes, and the profile gives no values for it"
                 if tensor.is_shape_tensor
@@ -185,7 +182,7 @@ def _check_complete(inputs: Sequence[TensorInfo], given: Profile, axes: Mapping[
             )
             raise InputError(
                 f"input '{tensor.name}' {problem}.",
-                f"add {override} with your own sizes, or set model.profiles in the model's YAML.",
+                f"add {paste} with your own sizes, or set model.profiles in the model's YAML.",
             )
 
 

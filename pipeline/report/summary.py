@@ -69,6 +69,15 @@ def write(root: Path, jobs: Sequence[tuple[int, Path, list[str]]]) -> list[dict[
     return rows
 
 
+def job_folders(root: Path) -> list[Path]:
+    """A sweep's jobs; none for any other folder."""
+    if not (root / FILE).exists():
+        return []
+    record = files.read_json(root / FILE)
+    files.check_format(record, FORMAT, root / FILE)
+    return [root / job["folder"] for job in record["jobs"]]
+
+
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     value = " ".join(value) if isinstance(value, list) else value

@@ -14,15 +14,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pipeline.advice import layers
+from pipeline.advice.evidence import Evidence
+from pipeline.advice.finding import Finding
 from pipeline.report import text
 from pipeline.report.text import printable
 from pipeline.sources import Progress
 from pipeline.store.runs import pick
-from pipeline.units import format_size
+from pipeline.units import format_ms, format_size
 
 _STYLES = {"passed": "green", "ok": "green", "failed": "bold red", "problem": "bold red"} | dict.fromkeys(
     ("skipped", "incomplete", "interrupted", "warning"), "yellow"
 )
+_MOST_ADVICE = 3
 _ENDED = ("passed", "incomplete", "failed", "interrupted")
 
 
@@ -63,18 +67,51 @@ def short(path: str | Path) -> str:
 
 def show_run(record: dict[str, Any], folder: Path) -> None:
     if pick(record, "stages.parse.status") == "passed":
-        host = record["environment"]
-        say(f"{text.title(record)}, {host['backend']} {host['tensorrt']}, {pick(host, 'gpu.name', 'no GPU')}", "bold")
+        say(f"{text.title(record)}, on {text.host(record)}", "bold")
         show_table([(name, status, "\n".join(lines)) for name, status, lines in text.stage_rows(record)])
     for note in record["notes"]:
         say(f"{note['level']}: {note['text']}", "yellow" if note["level"] == "warning" else "")
+    for finding in [item for item in record.get("advice", ()) if item["level"] != "harmless"][:_MOST_ADVICE]:
+        say(f"advice: {finding['title']}. {finding['action']}")
     say(f"status: {record['status']}", _STYLES[record["status"]])
     if engine := pick(record, "stages.build.engine"):
         say(f"engine: {short(engine)}")
-    say(f"run:    {short(folder)}")
+    say(f"report: {short(folder / 'report.html')}")
     if error := record.get("error"):
         sys.stdout.flush()
         text.print_error(error["message"], error["fix"])
+
+
+def show_explanation(evidence: Evidence, findings: list[Finding]) -> None:
+    facts = (
+        evidence.gpu.get("name"),
+        evidence.tensorrt and f"TensorRT {evidence.tensorrt}",
+        evidence.precision,
+        evidence.os,
+    )
+    say(f"{short(evidence.label)}: {', '.join(filter(None, facts))}".removesuffix(": "), "bold")
+    if evidence.times_ms:
+        say(", ".join(f"{name.replace('_', ' ')} {format_ms(value)}" for name, value in evidence.times_ms.items()))
+    if line := text.profile_line(layers.overview(evidence)):
+        say(line)
+        slowest = sorted(evidence.layers, key=lambda layer: -(layer.ms or 0))[:5]
+        show_table(
+            [
+                (
+                    f"{evidence.share([x]):.0%}",
+                    format_ms(x.ms or 0),
+                    x.precision,
+                    x.bound,
+                    (" + ".join(x.nodes) or x.name)[:70],
+                )
+                for x in slowest
+            ]
+        )
+    for number, item in enumerate(findings, 1):
+        stake = f" (about {format_ms(item.at_stake_ms)} at stake)" if item.at_stake_ms else ""
+        say(f"\n{number}. {item.title}{stake}" + (f" [{item.level}]" if item.level != "advice" else ""), "bold")
+        say(f"   {item.numbers}\n   {item.action}")
+    say("" if findings else "Nothing here calls for advice.")
 
 
 def show_sweep(rows: list[dict[str, Any]], folder: Path) -> None:
@@ -87,11 +124,12 @@ def show_sweep(rows: list[dict[str, Any]], folder: Path) -> None:
             row["status"],
             size,
             error,
-            row["latency_ms"] and text.milliseconds(row["latency_ms"]),
+            row["latency_ms"] and format_ms(row["latency_ms"]),
         ]
 
     show_table([cells(row) for row in rows], ["job", "settings", "status", "engine", "max error", "latency"])
     say(f"summary: {short(folder / 'summary.csv')}")
+    say(f"report:  {short(folder / 'report.html')}")
     sys.stdout.flush()
     for row in rows:
         if row["status"] == "failed":

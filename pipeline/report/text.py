@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.graph.shapes import describe
+from pipeline.overrides import override
 from pipeline.store.runs import pick
-from pipeline.units import format_shape, format_size
+from pipeline.units import format_ms, format_shape, format_size
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -22,10 +23,6 @@ def printable(text: object) -> str:
 
 def print_error(message: str, fix: str) -> None:
     print(printable(f"error: {message}" + (f"\n  fix: {fix}" if fix else "")), file=sys.stderr)
-
-
-def milliseconds(value: float) -> str:
-    return f"{value:.3g} ms" if value < 100 else f"{value:.0f} ms"
 
 
 def count(value: float) -> str:
@@ -43,6 +40,30 @@ def title(record: dict[str, Any]) -> str:
     )
     untrained = " (untrained)" if pick(record, "stages.parse.untrained") else ""
     return f"{model}{untrained}, {pick(record, 'stages.build.precision') or pick(record, 'config.precision', 'native')}"
+
+
+def host(record: dict[str, Any]) -> str:
+    found = record.get("environment", {})
+    tensorrt = found.get("tensorrt") and f"{found['backend']} {found['tensorrt']}"
+    return ", ".join(filter(None, (pick(found, "gpu.name", "no GPU"), tensorrt, found.get("os"))))
+
+
+def profile_line(overview: dict[str, Any] | None) -> str | None:
+    if overview is None:
+        return None
+    parts = [f"{share:.0%} bound by {kind}" for kind, share in overview["bound_by"].items() if share >= 0.005]
+    if (share := overview["tensor_core_share"]) is not None:
+        inferred = overview["tensor_cores_inferred"]
+        parts.append(
+            f"at least {share:.0%} on tensor cores (inferred from FLOP/s)"
+            if inferred
+            else f"{share:.0%} on tensor cores"
+        )
+    parts.append(f"{overview['reformat_share']:.0%} reformatting")
+    roof = (
+        f" Together they reach {overview['roofline_share']:.0%} of the roofline." if overview["roofline_share"] else ""
+    )
+    return f"Of the time in {overview['layers']} layers: {', '.join(parts)}.{roof}"
 
 
 def _parse(stage: dict[str, Any]) -> list[str]:
@@ -87,21 +108,17 @@ def _check(check: dict[str, Any], inputs: str) -> list[str]:
 
 def _benchmark(stage: dict[str, Any]) -> list[str]:
     parts = ", ".join(
-        f"{name.replace('_', ' ')} {milliseconds(stage[f'{name}_ms']['median'])}"
+        f"{name.replace('_', ' ')} {format_ms(stage[f'{name}_ms']['median'])}"
         for name in ("copy_in", "compute", "copy_out")
     )
     return [
-        f"latency {milliseconds(stage['latency_ms']['median'])} (p99 {milliseconds(stage['latency_ms']['p99'])}): "
-        f"{parts}",
+        f"latency {format_ms(stage['latency_ms']['median'])} (p99 {format_ms(stage['latency_ms']['p99'])}): {parts}",
         f"{stage['samples_per_s']:,.0f} samples/s at {describe(stage['shapes'])}",
     ]
 
 
 def overrides(changes: dict[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        return f"[{','.join(value)}]" if isinstance(value, list) else str(value).lower()
-
-    return " ".join(f"{key}={shown(value)}" for key, value in changes.items())
+    return " ".join(override(key, value) for key, value in changes.items())
 
 
 def _tuning(found: dict[str, Any]) -> list[str]:

@@ -83,6 +83,8 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
         "built_on": {name: entry.manifest[name] for name in ("host", "os", "created")},
         "build_s": entry.data["build_s"],
         "recipe": recipe,
+        "profiles": profiles,
+        "rewrites": about["rewrites"],
         "warnings": entry.data["warnings"],
     }
     problem = targets.cannot_run_here(job, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,9 @@ def obtain(job: Job, source: Source) -> Graph:
         quiet = job.changed({})
         model, facts = prepare(quiet, source, calibrated)
         load.save(model, folder / FILE)
+        described, special = load.describe(model), source.shape_tensors
+        inputs = [dataclasses.replace(item, is_shape_tensor=item.name in special) for item in described.inputs]
+        facts |= {"inputs": inputs, "outputs": described.outputs}
         return {"model": source.name, "precision": settings.precision, "notes": quiet.notes, "facts": facts}
 
     entry, _ = job.store.obtain("graphs", key, make)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import time
 import zipfile
@@ -25,6 +24,7 @@ from pipeline.graph.normalize import load_normalized
 from pipeline.graph.precision.retype import retype
 from pipeline.graph.precision.simulate import simulation
 from pipeline.graph.synthetic import Arrays
+from pipeline.overrides import override
 from pipeline.stages import build, compile_plan, graphs, loaded, prepare, targets
 from pipeline.stages.build import Built
 from pipeline.stages.graphs import Graph
@@ -115,14 +115,8 @@ def _search(
     pins = locate.smallest_passing(suspects, passes, deadline)
     if pins and len(pins) <= max(_MOST_PINS_SHOWN, len(suspects) // 2):  # more than that is simply fp32
         keep = [*job.settings.casting.keep_nodes, *pins]
-        listed = ",".join(
-            name
-            if name.replace("_", "").isalnum() and name[0].isalpha() and name.isascii()
-            else json.dumps(name, ensure_ascii=False)
-            for name in keep
-        )
         command = job.changed({"casting.keep_nodes": keep}).save_as_experiment("repaired")
-        facts["repair"] = {"keep_nodes": pins, "override": f"casting.keep_nodes=[{listed}]", "command": command}
+        facts["repair"] = {"keep_nodes": pins, "override": override("casting.keep_nodes", keep), "command": command}
 
 
 @contextlib.contextmanager

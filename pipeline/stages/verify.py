@@ -34,6 +34,7 @@ def run(job: Job, source: Source, built: Built) -> Result:
         "inputs": "real" if source.verify.data else "synthetic",
         "cases": [{"label": case.label, "shapes": case.point, "real": case.real} for case in reference.cases],
         "tolerance": reference.tolerance,
+        "samples_independent": not reference.batch_problems,
         "graph": graph,
         "engine": engine,
     }

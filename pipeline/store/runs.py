@@ -106,6 +106,20 @@ def read_run(location: Path) -> dict[str, Any]:
     return record
 
 
+def engine_of(folder: Path, record: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """A run's plan, and what is needed to open it."""
+    plan = pick(record, "stages.build.engine")
+    if not plan or not (folder / plan).is_file():
+        raise InputError(
+            f"the engine of '{folder}' is no longer at '{plan}'."
+            if plan
+            else f"the run in '{folder}' built no engine.",
+            "run the pipeline again.",
+        )
+    known = {"sha256": pick(record, "stages.build.engine_sha256"), "backend": pick(record, "environment.backend")}
+    return folder / plan, known | record["runtime"]
+
+
 def pick(record: Any, key: str, default: Any = None) -> Any:
     """The value under a dotted key, where any level may be absent."""
     for part in key.split("."):

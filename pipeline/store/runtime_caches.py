@@ -10,9 +10,13 @@ from pipeline.store.timing_caches import folder_of
 _COLD = "context"
 
 
+def scope_of(plan_sha256: str) -> str:
+    return plan_sha256[:20]
+
+
 class RuntimeCache:
     def __init__(self, location: Path, plan_sha256: str, here: Origin) -> None:
-        self.folder, self._scope, self._here = folder_of(location), plan_sha256[:20], here
+        self.folder, self._scope, self._here = folder_of(location), scope_of(plan_sha256), here
         usable = self.folder.usable("runtime", self._scope, here)
         self.offered = usable[0][0] if usable else None
         self.data = usable[0][1] if usable else None

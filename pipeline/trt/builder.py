@@ -69,7 +69,8 @@ def build(target: Target, request: Request) -> Report:
     _raise_for_failure(lib, target, request, built=plan is not None)
     with request.plan.open("wb") as file:
         file.write(plan)
-    seconds, warnings = time.perf_counter() - started, list(dict.fromkeys(warnings + lib.said("W")))
+    skipped = [text for text in lib.said("I") if "sufficient workspace" in text]
+    seconds, warnings = time.perf_counter() - started, list(dict.fromkeys(warnings + lib.said("W") + skipped))
     if cache is None:
         return Report(seconds, warnings)
     if ignored := [text for text in lib.said("EW") if "will not be used" in text and "cache" in text]:

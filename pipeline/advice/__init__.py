@@ -1,0 +1,1 @@
+"""From evidence, whether a run of ours or what trtexec left, to findings."""

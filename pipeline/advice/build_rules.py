@@ -1,0 +1,110 @@
+"""Rules about the build, which sort TensorRT's warnings into harmless and serious."""
+
+from __future__ import annotations
+
+import re
+
+from pipeline.advice.evidence import Evidence
+from pipeline.advice.finding import Finding
+from pipeline.units import GIB, format_size
+
+_SLOW_BUILD_S = 60
+
+
+def skipped_tactics(evidence: Evidence) -> Finding | None:
+    for_workspace, for_memory = evidence.messages["workspace"], evidence.messages["device_memory"]
+    if not for_workspace and not for_memory:
+        return None
+    limit = evidence.workspace_bytes
+    numbers = f"Noted {for_workspace + for_memory} times" + (
+        f", with a workspace of {format_size(limit)}." if limit else "."
+    )
+    if evidence.messages["no_implementation"]:
+        action = (
+            "Free the GPU's memory, or use smaller max shapes."
+            if for_memory
+            else "Raise workspace=, or leave it unset."
+        )
+        return Finding(
+            "A layer had no tactic left that fits in memory, so the build failed", numbers, action, level="serious"
+        )
+    if for_workspace and limit is not None and limit < GIB:
+        return Finding(
+            "The workspace is small enough to rule out fast tactics", numbers, "Try workspace=4GiB, and compare."
+        )
+    why = (
+        "They wanted more than the GPU has, so a larger workspace would not help."
+        if for_memory
+        else "Such tactics seldom win."
+    )
+    return Finding(
+        "Skipped tactics are not errors: TensorRT timed the others",
+        f"{numbers} {why}",
+        "Nothing to do." if for_memory else "Nothing to do; -m workspace=3GiB,8GiB would measure it.",
+        level="harmless",
+    )
+
+
+def no_timing_cache(evidence: Evidence) -> Finding | None:
+    absent = evidence.timing_cache is False or (evidence.timing_cache is None and evidence.messages["local_cache"])
+    if evidence.is_rtx or not absent or (evidence.build_s is not None and evidence.build_s < 5):
+        return None
+    took = f"The build took {evidence.build_s:.0f} s, and its" if evidence.build_s else "The build's"
+    return Finding(
+        "No timing cache was kept, so the next build starts from nothing",
+        f"{took} kernel timings were thrown away.",
+        "Set timing_cache= to a folder that your hosts share (trtexec: --timingCacheFile=FILE).",
+        level="serious" if (evidence.build_s or 0) > _SLOW_BUILD_S else "advice",
+    )
+
+
+def slow_fp16_build_on_windows(evidence: Evidence) -> Finding | None:
+    version = tuple(map(int, re.findall(r"\d+", evidence.tensorrt or "")[:2]))
+    old = bool(version) and version < (8, 4) and not evidence.is_rtx
+    if not (
+        old
+        and evidence.os == "windows"
+        and evidence.precision == "fp16"
+        and (evidence.build_s or 0) > 5 * _SLOW_BUILD_S
+    ):
+        return None
+    return Finding(
+        "fp16 builds on Windows are reported to be slow with this TensorRT",
+        f"It took {evidence.build_s:.0f} s on TensorRT {evidence.tensorrt}. fp16 adds many tactics, and each is timed.",
+        "Upgrade TensorRT, or use TensorRT-RTX, which times nothing while it builds.",
+    )
+
+
+def library_mismatch(evidence: Evidence) -> Finding | None:
+    found = [
+        match
+        for text in evidence.examples.get("library", ())
+        if (match := re.search(r"against (\w+).*? (\d+(?:\.\d+)+) but loaded .*? (\d+(?:\.\d+)+)", text))
+    ]
+    if not found:
+        return None
+    pairs = [[tuple(map(int, text.split("."))) for text in match.groups()[1:]] for match in found]
+    numbers = "; ".join(f"{match[1]} {match[3]} was loaded, where TensorRT expects {match[2]}" for match in found) + "."
+    if any(linked[0] != loaded[0] for linked, loaded in pairs):
+        return Finding(
+            "A library has the wrong major version",
+            numbers,
+            "Install the version that TensorRT expects.",
+            level="serious",
+        )
+    if any(loaded < linked for linked, loaded in pairs):
+        action = "This usually works. Update them, or use TensorRT 10, which needs neither."
+        return Finding("cuDNN or cuBLAS is older than TensorRT expects", numbers, action)
+    return Finding("cuDNN or cuBLAS is newer than TensorRT expects", numbers, "Nothing to do.", level="harmless")
+
+
+def int64_weights(evidence: Evidence) -> Finding | None:
+    if not evidence.messages["int64"] and not evidence.messages["clamped"]:
+        return None
+    clamped = evidence.messages["clamped"]
+    return Finding(
+        "INT64 constants were narrowed to INT32",
+        "Some were clamped, which nearly always means a Slice's 'to the end'." if clamped else "All of them fit.",
+        "Nothing to do, if the engine verifies.",
+        level="harmless",
+    )

@@ -1,0 +1,185 @@
+"""Rules about layers and the graph."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from pipeline.advice.evidence import Evidence, Layer
+from pipeline.advice.finding import Finding
+from pipeline.advice.peaks import has_fast_fp16, per_clock
+from pipeline.units import format_ms
+
+LOW_PRECISIONS = ("fp16", "bf16", "int8", "fp8")
+_UPSAMPLING = re.compile(r"DepthToSpace|depth_to_space|pixel_?shuffle|Resize|Upsample", re.IGNORECASE)
+_ALIGNMENT = {"fp16": 8, "bf16": 8, "int8": 16, "fp8": 16}
+
+
+def _named(names: Iterable[str]) -> str:
+    listed = [name if len(name) <= 60 else f"{name[:57]}..." for name in names]
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+def _slowest(layers: list[Layer]) -> str:
+    return _named(" + ".join(layer.nodes) or layer.name for layer in sorted(layers, key=lambda layer: -(layer.ms or 0)))
+
+
+def _ms(layers: list[Layer]) -> float:
+    return sum(layer.ms or 0 for layer in layers)
+
+
+def _flop_share(evidence: Evidence, nodes: list[dict[str, Any]]) -> float:
+    return sum(node["flops"] for node in nodes) / (sum(node["flops"] for node in evidence.nodes) or 1)
+
+
+def no_fast_fp16(evidence: Evidence) -> Finding | None:
+    if not evidence.messages["slow_fp16"] and not (
+        evidence.precision == "fp16" and has_fast_fp16(evidence.gpu) is False
+    ):
+        return None
+    numbers = "TensorRT says that this GPU has no native fp16."
+    if has_fast_fp16(evidence.gpu) is False:
+        name = evidence.gpu.get("name", "GPU")
+        numbers = f"On the {name} (compute capability {evidence.gpu['compute_capability']}), fp16 is no faster."
+    return Finding(
+        "This GPU gains nothing from fp16",
+        f"{numbers} TensorRT keeps the layers in fp32, so neither time nor engine size changes.",
+        "Use precision=fp32 here, or int8 from compute capability 6.1. Fast fp16 needs Volta, Turing or later.",
+        level="serious",
+    )
+
+
+def stayed_fp32(evidence: Evidence) -> Finding | None:
+    if evidence.precision not in LOW_PRECISIONS or no_fast_fp16(evidence):
+        return None
+    action = "The report gives each node's reason. With real verify.data=, try casting.headroom=1."
+    wide = [
+        layer
+        for layer in evidence.layers
+        if layer.precision == "fp32" and not layer.reformat and (layer.flops or not evidence.nodes)
+    ]
+    title = f"Layers stayed in fp32, though {evidence.precision} was asked for"
+    if (share := evidence.share(wide)) >= 0.2:
+        action = (
+            action
+            if evidence.nodes
+            else "Build with this pipeline, which keeps in fp32 only what needs it and says why."
+        )
+        return Finding(title, f"They take {share:.0%} of the time: {_slowest(wide)}.", action, _ms(wide) / 2)
+    nodes = [node for node in evidence.nodes if node["precision"] == "fp32" and node["flops"]]
+    if (share := _flop_share(evidence, nodes)) >= 0.2 and not _ms(evidence.layers):
+        return Finding(
+            title, f"They do {share:.0%} of the multiply-adds: {_named(node['name'] for node in nodes)}.", action
+        )
+    return None
+
+
+def fp16_unused(evidence: Evidence) -> Finding | None:
+    rates, compute = per_clock(evidence.gpu), evidence.compute_ms
+    if evidence.precision not in ("fp32", "tf32") or not (rates and rates[2] and compute and compute > 0.2):
+        return None
+    factor = (
+        2 if evidence.precision == "tf32" and float(evidence.gpu["compute_capability"]) >= 8 else rates[2] // rates[0]
+    )
+    return Finding(
+        "The engine runs in fp32 on a GPU with fp16 tensor cores",
+        f"Compute takes {format_ms(compute)}; fp16 has {factor} times the peak rate, and moves half the bytes.",
+        "Try precision=fp16.",
+        compute / 2,
+    )
+
+
+def upsampling(evidence: Evidence) -> Finding | None:
+    found = [
+        layer
+        for layer in evidence.layers
+        if _UPSAMPLING.search(" ".join(layer.ops) or layer.name) and not layer.flops and layer.bound in ("memory", None)
+    ]
+    if (share := evidence.share(found)) < 0.1:
+        return None
+    action = "Do less at the high resolution: upsample later, or with fewer channels."
+    if any(re.search("depth|shuffle", " ".join(layer.ops) or layer.name, re.IGNORECASE) for layer in found):
+        moved = any(name.startswith("conv_before_shuffle") for name in evidence.rewrites)
+        action = (
+            action if moved else "tune=true tries moving the last convolution in front of the shuffle, which is exact."
+        )
+    return Finding(
+        "Upsampling is bound by memory, and leaves the tensor cores idle",
+        f"{_slowest(found)}: {format_ms(_ms(found))}, {share:.0%} of the time, with no arithmetic.",
+        action,
+        _ms(found),
+    )
+
+
+def misaligned(evidence: Evidence) -> Finding | None:
+    def is_off(channels: Iterable[int] | None, precision: str | None) -> bool:
+        inputs, outputs = channels or (0, 0)
+        step = _ALIGNMENT.get(precision or "", 1)
+        return bool(outputs % step or (inputs > 4 and inputs % step))  # image inputs have kernels of their own
+
+    title = "Some channel counts do not fit the tensor cores"
+    action = (
+        "Use multiples of 8 (16 for int8 and fp8). tune=true tries padding them, as tuning.rewrites=[pad_channels]."
+    )
+    slow = [layer for layer in evidence.layers if is_off(layer.channels, layer.precision)]
+    if (share := evidence.share(slow)) >= 0.1:
+        worst = max(slow, key=lambda layer: layer.ms or 0)
+        assert worst.channels
+        numbers = f"{_slowest(slow)}: {share:.0%} of the time. The slowest has channels {worst.channels}, in and out."
+        return Finding(
+            title, numbers, action, _ms(slow) - sum(min(layer.roof_ms or 0, layer.ms or 0) for layer in slow)
+        )
+    nodes = [node for node in evidence.nodes if is_off(node["channels"], node["precision"])]
+    if (share := _flop_share(evidence, nodes)) >= 0.2 and not _ms(evidence.layers):
+        return Finding(title, f"{_named(node['name'] for node in nodes)}: {share:.0%} of the multiply-adds.", action)
+    return None
+
+
+def unfused_outputs(evidence: Evidence) -> Finding | None:
+    """Sibling convolutions that end the network. Detection heads read different tensors, and are no such case."""
+    made = {name: node for node in evidence.nodes for name in node["writes"]}
+
+    def source(name: str) -> str:
+        return source(next(iter(made[name]["reads"]))) if name in made and made[name]["op"] == "Cast" else name
+
+    groups: dict[str, list[str]] = defaultdict(list)
+    for node in evidence.nodes:
+        if node["op"] == "Conv" and node["feeds_output"] and node["reads"]:
+            groups[source(next(iter(node["reads"])))].append(node["name"])
+    siblings = max(groups.values(), key=len, default=[])
+    separate = [names[0] for tensor, names in groups.items() if tensor not in made]
+    names = siblings if len(siblings) > 1 else separate
+    if len(names) < 2 or any(len(set(names) & set(layer.nodes)) > 1 for layer in evidence.layers):
+        return None
+    layers = [layer for layer in evidence.layers if set(names) & set(layer.nodes) and layer.flops]
+    timed = (
+        f" They run as separate layers of {' and '.join(format_ms(layer.ms or 0) for layer in layers[:3])}."
+        if _ms(layers)
+        else ""
+    )
+    if names is siblings:
+        return Finding(
+            "Sibling convolutions are not fused, because they are network outputs",
+            f"{_named(names)} read one tensor. Splitting a fused result into outputs costs more than fusing "
+            f"saves.{timed}",
+            "If you can use them as one tensor, concatenate them in the model.",
+        )
+    return Finding(
+        "Convolutions are not fused, because they read different inputs and are network outputs",
+        f"{_named(names)} share no data, so their times add up.{timed}",
+        "If they have the same weights, stack the inputs into one batch.",
+    )
+
+
+def reformatting(evidence: Evidence) -> Finding | None:
+    found = [layer for layer in evidence.layers if layer.reformat]
+    if (share := evidence.share(found)) < 0.15 or _ms(found) < 0.02:
+        return None
+    return Finding(
+        "Much of the time goes into changing types and layouts",
+        f"{len(found)} layers take {share:.0%} of it: {_slowest(found)}.",
+        "casting.io=fp16 spares the casts at the edges, and tune=true tries cancelling transposes.",
+        _ms(found) / 2,
+    )

@@ -1,0 +1,39 @@
+"""The list of rules. A rule takes evidence, and returns a finding or None."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from pipeline.advice import build_rules, layer_rules, timing_rules
+from pipeline.advice.evidence import Evidence
+from pipeline.advice.finding import Finding
+
+RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
+    timing_rules.gpu_full,
+    timing_rules.batching_helps,
+    timing_rules.launch_bound,
+    timing_rules.copies,
+    timing_rules.far_from_opt,
+    timing_rules.throttled,
+    timing_rules.noisy,
+    timing_rules.wddm,
+    layer_rules.no_fast_fp16,
+    layer_rules.stayed_fp32,
+    layer_rules.fp16_unused,
+    layer_rules.upsampling,
+    layer_rules.misaligned,
+    layer_rules.unfused_outputs,
+    layer_rules.reformatting,
+    build_rules.skipped_tactics,
+    build_rules.no_timing_cache,
+    build_rules.slow_fp16_build_on_windows,
+    build_rules.library_mismatch,
+    build_rules.int64_weights,
+)
+
+
+def advise(evidence: Evidence) -> list[Finding]:
+    """Serious findings first, then by the time at stake, and harmless ones last."""
+    found = [dataclasses.replace(finding, rule=rule.__name__) for rule in RULES if (finding := rule(evidence))]
+    return sorted(found, key=lambda finding: finding.rank)

@@ -1,0 +1,141 @@
+"""Rules about the whole engine's times."""
+
+from __future__ import annotations
+
+import math
+
+from pipeline.advice.evidence import Evidence
+from pipeline.advice.finding import Finding
+from pipeline.graph.shapes import describe
+from pipeline.units import format_ms
+
+_FLAT = 1.15  # a larger batch that gains less than this for each sample is not worth its latency
+_UNSTEADY = 0.025
+_NOTICEABLE_MS = 0.01
+
+
+def gpu_full(evidence: Evidence) -> Finding | None:
+    curve = evidence.batch_curve
+    if len(curve) > 1:
+        best = max(point["samples_per_s"] for point in curve)
+        knee = next(point for point in curve if point["samples_per_s"] * _FLAT >= best)
+        if knee is curve[-1]:
+            return None
+        title = f"The GPU is full at batch {knee['batch']}, so a larger batch will not help"
+        numbers = ", ".join(f"batch {point['batch']}: {point['samples_per_s']:,.0f}" for point in curve) + " samples/s."
+    else:
+        busy = evidence.share([layer for layer in evidence.layers if (layer.ms or 0) > 0.1])
+        if busy < 0.85:
+            return None
+        title = "The GPU is already full, so a larger batch will not help"
+        numbers = (
+            f"{busy:.0%} of the time is in layers of over 0.1 ms each, which is work enough for every multiprocessor."
+        )
+    return Finding(
+        title, numbers, "Make each sample cheaper instead: a lower precision, a smaller input, or tune=true."
+    )
+
+
+def batching_helps(evidence: Evidence) -> Finding | None:
+    own = next((point for point in evidence.batch_curve if point["batch"] == evidence.batch), None)
+    larger = [point for point in evidence.batch_curve if own and point["batch"] > own["batch"]]
+    best = max(larger, key=lambda point: point["samples_per_s"], default=None)
+    if not own or not best or (gain := best["samples_per_s"] / own["samples_per_s"]) < _FLAT:
+        return None
+    return Finding(
+        f"Batch {own['batch']} leaves the GPU partly idle",
+        f"Batch {best['batch']} gives {gain:.2f} times the samples a second, at {format_ms(best['compute_ms'])} "
+        f"a query instead of {format_ms(own['compute_ms'])}.",
+        f"If throughput matters more than latency, use batch={best['batch']}.",
+        own["compute_ms"] * (1 - 1 / gain),
+    )
+
+
+def launch_bound(evidence: Evidence) -> Finding | None:
+    compute, enqueue = evidence.times_ms.get("compute"), evidence.times_ms.get("enqueue")
+    if compute and enqueue and enqueue > 0.8 * compute and not evidence.cuda_graph:
+        return Finding(
+            "The GPU waits for the CPU to launch its kernels",
+            f"Enqueueing takes {format_ms(enqueue)}, against {format_ms(compute)} of compute.",
+            "Replay a CUDA graph: benchmark.cuda_graph=true with benchmark.cuda=cuda-bindings (trtexec: "
+            "--useCudaGraph).",
+            min(enqueue, compute) / 2,
+        )
+    tiny = [layer for layer in evidence.layers if layer.bound == "launch"]
+    if len(tiny) < 5 or (share := evidence.share(tiny)) < 0.5:
+        return None
+    return Finding(
+        "Most layers are too small to fill the GPU",
+        f"{len(tiny)} of {len(evidence.layers)} layers, with {share:.0%} of the time, cost little more than their "
+        "launch.",
+        "Give each launch more work with a larger batch, or overlap queries with benchmark.streams=4.",
+        share * (evidence.compute_ms or 0) / 2,
+    )
+
+
+def copies(evidence: Evidence) -> Finding | None:
+    compute, copy_in, copy_out = (evidence.times_ms.get(name, 0) for name in ("compute", "copy_in", "copy_out"))
+    if not compute or copy_in + copy_out <= max(compute, 2 * _NOTICEABLE_MS):
+        return None
+    ways = ["casting.io=fp16"] if "float32" in evidence.interface or not evidence.interface else []
+    ways.append(
+        "casting.uint8_inputs=[NAME] for images"
+        if copy_in > copy_out
+        else "model.outputs=[NAME] to drop unused outputs"
+    )
+    return Finding(
+        "Copies take longer than the computation",
+        f"Copy in {format_ms(copy_in)}, compute {format_ms(compute)}, copy out {format_ms(copy_out)}.",
+        f"Copy fewer bytes ({', or '.join(ways)}), or overlap the copies with Engine.stream().",
+        (copy_in + copy_out) / 2,
+    )
+
+
+def far_from_opt(evidence: Evidence) -> Finding | None:
+    common = [name for name in evidence.shapes if name in evidence.opt_shapes]
+    ratios = [math.prod(evidence.shapes[name]) / (math.prod(evidence.opt_shapes[name]) or 1) for name in common]
+    if all(0.25 < ratio < 4 for ratio in ratios):
+        return None
+    shapes = describe({name: evidence.shapes[name] for name in common})
+    return Finding(
+        "The timed shape is far from the profile's opt",
+        f"It ran at {shapes}, but kernels were chosen for "
+        f"{describe({name: evidence.opt_shapes[name] for name in common})}.",
+        f"Add a profile to model.profiles whose opt is {shapes}.",
+        0.1 * (evidence.compute_ms or 0) or None,
+    )
+
+
+def throttled(evidence: Evidence) -> Finding | None:
+    reasons, clock, top = (evidence.clocks.get(key) for key in ("throttled_by", "sm_mhz", "max_sm_mhz"))
+    if not (reasons and clock and top) or clock > 0.95 * top:
+        return None
+    return Finding(
+        f"The GPU is held back by its {' and '.join(reasons)}",
+        f"It ran at {clock} of {top} MHz.",
+        "Check cooling and the power limit. To compare runs, fix the clock with `nvidia-smi -lgc`.",
+        (evidence.compute_ms or 0) * (1 - clock / top) / 2 or None,
+    )
+
+
+def noisy(evidence: Evidence) -> Finding | None:
+    variation, compute = evidence.variation or 0, evidence.times_ms.get("compute")
+    if variation <= _UNSTEADY or (compute and variation * compute < _NOTICEABLE_MS / 5):
+        return None
+    return Finding(
+        "The timings are unsteady",
+        f"Compute time varies by {variation:.1%}; a quiet GPU stays under {_UNSTEADY:.1%}.",
+        "Stop other work on the GPU, fix its clock with `nvidia-smi -lgc`, and compare medians.",
+    )
+
+
+def wddm(evidence: Evidence) -> Finding | None:
+    on_wddm = evidence.gpu.get("wddm", evidence.os == "windows" and "GeForce" in evidence.gpu.get("name", ""))
+    if not on_wddm or not (noisy(evidence) or launch_bound(evidence)):
+        return None
+    return Finding(
+        "Windows' display driver (WDDM) delays and batches kernel launches",
+        "This GPU runs under WDDM, and its timings are unsteady or bound by launches.",
+        "Use CUDA graphs and hardware-accelerated GPU scheduling, or TCC mode where the card has it (`nvidia-smi "
+        "-dm 1`).",
+    )

@@ -1,0 +1,172 @@
+"""Reads trtexec's and TensorRT's logs, versions 7 to 11, whole or in part, a line at a time."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from pipeline import files
+from pipeline.advice.evidence import Evidence
+from pipeline.units import MIB, parse_shape
+
+_LONGEST_LINE = 1 << 16
+_NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# What pasting and loggers put before a message: quote marks, a time, a severity.
+_PREFIX = re.compile(
+    r"^[\s>#]*(?:\[(?:[\d/:. -]+|[IWEVF]|TRT|TensorRT|TensorRT-RTX)\]\s?)*(?:(?:INFO|WARNING|ERROR): )?"
+)
+_TIME_NAMES = {
+    "Latency": "latency",
+    "Host Latency": "latency",
+    "Enqueue Time": "enqueue",
+    "H2D Latency": "copy_in",
+    "D2H Latency": "copy_out",
+    "GPU Compute Time": "compute",
+    "GPU Compute": "compute",
+}
+_GPU_FIELDS = {
+    "SMs": ("multiprocessors", 1),
+    "Memory Bus Width": ("bus_width_bits", 1),
+    "Compute Clock Rate": ("clock_mhz", 1000),
+    "Memory Clock Rate": ("memory_clock_mhz", 1000),
+}
+_ROW_NAME_LAST = re.compile(rf"^{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+(\S.*)$")
+
+
+def read(path: Path, evidence: Evidence) -> None:
+    reader = _Reader(evidence)
+    with files.open_text(path) as file:
+        while line := file.readline(_LONGEST_LINE):
+            if "[V] " not in line[:48] or "cratch requested" in line:
+                reader.read(line)
+
+
+class _Reader:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.section: str | None = None  # version 7 prints a heading, then one statistic a line
+        self.columns: int | None = None  # inside a profile table: how many numbers follow a row's name; 0 if they lead
+        self.iterations = 0
+        self.tf32 = True
+
+    def read(self, raw: str) -> None:
+        text = _PREFIX.sub("", _COLOUR.sub("", raw), count=1).strip()
+        if self.columns is not None and self._profile_row(text):
+            return
+        self.evidence.hear(text)
+        key, _, value = text.partition(": ")
+        key = key.removeprefix("Application ")
+        if not (self._time(key.rstrip(":"), value) or self._device(key, value) or self._option(key, value)):
+            self._other(text)
+
+    def _time(self, key: str, value: str) -> bool:
+        times = self.evidence.times_ms
+        if key in _TIME_NAMES:
+            self.section = None if value else _TIME_NAMES[key]
+            if median := re.search(rf"median = {_NUMBER}", value):
+                times[_TIME_NAMES[key]] = float(median[1])
+        elif key in ("mean", "median") and self.section and (number := re.match(_NUMBER, value)):
+            times[self.section] = float(number[1])  # the median comes later, where there is one
+        else:
+            return False
+        return True
+
+    def _device(self, key: str, value: str) -> bool:
+        gpu = self.evidence.gpu
+        if key == "Selected Device":
+            gpu["name"] = value
+        elif key == "Compute Capability" and re.fullmatch(r"\d+\.\d", value):
+            gpu["compute_capability"] = value
+        elif key in _GPU_FIELDS and (number := re.match(_NUMBER, value)):
+            gpu[_GPU_FIELDS[key][0]] = float(number[1]) * _GPU_FIELDS[key][1]
+        else:
+            return False
+        return True
+
+    def _option(self, key: str, value: str) -> bool:
+        evidence = self.evidence
+        if key == "Model":
+            evidence.model = value
+            evidence.os = "windows" if re.match(r"[A-Za-z]:[\\/]|\.\\", value) else evidence.os
+        elif key == "Precision":
+            self._precision(value.lower())
+        elif key in ("Workspace", "Memory Pools"):
+            if size := re.match(rf"(?:workspace: )?{_NUMBER} Mi?B", value):
+                evidence.workspace_bytes = int(float(size[1]) * MIB)
+        elif key == "CUDA Graph":
+            evidence.cuda_graph = value.startswith("Enabled")
+        elif key == "timingCacheMode":
+            evidence.timing_cache = True if value == "global" else None
+        elif key == "TensorRT version":
+            evidence.tensorrt = _version(value) if value.isdigit() else value
+        elif key.startswith(("Input build shape", "Input inference shape")):
+            self._shapes("build" in key, value)
+        else:
+            return False
+        return True
+
+    def _precision(self, words: str) -> None:
+        named = [name for name in ("int8", "fp8", "fp16", "bf16") if name in words]
+        if named or words.startswith("fp32"):
+            self.evidence.precision = named[0] if named else "tf32" if self.tf32 else "fp32"
+
+    def _shapes(self, at_build: bool, value: str) -> None:
+        name, _, sizes = value.rpartition("=")
+        if name and re.fullmatch(r"\d{1,9}(?:[x+]\d{1,9})*", sizes):
+            corners = sizes.split("+")
+            shape = list(parse_shape(corners[len(corners) // 2]))
+            (self.evidence.opt_shapes if at_build else self.evidence.shapes)[name] = shape
+            if not at_build:
+                self.evidence.batch = shape[0]
+
+    def _other(self, text: str) -> None:
+        evidence = self.evidence
+        if re.search(r"trtexec|tensorrt_rtx", text) and " --" in text:
+            evidence.os = "windows" if re.search(r"\.exe\b|[A-Za-z]:\\", text) else evidence.os
+            evidence.is_rtx |= bool(re.search(r"TensorRT-RTX|tensorrt_rtx", text))
+            self.tf32 = "--noTF32" not in text
+            self._precision(" ".join(re.findall(r"--(fp16|bf16|int8|fp8)\b", text.replace("--best", "--int8"))))
+            evidence.cuda_graph = True if "--useCudaGraph" in text else evidence.cuda_graph
+            if version := re.search(r"TensorRT(?:-RTX)? v(\d{4,6})", text):
+                evidence.tensorrt = _version(version[1])
+        elif built := re.search(
+            rf"(?:Engine built|Engine generation completed|Finished engine building) in {_NUMBER} sec", text
+        ):
+            evidence.build_s = float(built[1])
+        elif unsteady := re.search(rf"coefficient of variance = {_NUMBER}%", text):
+            evidence.variation = float(unsteady[1]) / 100
+        elif profiled := re.match(r"=== Profile \((\d+) iterations", text):
+            self.iterations = int(profiled[1])
+        elif text.startswith("Time(ms)") and text.endswith("Layer"):
+            self.columns = 0
+        elif text.startswith("Layer") and "Time (ms)" in text:
+            self.columns = 4 if "Median" in text else 3
+
+    def _profile_row(self, text: str) -> bool:
+        if self.columns:
+            name, *numbers = text.rsplit(None, self.columns) or [""]
+            if len(numbers) < self.columns or not all(re.fullmatch(_NUMBER, item) for item in numbers):
+                return False
+        elif match := _ROW_NAME_LAST.match(text):
+            *numbers, name = match.groups()
+        else:
+            return False
+        if name == "Total":
+            self.columns = None
+        elif self.columns == 3 and self.iterations:  # these versions round averages to two places, but not totals
+            self.evidence.layer_ms[name] = float(numbers[0]) / self.iterations
+        else:
+            self.evidence.layer_ms[name] = float(numbers[-2])
+        return True
+
+
+def _version(digits: str) -> str:
+    """8203 is 8.2.3, and 101601 is 10.16.1."""
+    number = int(digits)
+    parts = (
+        (number // 1000, number // 100 % 10, number % 100)
+        if number < 10_000
+        else (number // 10_000, number // 100 % 100, number % 100)
+    )
+    return ".".join(map(str, parts))

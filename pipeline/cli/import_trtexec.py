@@ -1,0 +1,39 @@
+"""python -m pipeline import-trtexec "COMMAND": print the config that does what a trtexec command does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from pipeline import options
+from pipeline.advice import trtexec_command
+from pipeline.overrides import override
+from pipeline.report.text import printable
+from pipeline.system import shell_quote
+
+
+def main(words: Sequence[str]) -> int:
+    if list(words) in (["-h"], ["--help"]):
+        print(
+            f"{__doc__}\n\nSave it as conf/experiment/NAME.yaml and run with experiment=NAME, or use the command "
+            "in its heading."
+        )
+        return 0
+    found = trtexec_command.translate(trtexec_command.words(words[0]) if len(words) == 1 else list(words))
+    config: dict[str, Any] = {}
+    for key, value in found.settings.items():
+        options.put(config, key, value)
+    command = " ".join(shell_quote(override(key, value)) for key, value in found.settings.items())
+    comments = [
+        "Save as conf/experiment/NAME.yaml and run with experiment=NAME, or run:",
+        f"  python -m pipeline {command}",
+        *(f"note: {note}" for note in found.notes),
+        *(f"not carried over: {flag}" for flag in found.not_carried),
+    ]
+    print("# @package _global_")
+    for comment in comments:
+        print("#", printable(comment).replace("\n", " "))
+    print(yaml.safe_dump(config, allow_unicode=True, sort_keys=False).replace("${", "\\${"), end="")
+    return 0

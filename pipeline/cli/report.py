@@ -1,0 +1,31 @@
+"""python -m pipeline report DIR...: make a run's or a sweep's report.html again, or compare several in one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline import files
+from pipeline.cli.arguments import Parser, existing
+from pipeline.report import comparison_page, run_page, summary, terminal
+from pipeline.store.runs import read_run
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser(prog="python -m pipeline report", description=__doc__)
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="folders of runs or sweeps, from any host")
+    parser.add_argument(
+        "-o", "--output", help="the file to write; by default DIR/report.html, or comparison.html for several"
+    )
+    given = parser.parse_intermixed_args(words)
+    places = [path if path.is_dir() else path.parent for path in map(existing, given.folders)]
+    runs = [run for place in places for run in summary.job_folders(place) or [place]]
+    default = places[0] / "report.html" if len(places) == 1 else Path("comparison.html").absolute()
+    target = files.user_path(given.output) if given.output else default
+    target = target / "report.html" if target.is_dir() else target
+    if runs == places[:1]:
+        run_page.write(target, runs[0], read_run(runs[0]))
+    else:
+        comparison_page.write(target, runs)
+    terminal.say(f"Wrote {terminal.short(target)}")
+    return 0

@@ -1,0 +1,1 @@
+"""Engines in a form to deploy."""

@@ -1,0 +1,29 @@
+"""Writes values in the grammar of command-line overrides, for users to paste."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+_WORDS = ("null", "true", "false", "inf", "nan")
+
+
+def quoted(text: str) -> str:
+    """In Hydra's grammar a backslash is itself, except before a quote."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        keys = (re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", key) for key in value)
+        return "{" + ",".join(f"{key}:{_value(item)}" for key, item in zip(keys, value.values(), strict=True)) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_value, value))}]"
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    plain = re.fullmatch(r"[\w/.:@*-]+", value, re.ASCII) and not re.fullmatch(r"[\d._eE-]+", value)
+    return value if plain and value.lower() not in _WORDS else quoted(value.replace("${", "\\${"))
+
+
+def override(key: str, value: Any) -> str:
+    return f"{key}={_value(value)}"

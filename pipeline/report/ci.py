@@ -1,0 +1,34 @@
+"""junit.xml and summary.md, for CI systems to show."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from pipeline import files
+from pipeline.report import text
+from pipeline.store.runs import pick
+
+
+def write(folder: Path, record: dict[str, Any]) -> None:
+    rows = [(name, status, "; ".join(lines)) for name, status, lines in text.stage_rows(record) if name != "gate"]
+    rows += [(f"gate: {item['name']}", item["status"], item["summary"]) for item in pick(record, "gate.checks", [])]
+    if record["exit_code"] and all(status != "failed" for _, status, _ in rows):
+        rows.append(("run", "failed", record["error"]["message"]))
+    title, statuses = text.printable(text.title(record)), [status for _, status, _ in rows]
+    counts = {"tests": len(rows), "failures": statuses.count("failed"), "skipped": statuses.count("skipped")}
+    suite = ElementTree.Element("testsuite", {"name": title} | {key: str(value) for key, value in counts.items()})
+    for name, status, words in rows:
+        case = ElementTree.SubElement(suite, "testcase", classname=title, name=name)
+        if status != "passed":
+            ElementTree.SubElement(case, "failure" if status == "failed" else "skipped", message=text.printable(words))
+    files.write_bytes(folder / "junit.xml", ElementTree.tostring(suite, encoding="utf-8", xml_declaration=True))
+    lines = [f"## {_escaped(title)}: {record['status']}", "", "| Check | Status | Details |", "|---|---|---|"]
+    lines += [f"| {name} | {status} | {_escaped(words)} |" for name, status, words in rows]
+    files.write_text(folder / "summary.md", "\n".join(lines) + "\n")
+
+
+def _escaped(words: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#$@!]", lambda match: f"&#{ord(match[0])};", " ".join(text.printable(words).split()))
