@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,17 @@ def shared(name):
     if not (SHARED / name).exists():
         pytest.skip(f"third-party file {name} is not in {SHARED}")
     return SHARED / name
+
+
+def unpack_package(requirement, folder):
+    """Unpack a wheel without installing it or what it needs. Returns its version."""
+    command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, requirement]
+    if subprocess.run(command).returncode:
+        pytest.skip(f"cannot download {requirement}")
+    (wheel,) = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+    return wheel.name.split("-")[1]
 
 
 def proto(text, opset=17, seed=0, **weights):
@@ -103,10 +115,10 @@ class Outcome:
         return self
 
 
-def start(arguments, cwd, env=None, **options):
+def start(arguments, cwd, env=None, python=None, **options):
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8"} | (env or {})
-    command = [sys.executable, *map(str, arguments)]
+    command = [*(python or [sys.executable]), *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, cwd=cwd, env=variables, encoding="utf-8", **pipes, **options)
 

@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 # Protobuf stops at 2 GiB, so larger weights go in a file beside the graph.
 INLINE_LIMIT_BYTES = 3 * GIB // 2
 _PLACEHOLDER = re.compile(r"|[^A-Za-z]*|none|unk|unknown|dynamic|dim", re.IGNORECASE)
-_LOOKALIKES = {
+_LOOKALIKES: dict[bytes | tuple[bytes, ...], tuple[str, str]] = {
     b"version https://git-lfs": ("a Git LFS pointer, not the model itself", "run `git lfs pull` in its repository."),
     b"PK\x03\x04": ("a zip archive or a PyTorch checkpoint, not ONNX", "unpack it, or export it to ONNX."),
     b"<": ("a web page, not ONNX", "download the raw file instead of the page that shows it."),
-    b"ftrt": ("a TensorRT engine, not ONNX", "pass it as engine=, with its source model as model.onnx=."),
+    (b"ftrt", b"vtrt"): ("a TensorRT engine, not ONNX", "pass it as engine=, with its source as model.onnx=."),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,14 +46,15 @@ class Record:
     @staticmethod
     def salvage(folder: Path) -> Record:
         """What a run had recorded when its process was lost."""
-        return Record(folder, files.read_json(folder / PROGRESS) if (folder / PROGRESS).exists() else None)
+        data = files.read_json(folder / PROGRESS) if (folder / PROGRESS).exists() else {}
+        return Record(folder, {key: value for key, value in data.items() if key != "pid"})
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[dict[str, Any]]:
         """Yields the stage's part of the record. If the block raises, `finish` marks the stage as the cause."""
         self.data["running"] = name
         facts = self.data["stages"].setdefault(name, {})
-        files.write_json(self.folder / PROGRESS, self.data)
+        files.write_json(self.folder / PROGRESS, self.data | {"pid": os.getpid()})
         started = time.monotonic()
         try:
             yield facts

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,7 +44,7 @@ def scope_of(origin: Origin) -> str:
 def read_file(path: Path) -> Offer | None:
     """A single cache file, with its origin if the record beside it is about these very bytes."""
     data = path.read_bytes() if path.exists() else b""
-    record, header = cache_folder.read_record(Path(f"{path}.json"), path), read_header(data)
+    record, header = cache_folder.read_record(Path(f"{path.resolve()}.json"), path), read_header(data)
     if record and record.sha256 == hashlib.sha256(data).hexdigest():
         return Offer(path, data, record.origin, True, record.cold_s)
     return Offer(path, data, Origin(gpu_uuid=header.gpu_uuid if header else None), True) if data else None
@@ -119,6 +118,8 @@ class TimingCaches:
                     return False
                 else:
                     data, cold_s = merged, current.cold_s | cold_s
-            files.write_bytes(Path(os.path.realpath(self._file)), data)
-            files.write_json(Path(f"{self._file}.json"), cache_folder.describe(data, self._here, entries, cold_s))
+            files.write_bytes(self._file.resolve(), data)
+            files.write_json(
+                Path(f"{self._file.resolve()}.json"), cache_folder.describe(data, self._here, entries, cold_s)
+            )
         return True

@@ -155,6 +155,11 @@ def _raise_for_failure(lib: Library, target: Target, request: Request, *, built:
     errors = lib.last_errors()
     if missing := re.search(r"(\S+) has no runners that implement it", errors):
         raise parser.refused(target.backend, [_unimplemented(request.graph, missing[1])])
+    if request.options.version_compatible and "lean" in errors:
+        raise InputError(
+            f"builder.version_compatible needs TensorRT's lean runtime, which this {target.backend} lacks.",
+            "install it (pip install tensorrt-lean, for classic TensorRT), or leave the setting out.",
+        )
     fix = "the log has TensorRT's messages; builder.verbose=true adds more."
     if request.strict:
         fix = "cache.strict=true fails on any timing-cache miss: build once without it to fill the cache."

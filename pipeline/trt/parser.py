@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,7 +48,14 @@ def open_network(lib: Library, path: Path) -> Network:
     definition = lib.create_network(builder)
     parser = lib.trt.OnnxParser(definition, lib.logger)
     refusals: list[Refusal] = []
-    if not parser.parse_from_file(str(path)):
+    # On Windows the parser cannot open a path with non-ASCII letters. Our file names have none, but folders may.
+    before = os.getcwd()
+    os.chdir(path.parent)
+    try:
+        parsed = parser.parse_from_file(path.name)
+    finally:
+        os.chdir(before)
+    if not parsed:
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
         refusals = [Refusal(item.node_name(), item.node_operator(), _reason(item.desc())) for item in errors]
         refusals = refusals or [Refusal("", "", lib.last_errors())]

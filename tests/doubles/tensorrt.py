@@ -200,8 +200,9 @@ class Builder(_Delegate):
     def _time_layers(self, network, config):
         entries = config.cache.entries if config.cache else {}
         architecture = "sm{}{}".format(*self.world.driver.capability)
+        sizes = [str(profile.get_shape(network.get_input(0).name)) for profile in config.profiles]
         for layer in map(network.get_layer, range(network.num_layers)):
-            key = f"{layer.type.name} {layer.get_output(0).shape} {layer.get_output(0).dtype.name}"
+            key = f"{layer.type.name} {sizes} {layer.get_output(0).dtype.name}"
             if key not in entries and config.real.get_flag(real.BuilderFlag.ERROR_ON_TIMING_CACHE_MISS):
                 self.world.logger.log(ERROR, f"Cache miss for {layer.name}")
                 return False

@@ -60,7 +60,8 @@ def entropy_bins(counts: np.ndarray) -> int:
         level = np.arange(keep) * _LEVELS // keep
         used = clipped > 0
         spread = np.bincount(level, inside)[level[used]] / np.bincount(level, used)[level[used]]
-        if spread.size and spread.min() > 0:
+        if spread.size:
+            spread = np.maximum(spread, 1e-4)  # the last level may hold nothing but what was clipped into it
             wanted, got = clipped[used] / clipped.sum(), spread / spread.sum()
             if (loss := float(np.sum(wanted * np.log(wanted / got)))) <= best_loss:
                 best, best_loss = keep, loss

@@ -110,12 +110,14 @@ def _set_type(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> None:
     for index, value in enumerate(node.outputs):
         if is_float(value) and _accepts(model, node, "outputs", index, dtype):
             value.type = ir.TensorType(dtype)
+    if not floats(node.outputs):
+        return
     if node.op_type == "Cast":
         set_attribute(node, "to", int(dtype))
     elif node.op_type == "ConstantOfShape":
         fill = attribute(node, "value")
         set_attribute(node, "value", ir.tensor((fill.numpy() if fill else np.zeros(1)).astype(dtype.numpy())))
-    elif node.op_type in _HAS_DTYPE and is_float(node.outputs[0]):
+    elif node.op_type in _HAS_DTYPE:
         set_attribute(node, "dtype", int(dtype))
     elif node.op_type == "DequantizeLinear" and attribute(node, "output_dtype"):
         set_attribute(node, "output_dtype", int(dtype))
