@@ -21,4 +21,4 @@ hydra:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
-    subdir: ${hydra.job.num}_${job_slug:${hydra.overrides.task}}
+    subdir: ${hydra.job.num}_${job_slug:}

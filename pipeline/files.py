@@ -83,6 +83,8 @@ def check_format(record: Any, newest: int, path: Path | str) -> None:
 
 def plain(value: Any) -> Any:
     """The value in strict JSON types. Infinity and NaN become null, which every parser reads."""
+    if value is None or isinstance(value, str | int):
+        return value
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -92,6 +94,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return str(value) if isinstance(value, Path) else value
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    """A config that reads back as these values, with nothing taken for an interpolation."""
+    import yaml
+
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(plain(values), Dumper=dumper, allow_unicode=True, sort_keys=False).replace("${", "\\${")
 
 
 def temporary_beside(path: Path) -> Path:
@@ -136,8 +146,9 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(plain(value), indent=1) + "\n")
+def write_json(path: Path, value: Any, *, compact: bool = False) -> None:
+    """`compact` is for what people do not read: indenting takes Python's slow encoder."""
+    write_text(path, json.dumps(plain(value), indent=None if compact else 1) + "\n")
 
 
 def set_aside(path: Path) -> Path:
@@ -149,10 +160,10 @@ def set_aside(path: Path) -> Path:
 
 
 def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+    digest, block = hashlib.sha256(), memoryview(bytearray(1 << 18))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            digest.update(block[:size])
     return digest.hexdigest()
 
 

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pipeline import environment, files, options
 from pipeline.advice import from_run, layers, rules
 from pipeline.config import Settings
@@ -38,9 +36,7 @@ def run(values: dict[str, Any], folder: Path, progress: Progress = silent) -> di
     with _logging_to(folder / LOG):
         try:
             record.data["config"] = values
-            files.write_text(
-                folder / "config.yaml", yaml.safe_dump(files.plain(values), allow_unicode=True, sort_keys=False)
-            )
+            files.write_text(folder / "config.yaml", files.as_yaml(values))
             _stages(_start(values, record, child, progress), record)
         except (Exception, KeyboardInterrupt) as error:
             failure = error

@@ -44,7 +44,8 @@ def ops(model):
 
 
 def test_casts_appear_only_at_the_borders():
-    text = "g (float[2,8] x) => (float[2,8] y, float[2,8] t) { t = Tanh(x) c = Cast<to=1>(t) m = MatMul(c, w) y = Add(m, x) }"
+    text = """g (float[2,8] x) => (float[2,8] y, float[2,8] t) {
+        t = Tanh(x) c = Cast<to=1>(t) m = MatMul(c, w) y = Add(m, x) }"""
     converted, kept = to_fp16(graph(text, w=(8, 8)), x=X)
     assert (ops(converted).count("Cast"), kept) == (3, set())
 
@@ -67,7 +68,8 @@ def test_only_what_needs_fp32_keeps_it(body, expected):
 
 
 def test_a_mask_is_protected_even_where_the_measured_inputs_mask_nothing():
-    text = "g (float[2,8] x, float[2,8] drop) => (float[2,8] y) { b = Mul(drop, fill) m = Add(x, b) s = Softmax(m) y = MatMul(s, w) }"
+    text = """g (float[2,8] x, float[2,8] drop) => (float[2,8] y) {
+        b = Mul(drop, fill) m = Add(x, b) s = Softmax(m) y = MatMul(s, w) }"""
     assert to_fp16(graph(text, fill=f32(-1e9), w=(8, 8)), x=X, drop=0 * X)[1] == {"b", "m", "s"}
 
 
@@ -76,8 +78,10 @@ def test_ranges_are_measured_and_nodes_converted_inside_subgraphs():
         t = Tanh(x)
         y = If(go) <
             then_branch = yes () => (float[2,8] looped) {
-                looped = Loop(count, go, t) <body = step (int64 i, bool c, float[2,8] v) => (bool again, float[2,8] next) {
-                    again = Identity(c)  [grow] big = Mul(v, k)  [square] sq = Mul(big, big)  [root] r = Sqrt(sq)  [product] next = MatMul(r, w)
+                looped = Loop(count, go, t) <
+                    body = step (int64 i, bool c, float[2,8] v) => (bool again, float[2,8] next) {
+                    again = Identity(c)  [grow] big = Mul(v, k)  [square] sq = Mul(big, big)
+                    [root] r = Sqrt(sq)  [product] next = MatMul(r, w)
                 }>
             },
             else_branch = no () => (float[2,8] other) { other = Neg(t) }
@@ -92,7 +96,9 @@ def test_ranges_are_measured_and_nodes_converted_inside_subgraphs():
 def test_local_functions_unnamed_nodes_and_constant_nodes_are_handled():
     text = """g (float[2,8] x) => (float[2,8] y) { a = local.Norm(x)  y = local.Norm(a) }
         <domain: "local", opset_import: ["" : 17]>
-        Norm (v) => (out) { k = Constant<value = float {500.0}>()  like = CastLike(k, v)  b = Mul(v, like)  s = Mul(b, b)  r = Sqrt(s)  out = Div(r, like) }"""
+        Norm (v) => (out) {
+            k = Constant<value = float {500.0}>()  like = CastLike(k, v)
+            b = Mul(v, like)  s = Mul(b, b)  r = Sqrt(s)  out = Div(r, like) }"""
     converted, kept = to_fp16(graph(text), x=X)
     names = [node.name for node in converted.graph]
     assert (len(kept), len(converted.functions), len(set(names))) == (4, 0, len(names))
@@ -199,7 +205,8 @@ def test_calibration_methods_treat_an_outlier_differently(method, low, high):
     assert low <= calibrate.calibrate(model, ["y"], lambda: iter(batches), method, 99.99)["y"] <= high
 
 
-WIDE = "g (float[n,16,8,8] x) => (float[n,16,8,8] y) { c = Conv<pads=[1,1,1,1]>(x, w) r = Relu(c) d = Conv(r, v) y = Tanh(d) }"
+WIDE = """g (float[n,16,8,8] x) => (float[n,16,8,8] y) {
+    c = Conv<pads=[1,1,1,1]>(x, w) r = Relu(c) d = Conv(r, v) y = Tanh(d) }"""
 builds_quantized = pytest.mark.skipif(
     tensorrt_rtx.__version__ < "1.7", reason="older TensorRT-RTX cannot build these with no GPU"
 )

@@ -23,9 +23,13 @@ def in_browser(page, expression):
     browser = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     if not browser:
         pytest.skip("chromium is not on PATH")
-    probe = f"<script>{{const v = JSON.stringify({expression}); document.body.textContent = 'RESULT' + encodeURIComponent(v) + 'END'}}</script>"
+    report = f"document.body.textContent = 'RESULT' + encodeURIComponent(JSON.stringify({expression})) + 'END'"
+    probe = f"<script>{report}</script>"
     Path("probed.html").write_text(page.read_text(encoding="utf-8") + probe, encoding="utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync"
+    )
     as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [
         browser,

@@ -31,7 +31,8 @@ def rewritten(name, body, shape, outputs="float[?,?,?,?] y", **weights):
 @pytest.mark.parametrize("name", ["conv_before_shuffle", "conv_before_shuffle_offset"])
 @given(sizes, st.integers(2, 3), st.sampled_from([3, 5]), st.sampled_from(["DCR", "CRD"]), st.booleans())
 def test_conv_before_shuffle(name, size, block, kernel, mode, relu):
-    body = f'd = DepthToSpace<blocksize={block}, mode="{mode}">(x) r = Relu(d) y = Conv<pads={[kernel // 2] * 4}>({"r" if relu else "d"}, w, b)'
+    body = f'''d = DepthToSpace<blocksize={block}, mode="{mode}">(x) r = Relu(d)
+        y = Conv<pads={[kernel // 2] * 4}>({"r" if relu else "d"}, w, b)'''
     found = rewritten(name, body, (size[0], 2 * block**2, *size[1:]), w=(3, 2, kernel, kernel), b=(3,))
     if name.endswith("offset") and kernel // 2 % block == 0:
         assert found is None
@@ -77,7 +78,10 @@ def test_deconv_as_conv(size, rows, columns, pads):
 )
 def test_deconv_as_shuffle(size, form, activation):
     stride, kernel, before, after, extra = form
-    body = f"c = ConvTranspose<strides={[stride] * 2}, pads={[before, before, after, after]}, output_padding={[extra] * 2}>(x, w, b) y = {activation}(c)"
+    body = (
+        f"c = ConvTranspose<strides={[stride] * 2}, pads={[before, before, after, after]}, "
+        f"output_padding={[extra] * 2}>(x, w, b) y = {activation}(c)"
+    )
     assert "ConvTranspose" not in rewritten(
         "deconv_as_shuffle", body, (size[0], 2, *size[1:]), w=(2, 3, kernel, kernel), b=(3,)
     )
@@ -131,7 +135,8 @@ def test_chain_pools(size, reaches):
     assert rewritten("chain_pools", body, (size[0], 2, 3 * size[1], 3 * size[2])).count("MaxPool") == len(reaches)
 
 
-FOLDABLE = "s = Shape(x) n = Gather(s, first) to = Concat<axis=0>(n, rest) r = Reshape(x, to) t = Transpose(w) y = MatMul(r, t)"
+FOLDABLE = """s = Shape(x) n = Gather(s, first) to = Concat<axis=0>(n, rest) r = Reshape(x, to)
+    t = Transpose(w) y = MatMul(r, t)"""
 
 
 @quick

@@ -38,7 +38,7 @@ def test_sixteen_concurrent_writers_lose_nothing(place, tmp_path):
     assert writer.entries(tmp_path / place) == stored
     writer.write(tmp_path / place, "last")
     assert writer.entries(tmp_path / place) == stored | {"last"}
-    assert len([cache for cache in CacheFolder(tmp_path / "folder").find()]) == (place == "folder")
+    assert len(CacheFolder(tmp_path / "folder").find()) == (place == "folder")
 
 
 @PLACES

@@ -158,7 +158,8 @@ def test_sizes_keep_their_units(flag, size):
 
 def test_the_printed_config_and_command_both_work_and_name_what_was_left(cli):
     command = r"""trtexec.exe --onnx="my models\a.onnx" --fp16 --memPoolSize=workspace:2G,dlaSRAM:1 --useDLACore=0 ^
-        --minShapes=\'in:0\':1x3 --optShapes=\'in:0\':2x3 --maxShapes=\'in:0\':4x3 --shapes=\'in:0\':4x3 --saveEngine=a.plan > log.txt"""
+        --minShapes=\'in:0\':1x3 --optShapes=\'in:0\':2x3 --maxShapes=\'in:0\':4x3 \
+        --shapes=\'in:0\':4x3 --saveEngine=a.plan > log.txt"""
     out = cli("import-trtexec", command).ok().out
     assert [line.split()[4] for line in out.splitlines() if "not carried" in line] == [
         "--memPoolSize=dlaSRAM:1:",

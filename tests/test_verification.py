@@ -103,7 +103,8 @@ def test_percentiles_are_samples():
 
 
 def test_synthetic_inputs_suit_their_uses():
-    text = """g (int64[2,50] ids, int64[2,50] attention_mask, float[50] p) => (float[100,4] e, float[2,50] m, float[50] l) {
+    text = """g (int64[2,50] ids, int64[2,50] attention_mask, float[50] p)
+        => (float[100,4] e, float[2,50] m, float[50] l) {
         flat = Reshape(ids, all) e = Gather(table, flat) m = Cast<to=1>(attention_mask) l = Log(p) }"""
     model = support.graph(text, all=[-1], table=(10, 4))
     inputs = [domains.with_domain(model, item) for item in load.describe(model).inputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,16 +38,26 @@ def main(words: Sequence[str]) -> int:
                 from pipeline.cli import sweep
 
                 return sweep.run(hydra, given.config_name, given.overrides)
-            folder, record = hydra.run(
-                given.config_name, _task, given.overrides, with_log_configuration=False
-            ).return_value
+            folder, record = _run_once(hydra, given.config_name, given.overrides)
     finally:
         GlobalHydra.instance().clear()
     terminal.show_run(record, folder)
     return record["exit_code"]
 
 
+def _run_once(hydra: Hydra, config_name: str, overrides: list[str]) -> tuple[Path, dict[str, Any]]:
+    config = hydra.compose_config(config_name, overrides, RunMode.RUN)
+    own = config.hydra
+    if own.callbacks or own.job.chdir or own.job.env_set or "${hydra:" in str(config):
+        return hydra.run(config_name, _task, overrides, with_log_configuration=False).return_value
+    # With none of those, all that Hydra's job would add is copying and saving its own config, which is slow.
+    return _run(config, Path(os.path.abspath(own.run.dir)))
+
+
 def _task(config: DictConfig) -> tuple[Path, dict[str, Any]]:
-    folder = Path(HydraConfig.get().runtime.output_dir)
+    return _run(config, Path(HydraConfig.get().runtime.output_dir))
+
+
+def _run(config: DictConfig, folder: Path) -> tuple[Path, dict[str, Any]]:
     with terminal.progress_bar() as progress:
         return folder, runner.run(compose.plain_values(config), folder, progress)

@@ -33,8 +33,9 @@ from pipeline.units import GIB
 _JOB_BYTES = 2 * GIB
 
 
-def job_slug(overrides: Any) -> str:
-    """The swept values of a job, fit for a folder's name."""
+def job_slug(*, _root_: DictConfig) -> str:
+    """A job's override values, fit for a folder's name."""
+    overrides: Any = OmegaConf.to_container(_root_.hydra.overrides.task)
     values = (item.partition("=")[2].strip("'").replace("\\", "/").rpartition("/")[2] for item in overrides)
     return files.slug("-".join(value.removesuffix(".onnx") for value in values), 40)
 
@@ -61,7 +62,9 @@ def search_path(config_dir: str | None, config_name: str = "config") -> ConfigSe
 
 
 def plain_values(config: DictConfig) -> dict[str, Any]:
-    with hydra_errors():
+    """The resolved config, without Hydra's own part."""
+    with open_dict(config), hydra_errors():
+        config.pop("hydra", None)
         values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     assert isinstance(values, dict)
     return {str(key): value for key, value in values.items()}
@@ -75,8 +78,6 @@ def resolve(overrides: Sequence[str], config_dir: str | None = None) -> tuple[di
             JobRuntime().set("name", "pipeline")
         config = loader.load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
         folder = str(config.hydra.run.dir)
-    with open_dict(config):
-        del config["hydra"]
     return plain_values(config), folder
 
 

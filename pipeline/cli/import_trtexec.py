@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
-from pipeline import options
+from pipeline import files, options
 from pipeline.advice import trtexec_command
 from pipeline.overrides import override
 from pipeline.report.text import printable
@@ -35,5 +33,5 @@ def main(words: Sequence[str]) -> int:
     print("# @package _global_")
     for comment in comments:
         print("#", printable(comment).replace("\n", " "))
-    print(yaml.safe_dump(config, allow_unicode=True, sort_keys=False).replace("${", "\\${"), end="")
+    print(files.as_yaml(config), end="")
     return 0

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from pipeline.advice import layers
 from pipeline.advice.evidence import Evidence
@@ -23,6 +20,10 @@ from pipeline.sources import Progress
 from pipeline.store.runs import pick
 from pipeline.units import format_ms, format_size
 
+if TYPE_CHECKING:  # rich is loaded only for a terminal
+    from rich.console import Console
+    from rich.table import Table
+
 _STYLES = {"passed": "green", "ok": "green", "failed": "bold red", "problem": "bold red"} | dict.fromkeys(
     ("skipped", "incomplete", "interrupted", "warning"), "yellow"
 )
@@ -30,32 +31,45 @@ _MOST_ADVICE = 3
 _ENDED = ("passed", "incomplete", "failed", "interrupted")
 
 
-def _console() -> Console:
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 400)  # a log file keeps its lines whole
+def _cells(row: Sequence[object]) -> list[str]:
+    return [printable("" if value is None else value) for value in row]
 
 
-def _cell(value: object) -> Text:
-    return Text(printable("" if value is None else value), style=_STYLES.get(str(value), ""))
+def _rich_table(rows: Sequence[Sequence[object]], headings: Sequence[str]) -> Table:
+    from rich.table import Table
+    from rich.text import Text
 
-
-def _table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -> Table:
     table = Table(box=None, show_header=bool(headings), pad_edge=False)
     for heading in headings or [""] * len(rows[0]):
-        table.add_column(_cell(heading), overflow="fold")
+        table.add_column(Text(heading), overflow="fold")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in _cells(row)))
     return table
 
 
 def show_table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -> None:
-    console = _console()
-    with console.capture() as capture:
-        console.print(_table(rows, headings))
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    """Coloured and folded on a terminal. In a log, lines stay whole."""
+    if sys.stdout.isatty():
+        _console().print(_rich_table(rows, headings))
+        return
+    split = ([cell.split("\n") for cell in _cells(row)] for row in (headings, *rows))
+    lines = [line for row in split for line in itertools.zip_longest(*row, fillvalue="")]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def say(line: str, style: str = "") -> None:
-    _console().print(Text(printable(line), style=style), soft_wrap=True)
+    if sys.stdout.isatty():
+        _console().print(printable(line), style=style or None, soft_wrap=True)
+    else:
+        print(printable(line))
+
+
+def _console(*, stderr: bool = False) -> Console:
+    from rich.console import Console
+
+    return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
 def short(path: str | Path) -> str:
@@ -148,7 +162,7 @@ def progress_bar() -> Iterator[Progress]:
         progress.BarColumn(),
         progress.TimeElapsedColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    with progress.Progress(*columns, console=_console(stderr=True), transient=True) as bar:
         task = bar.add_task("starting", total=None)
 
         def update(words: str, done: float, total: float | None) -> None:
@@ -174,7 +188,7 @@ def sweep_view(states: Callable[[], list[tuple[int, list[str], str]]]) -> Iterat
             for number, overrides, state in jobs
             if state not in (*_ENDED, "waiting")
         ]
-        return _table([*running, ("", "", tally)], ["job", "stage", "settings"])
+        return _rich_table([*running, ("", "", tally)], ["job", "stage", "settings"])
 
-    with Live(get_renderable=render, console=Console(stderr=True), transient=True, refresh_per_second=2):
+    with Live(get_renderable=render, console=_console(stderr=True), transient=True, refresh_per_second=2):
         yield

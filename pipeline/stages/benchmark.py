@@ -51,7 +51,7 @@ def run(job: Job, source: Source, built: Built) -> Result:
     assert built.plan
     feeds = feeds_at(job, source, point)
     if built.graph and point != source.opt:
-        files.write_json(job.folder / "costs.json", graphs.costs(job, source, built.graph, point))
+        files.write_json(job.folder / "costs.json", graphs.costs(job, source, built.graph, point), compact=True)
     with job.gpu_alone(), loaded.engine(job, built.plan, built.plan_sha256) as cache:
         job.progress("timing", 0, None)
         timing = job.child.call(remote.measure, built.plan, feeds, options, job.host.gpu)
@@ -146,4 +146,4 @@ def _save_samples(job: Job, timing: Timing) -> None:
             | {"h2dMs": h2d, "computeMs": compute, "d2hMs": d2h, "latencyMs": h2d + compute + d2h}
             for start, h2d, compute, d2h, enqueue, end in timing.samples.tolist()
         ]
-        files.write_json(job.folder / "times.json", rows)
+        files.write_json(job.folder / "times.json", rows, compact=True)

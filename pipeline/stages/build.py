@@ -9,11 +9,11 @@ from typing import Any
 from pipeline import files
 from pipeline.graph import shapes
 from pipeline.graph.shapes import Profile, Span
-from pipeline.stages import compile_plan, graphs, targets
+from pipeline.stages import graphs, targets
 from pipeline.stages.graphs import Graph
 from pipeline.stages.job import NOT_SELECTED, Job, Result, skipped
 from pipeline.stages.source import Source
-from pipeline.store import plans
+from pipeline.store import plans, timing_caches
 from pipeline.store.shelf import Entry
 
 
@@ -40,7 +40,7 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
     options = targets.effective_options(job, graphs.effective_precision(job, source))
     graph = graphs.obtain(job, source)
     costs = graphs.costs(job, source, graph, source.opt)
-    files.write_json(job.folder / "costs.json", costs)
+    files.write_json(job.folder / "costs.json", costs, compact=True)
     facts = {"onnx": graph.path, "precision": job.settings.precision, "engine": None, "reused": False}
     facts |= {"flops": costs["flops"], "multiply_adds": costs["shares"], **graph.facts}
     if not job.is_rtx and job.host.gpu is None:
@@ -61,6 +61,8 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
     }
 
     def make(folder: Path) -> dict[str, Any]:
+        from pipeline.stages import compile_plan
+
         facts["miss"] = plans.explain_miss(job.store, family, about | recipe)
         made = compile_plan.build_with_caches(
             job, compile_plan.request(job, options, graph.path, folder / plans.PLAN, profiles)
@@ -73,7 +75,7 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
     if entry is None:
         outcome = skipped(f"build is {NOT_SELECTED}, and {plans.explain_miss(job.store, family, about | recipe)}")
         return Built(graph, None, cannot_run=outcome), Result(outcome | facts)
-    compile_plan.note_caches(job)
+    _note_caches(job)
     stored = entry.manifest["files"][plans.PLAN]
     facts |= {
         "engine": entry.folder / plans.PLAN,
@@ -92,6 +94,15 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
         graph, entry.folder / plans.PLAN, stored["sha256"], entry, skipped(problem, wants_gpu=True) if problem else None
     )
     return built, Result(({"status": "passed"} if selected else skipped(NOT_SELECTED)) | facts)
+
+
+def _note_caches(job: Job) -> None:
+    location = job.settings.timing_cache
+    if job.is_rtx and location and timing_caches.is_file(location):
+        job.note(
+            f"a timing cache has no effect on TensorRT-RTX, so '{location}' is not touched. "
+            f"Runtime caches, which do its job there, go in '{timing_caches.folder_of(location).root}'."
+        )
 
 
 def _describe(profile: Profile) -> str:

@@ -13,7 +13,6 @@ from pipeline.errors import BuildError
 from pipeline.graph.shapes import Profile
 from pipeline.process import ChildTimeoutError
 from pipeline.stages.job import Job, timing_cache_merger
-from pipeline.store import timing_caches
 from pipeline.store.timing_caches import Offer, TimingCaches
 from pipeline.trt import builder
 
@@ -40,15 +39,6 @@ def build_plan(job: Job, wanted: builder.Request) -> builder.Report:
             f"the build passed its time limit of {limit_s:g} s and was stopped.",
             "raise builder.timeout_s, or lower builder.optimization_level.",
         ) from None
-
-
-def note_caches(job: Job) -> None:
-    location = job.settings.timing_cache
-    if job.is_rtx and location and timing_caches.is_file(location):
-        job.note(
-            f"a timing cache has no effect on TensorRT-RTX, so '{location}' is not touched. "
-            f"Runtime caches, which do its job there, go in '{timing_caches.folder_of(location).root}'."
-        )
 
 
 def build_with_caches(job: Job, wanted: builder.Request) -> dict[str, Any]:

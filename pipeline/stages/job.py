@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pipeline import files, options, system
 from pipeline.config import Settings
 from pipeline.cuda.devices import Gpu, find_driver
@@ -22,7 +20,6 @@ from pipeline.process import Child
 from pipeline.sources import Progress
 from pipeline.store.shelf import Store
 from pipeline.store.timing_caches import Merge
-from pipeline.trt import builder, timing_cache
 from pipeline.trt.library import RTX, Target
 
 log = logging.getLogger(__name__)
@@ -99,7 +96,7 @@ class Job:
             value = files.plain(values.get(key, setting.default))
             if key not in _NOT_SAVED and (value != files.plain(setting.default) or setting.metadata["inherit"]):
                 options.put(saved, key, value)
-        text = yaml.safe_dump(saved, allow_unicode=True, sort_keys=False).replace("${", "\\${")
+        text = files.as_yaml(saved)
         files.write_text(self.folder / "conf" / "experiment" / f"{name}.yaml", f"# @package _global_\n{text}")
         return f"python -m pipeline --config-dir {system.shell_quote(str(self.folder / 'conf'))} +experiment={name}"
 
@@ -110,6 +107,8 @@ def gpu_lock(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
 
 
 def timing_cache_merger(child: Child, target: Target) -> Merge:
+    from pipeline.trt import timing_cache
+
     def merge(blobs: Sequence[bytes]) -> tuple[bytes, list[bool]]:
         merged, uptakes = child.call(timing_cache.merge, target, blobs)
         return merged, [item.taken for item in uptakes]
@@ -120,6 +119,8 @@ def timing_cache_merger(child: Child, target: Target) -> Merge:
 def choose_host(settings: Settings, store: Store, child: Child) -> Host:
     def probe(backend: Backend, gpu: Gpu) -> str | None:
         def make(folder: Path) -> dict[str, Any]:
+            from pipeline.trt import builder
+
             with gpu_lock(gpu):
                 problem = child.call(
                     builder.probe, Target(backend.name, gpu.index, cuda=settings.benchmark.cuda), timeout_s=300

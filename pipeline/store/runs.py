@@ -54,7 +54,7 @@ class Record:
         """Yields the stage's part of the record. If the block raises, `finish` marks the stage as the cause."""
         self.data["running"] = name
         facts = self.data["stages"].setdefault(name, {})
-        files.write_json(self.folder / PROGRESS, self.data | {"pid": os.getpid()})
+        files.write_json(self.folder / PROGRESS, self.data | {"pid": os.getpid()}, compact=True)
         started = time.monotonic()
         try:
             yield facts
