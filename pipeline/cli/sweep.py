@@ -118,5 +118,9 @@ def _submitted() -> Iterator[list[Any]]:
     AutoExecutor.map_array = remembering  # type: ignore[method-assign, assignment]
     try:
         yield jobs
+    except KeyboardInterrupt:
+        for job in jobs:
+            job.cancel(check=False)
+        raise
     finally:
         AutoExecutor.map_array = original  # type: ignore[method-assign]

@@ -1,4 +1,7 @@
-"""TensorRT-RTX's compiled kernels, kept for each engine. They cannot be merged, so the best one is extended."""
+"""TensorRT-RTX's compiled kernels, kept for each engine. They cannot be merged, so the best one is extended.
+
+Unlike its engines, they do not load on the other OS.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ def scope_of(plan_sha256: str) -> str:
 class RuntimeCache:
     def __init__(self, location: Path, plan_sha256: str, here: Origin) -> None:
         self.folder, self._scope, self._here = folder_of(location), scope_of(plan_sha256), here
-        usable = self.folder.usable("runtime", self._scope, here)
+        usable = [pair for pair in self.folder.usable("runtime", self._scope, here) if pair[0].origin.os == here.os]
         self.offered = usable[0][0] if usable else None
         self.data = usable[0][1] if usable else None
 

@@ -67,7 +67,8 @@ class Library:
 
     def said(self, levels: str) -> list[str]:
         """Distinct messages since `messages` was last cleared; levels are E, W, I and V."""
-        found = (text for level, text in self.messages if level in levels and not _NO_DRIVER_NOISE.search(text))
+        heard = list(self.messages)  # TensorRT logs from threads of its own
+        found = (text for level, text in heard if level in levels and not _NO_DRIVER_NOISE.search(text))
         return list(dict.fromkeys(_SOURCE_LOCATION.sub("", text).strip() for text in found))
 
     def last_errors(self) -> str:

@@ -160,7 +160,7 @@ class Context:
             if tensor.on_host and -1 not in tensor.shape:  # shape inference writes these
                 self.shapes[name] = tensor.shape
                 self._allocate(tensor)
-        if native.infer_shapes() or session.lib.said("E"):
+        if not self._shapes_follow():
             raise InputError(
                 f"the engine cannot run {shapes.describe(point)}: {session.lib.last_errors()}", "check the shapes."
             )
@@ -173,6 +173,12 @@ class Context:
                 self._allocate(tensor)
         session.lib.set_scratch(native, self._scratch.reserve(session.scratch_bytes), session.scratch_bytes)
         self.point = dict(point)
+
+    def _shapes_follow(self) -> bool:
+        try:
+            return not self.native.infer_shapes()
+        except RuntimeError:
+            return False
 
     def _allocate(self, tensor: Tensor) -> None:
         if tensor.on_host:

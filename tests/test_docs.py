@@ -1,0 +1,99 @@
+"""The docs match the product, and their commands run. As a script, this rewrites the table of keys."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from pipeline import options
+from pipeline.advice import trtexec_command
+from pipeline.advice.rules import RULES
+from pipeline.checks.compare import TOLERANCES
+from pipeline.config import Settings
+from pipeline.graph.rewrites import REWRITES
+from tests import support
+
+PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+MARK = "from pipeline/config.py. -->\n"
+
+
+def page(name):
+    return (support.ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def table_of_keys():
+    rows = [
+        f"| `{key}` | `{field.metadata['inherit'] or json.dumps(field.default).replace(chr(34), '')}` | "
+        f"{field.metadata['doc']} |\n"
+        for key, field in options.walk(Settings)
+    ]
+    return "\n| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+
+
+def test_the_config_reference_is_the_schema():
+    assert page("config").partition(MARK)[2] == table_of_keys()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_keys_and_links_exist(path):
+    text, keys = path.read_text(encoding="utf-8"), {key for key, _ in options.walk(Settings)}
+    groups = "model|builder|casting|calibration|cache|verify|benchmark|tuning|gate"
+    named = set(re.findall(rf"(?<![\w./])(?:{groups})\.[a-z_0-9.]*[a-z_0-9]", text))
+    assert named - keys - {"model.preprocess", "model.plan"} == set()
+    assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (path.parent / link).exists()] == []
+
+
+def test_lists_are_whole():
+    assert [name for name in REWRITES if f"`{name}`" not in page("tuning")] == []
+    assert [rule.__name__ for rule in RULES if f"`{rule.__name__}`" not in page("advice")] == []
+    assert [flag for flag in trtexec_command.FLAGS if f"`--{flag}`" not in page("trtexec")] == []
+    for name, limits in TOLERANCES.items():
+        assert re.search(
+            rf"{name}.*\| {limits.max_error:g} \| {limits.rms_error:g} \| {100 * limits.mismatches:g}% \|",
+            page("verification"),
+        )
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in PAGES if "```sh" in path.read_text(encoding="utf-8")], ids=lambda path: path.stem
+)
+def test_commands_run(path, tmp_path):
+    """Those in `sh` blocks. Commands that need a user's own files are in plain blocks."""
+    lines = [line for block in blocks(path.read_text(encoding="utf-8"), "sh") for line in block.splitlines()]
+    commands = [line[line.index("python -m pipeline") :] for line in lines if "python -m pipeline" in line]
+    assert commands
+    for command in commands:
+        words = [
+            str(support.ROOT / word) if word.startswith("tests/") else word
+            for word in shlex.split(command, comments=True)
+        ]
+        support.finish(support.start(words[1:], tmp_path), tmp_path).ok()
+
+
+def test_the_example_yaml_builds(cli):
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/detector.yaml").write_text(blocks(page("config"), "yaml")[0], encoding="utf-8")
+    Path("models").mkdir()
+    support.save(
+        Path("models/detector.onnx"),
+        "g (float[n,3,640,640] images) => (float[n,3,1,1] y) { y = GlobalAveragePool(images) }",
+    )
+    assert len(cli("model=detector", "stages=[build]").ok()["build"]["profiles"]) == 2
+
+
+def test_the_python_example_runs(tmp_path, gpu_host):
+    outcome = support.finish(
+        support.start(["-c", blocks(page("python"), "python")[0]], tmp_path, gpu_host), tmp_path
+    ).ok()
+    assert outcome.out.splitlines() == ["(1, 640, 48, 64)"] * 10
+
+
+if __name__ == "__main__":
+    text = page("config").partition(MARK)[0] + MARK + table_of_keys()
+    (support.ROOT / "docs" / "config.md").write_text(text, encoding="utf-8", newline="\n")
