@@ -19,13 +19,16 @@ from benchmarks import harness, peers
 from benchmarks.harness import Row, interleave, repeat
 from pipeline import files, zoo
 from pipeline.config import Benchmark
+from pipeline.overrides import override
+from pipeline.report import summary
 from pipeline.trt import timer
 
+QUICK = ("benchmark.duration_s=0.5", "benchmark.batch_curve=false")
 PARSE_TO_VERIFY = "stages=[parse,build,verify]"
 
 
-def _run(scratch: Path, given: argparse.Namespace, name: str, *overrides: str) -> pipeline.Run:
-    run = pipeline.run(*overrides, f"engines_dir={scratch}", "require_gpu=true", folder=given.out / name)
+def _run(given: argparse.Namespace, name: str, *overrides: str) -> pipeline.Run:
+    run = pipeline.run(*overrides, f"engines_dir={given.out / 'engines'}", "require_gpu=true", folder=given.out / name)
     if run.exit_code:
         raise RuntimeError(run.record["error"])
     return run
@@ -45,7 +48,7 @@ def _compute_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> float:
 
 
 def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    run, calls = _run(scratch, given, "yolov5n", f"model.onnx={given.yolo}", "precision=fp16"), 200
+    run, calls = _run(given, "yolov5n", f"model.onnx={given.yolo}", "precision=fp16"), 200
     assert run.engine
     with (
         pipeline.open_engine(run.folder) as engine,
@@ -80,11 +83,15 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 
 
 def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    model, calls = ("model=superres", "precision=fp16", "batch=8"), 20
-    plain_run, tuned_run = (
-        _run(scratch, given, "superres-plain", *model),
-        _run(scratch, given, "superres-tuned", *model, "tune=true"),
-    )
+    # Tuned and verified at batch 1, where the GPU is already full, since a CPU takes minutes to verify batch 8.
+    model: tuple[str, ...] = ("model=superres", "precision=fp16")
+    calls = 20
+    found = _run(given, "superres-search", *model, "tune=true", f"tuning.budget_s={given.budget}", *QUICK).record[
+        "tuning"
+    ]
+    model += ("batch=8", "stages=[build,benchmark]", "benchmark.duration_s=1")
+    plain_run = _run(given, "superres-plain", *model)
+    tuned_run = _run(given, "superres-tuned", *model, *(override(*change) for change in found["changes"].items()))
     with pipeline.open_engine(plain_run.folder) as plain, pipeline.open_engine(tuned_run.folder) as tuned:
         name, array = _images(plain)
         bare, feeds = peers.Bare(plain, array), {name: array}
@@ -103,7 +110,7 @@ def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         ms = interleave(contenders, calls) | {key: statistics.median(found) for key, found in compute.items()}
         bare.close()
     work = "superres 8x256x256x3 fp16, tuned"
-    yield Row(f"{work}, compute", "the plain build", ms["tuned"], ms["plain"], details=tuned_run.record["tuning"])
+    yield Row(f"{work}, compute", "the plain build", ms["tuned"], ms["plain"], details=found)
     yield Row(
         f"{work}, streamed, host to host",
         "pageable synchronous copies on the plain build",
@@ -115,12 +122,18 @@ def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 
 
 def tuning(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    jobs = (
+        f"model={','.join(zoo.GENERATORS)}",
+        "precision=fp16",
+        "batch=1",
+        "tune=true",
+        f"tuning.budget_s={given.budget}",
+    )
+    places = (f"engines_dir={given.out / 'engines'}", f"hydra.sweep.dir={given.out / 'tuning'}")
+    harness.python("-m", "pipeline", "-m", "launcher=parallel", *jobs, *QUICK, *places)
     speedups = []
-    for name in zoo.GENERATORS:
-        quick = ("benchmark.duration_s=0.5", "benchmark.batch_curve=false", f"tuning.budget_s={given.budget}")
-        record = _run(
-            scratch, given, f"{name}-b1-tuned", f"model={name}", "precision=fp16", "batch=1", "tune=true", *quick
-        ).record
+    for name, folder in zip(zoo.GENERATORS, summary.job_folders(given.out / "tuning"), strict=True):
+        record = files.read_json(folder / "run.json")
         speedups.append(record["tuning"]["speedup"])
         ours = record["stages"]["benchmark"]["compute_ms"]["median"]
         yield Row(
@@ -135,7 +148,7 @@ def tuning(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 
 def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     times: dict[str, list[float]] = collections.defaultdict(list)
-    for turn in range(3):
+    for turn in range(given.rounds):
         # Polygraphy's default tolerance fails this correct engine, so it is given one that passes.
         theirs = ("run", given.yolo, "--trt", "--onnxrt", "--atol", "10", "--rtol", "0.1")
         times["polygraphy"].append(harness.seconds(lambda theirs=theirs: harness.polygraphy(*theirs)))  # type: ignore[misc]
@@ -172,7 +185,6 @@ def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     profile = r"model.profiles=[{input\:0:{min:1x8x8x3,opt:1x32x32x3,max:4x64x64x3}}]"
     run = _run(
-        scratch,
         given,
         "changing-shapes",
         "model=superres",
@@ -205,6 +217,7 @@ def sweep(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         "precision=fp16,tf32",
         "benchmark.duration_s=1",
         "benchmark.layers=false",
+        "stages=[build,benchmark]",
     )
     compute = {}
     for name, launcher in (("parallel", ["+launcher=parallel"]), ("serial", [])):
@@ -224,4 +237,5 @@ if __name__ == "__main__":
         "--yolo", type=Path, required=True, help="YOLOv5n as an fp16 ONNX file, from Ultralytics' v7.0 release"
     )
     parser.add_argument("--budget", type=float, default=120, help="seconds to tune each built-in model")
+    parser.add_argument("--rounds", type=int, default=3, help="how often to time whole commands")
     harness.main([runtime, superres, tuning, whole_run, memory, sweep], parser, "gpu")

@@ -95,14 +95,15 @@ def main(sections: Sequence[Section], parser: argparse.ArgumentParser, name: str
     parser.add_argument("--out", type=Path, default=Path("outputs") / f"benchmark-{name}", help="for results and runs")
     given = parser.parse_args()
     host, rows = environment.find_host("auto", None, None).describe(), []
+    stem = "results" if len(given.only) == len(by_name) else "-".join(given.only)
     for chosen in given.only:
         with files.scratch_folder() as scratch:
             for row in by_name[chosen](scratch, given):
                 print(_line(row), flush=True)
                 rows.append(row)
-                files.write_json(given.out / "results.json", {"format": 1, "environment": host, "rows": rows})
+                files.write_json(given.out / f"{stem}.json", {"format": 1, "environment": host, "rows": rows})
     table = ["| Work | Against | Ours | Theirs | Theirs / ours |", "|---|---|---|---|---|", *map(_line, rows)]
-    files.write_text(given.out / "results.md", "\n".join(table) + "\n")
+    files.write_text(given.out / f"{stem}.md", "\n".join(table) + "\n")
 
 
 def _line(row: Row) -> str:

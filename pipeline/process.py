@@ -43,12 +43,14 @@ class Child:
     """A child process. It starts on first use, and again after it has died."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._retired = name, False
         self._process: subprocess.Popen[bytes] | None = None
         self._messages: queue.Queue[Any] = queue.Queue()
         self._readers: list[threading.Thread] = []
 
     def start(self) -> subprocess.Popen[bytes]:
+        if self._retired:
+            raise ChildDiedError(f"the {self._name} process was stopped.")
         if self._process is None:
             command = [sys.executable, "-X", "faulthandler", "-c", _START, json.dumps(list(map(str, sys.path)))]
             pipe = subprocess.PIPE
@@ -91,6 +93,11 @@ class Child:
             for reader in self._readers:
                 reader.join(0.2)
 
+    def retire(self) -> None:
+        """Close for good, so that a background thread cannot start another."""
+        self._retired = True
+        self.close()
+
     def _request(self, request: object) -> None:
         pipe = self.start().stdin
         assert pipe
@@ -112,7 +119,7 @@ class Child:
         raise ChildTimeoutError(f"the {self._name} process passed its time limit and was stopped.")
 
     def _death(self) -> ChildDiedError:
-        code = self.start().wait()
+        code = self._process.wait() if self._process else 0  # another thread may have closed it
         self._readers[1].join(1)
         how = f"signal {-code}" if code < 0 else f"exit code {code}"
         fix = "the log has its last output."
@@ -130,6 +137,27 @@ def call_once(name: str, function: Callable[..., T], *arguments: object, timeout
     """One call in a child of its own."""
     with contextlib.closing(Child(name)) as child:
         return child.call(function, *arguments, timeout_s=timeout_s)
+
+
+def in_background(function: Callable[..., T], *arguments: object) -> Callable[[], T]:
+    """Start a call on a thread that does not hold up an exit. Returns a wait for it that Ctrl-C can end."""
+    outcome: dict[str, Any] = {}
+
+    def work() -> None:
+        try:
+            outcome["result"] = function(*arguments)
+        except BaseException as error:
+            outcome["error"] = error
+
+    def wait() -> T:
+        while thread.is_alive():
+            thread.join(_POLL_S)
+        if "error" in outcome:
+            raise outcome["error"]
+        return outcome["result"]
+
+    thread = _thread(work)
+    return wait
 
 
 def _thread(function: Callable[..., None], *arguments: object) -> threading.Thread:

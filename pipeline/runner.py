@@ -42,7 +42,7 @@ def run(values: dict[str, Any], folder: Path, progress: Progress = silent) -> di
             failure = error
             log.info("The run stopped: %s", error, exc_info=expected(error) is None)
         finally:
-            child.close()
+            child.retire()
         record.data["environment"] = record.data["environment"] or environment.describe_machine()
         record.finish(failure)
         try:

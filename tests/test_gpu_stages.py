@@ -15,7 +15,7 @@ def test_all_four_stages_pass_and_leave_their_artifacts(cli, conv, gpu_host):
     timed = run["benchmark"]
     samples = np.genfromtxt(run.folder / timed["samples"], delimiter=",", names=True)
     assert run.record["status"] == "passed"
-    assert [case["shapes"]["x"][0] for case in run["verify"]["cases"]] == [2, 1, 4, 1]
+    assert [case["shapes"]["x"][0] for case in run["verify"]["cases"]] == [2, 1, 4]
     assert 0 < run["verify"]["engine"]["max_error"] < 0.01
     assert len(samples) == timed["iterations"] == len(support.read_json(run.folder / "times.json"))
     assert timed["compute_ms"]["median"] == pytest.approx(np.median(samples["compute_ms"]), abs=1e-4)
@@ -111,6 +111,14 @@ def test_an_engine_for_other_gpus_is_not_run(cli, conv, double):
 
 def test_a_precision_that_the_gpu_lacks_is_refused_in_plain_words(cli, conv, double):
     cli(conv, "precision=bf16", env=double(capability=(7, 5))).refused("has no bf16", "Ampere")
+
+
+def test_tf32_sized_errors_in_an_fp32_engine_are_excused_only_on_rtx_and_only_by_default(cli, conv, double):
+    fp32 = (conv, "precision=fp32", "stages=[build,verify]", "verify.repair_budget_s=0")
+    assert "did not honour TF32 being off" in cli(*fp32, env=double(gain=1.002)).ok().notes
+    cli(*fp32, "verify.max_error=0.001", env=double(gain=1.002)).refused(code=4)
+    cli(*fp32, env=double(gain=1.002, classic="10.16.1")).refused(code=4)
+    cli(*fp32, env=double(gain=1.02)).refused(code=4)
 
 
 def test_a_missing_device_is_refused(cli, conv, double):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.trt.staging import copy_into
 from tests import cases, support
 from tests.doubles import tensorrt
 
@@ -108,6 +109,15 @@ def test_strided_and_wider_arrays_are_converted(opener):
     feeds = {"x": np.arange(32.0).reshape(8, 4).T[::2], "k": np.full((2, 8), 3, np.int64)}
     with opener() as engine:
         assert right(feeds, engine(feeds))
+
+
+def test_large_inputs_are_staged_whole_by_several_threads():
+    source = np.random.default_rng(0).random((7, 100_003))
+    copy_into(target := np.zeros(source.shape, np.float16), source)
+    assert np.array_equal(target, source.astype(np.float16))
+    source[-1, -1] = 1e6
+    with pytest.raises(FloatingPointError):
+        copy_into(target, source)
 
 
 def test_wrong_inputs_are_refused_in_words(opener):

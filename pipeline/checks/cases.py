@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.config import Preprocess, Verify
@@ -26,7 +26,7 @@ class Case:
 def make_cases(
     inputs: Sequence[TensorInfo], profiles: Sequence[Profile], settings: Verify, preprocess: Preprocess
 ) -> list[Case]:
-    """Real batches first, if any; then each distinct min, opt and max; and always two cases of one shape."""
+    """Real batches first, if any; then each distinct min, opt and max; and a second sample if no case has one."""
     cases: list[Case] = []
 
     def add(label: str, feeds: Arrays, *, real: bool) -> None:
@@ -51,7 +51,15 @@ def make_cases(
                 real or synthetic.feeds(inputs, point, settings.seed, len(cases)),
                 real=bool(real),
             )
-    if not settings.data:
+    axes = shapes.batch_axes(inputs)
+    if not settings.data and not any(case.point[name][axis] > 1 for case in cases for name, axis in axes.items()):
         smallest = min(cases, key=lambda case: sum(map(math.prod, case.point.values())))
         add(f"{smallest.label}, again", synthetic.feeds(inputs, smallest.point, settings.seed, len(cases)), real=False)
     return cases
+
+
+def samples_for_ranges(inputs: Sequence[TensorInfo], cases: Sequence[Case]) -> Iterator[Arrays]:
+    """All real data, but one sample of a synthetic batch: the others are drawn alike, and show nothing new."""
+    axes = shapes.batch_axes(inputs)
+    for case in cases:
+        yield {name: x.take([0], axes[name]) if name in axes and not case.real else x for name, x in case.feeds.items()}

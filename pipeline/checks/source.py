@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from pipeline.checks.cases import Case
 from pipeline.checks.compare import Tolerance, compare
 from pipeline.graph.info import TensorInfo
-from pipeline.graph.shapes import batch_axes
+from pipeline.graph.shapes import batch_axes, batch_size
 from pipeline.graph.synthetic import Arrays
 from pipeline.units import format_shape
 
 _SAME = Tolerance(0.01, 0.005, 0.01)
 
 
-def weak_outputs(cases: Sequence[Case], outputs: Sequence[Arrays]) -> list[str]:
+def weak_outputs(inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: Sequence[Arrays]) -> list[str]:
     """Warnings about outputs that any engine might get right by accident."""
+    axes = batch_axes(inputs)
+
+    def results(name: str) -> Iterator[np.ndarray]:
+        """The output for each sample, or for each case where it is not split by sample."""
+        for case, found in zip(cases, outputs, strict=True):
+            size = batch_size(inputs, case.point) if axes else 1
+            yield from np.split(found[name], size) if found[name].shape[:1] == (size,) else [found[name]]
+
     warnings = []
-    pairs = [
-        (outputs[i], outputs[j])
-        for (i, first), (j, second) in itertools.combinations(enumerate(cases), 2)
-        if first.point == second.point and any(not np.array_equal(first.feeds[k], second.feeds[k]) for k in first.feeds)
-    ]
     for name in outputs[0]:
-        arrays = [item[name] for item in outputs]
-        if all(array.size == 0 or (array == arrays[0].reshape(-1)[:1]).all() for array in arrays if arrays[0].size):
+        first, *others = results(name)
+        if all((array == first.reshape(-1)[:1]).all() for array in (first, *others) if first.size):
             warnings.append(f"output '{name}' is constant on these inputs, so its match proves little.")
-        elif pairs and all(np.array_equal(first[name], second[name]) for first, second in pairs):
+        elif (alike := [array for array in others if array.shape == first.shape]) and all(
+            np.array_equal(first, x) for x in alike
+        ):
             warnings.append(f"output '{name}' ignores the input, so its match proves little.")
     return warnings
 

@@ -39,7 +39,7 @@ def open_file(path: Path, *, literal: bool = False) -> Iterator[Run]:
     """A model to call. `literal` runs every node as written and in order, which rounding and probes rely on."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both hold on to the peak
+    options.enable_mem_pattern = False  # it would reserve a second copy of the peak
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # fused int8 kernels saturate on some CPUs
     if literal:

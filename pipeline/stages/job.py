@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import importlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from pipeline.config import Settings
 from pipeline.cuda.devices import Gpu, find_driver
 from pipeline.environment import Backend, Host, find_host
 from pipeline.errors import BuildError, InputError, PipelineError
-from pipeline.process import Child
+from pipeline.process import Child, in_background
 from pipeline.sources import Progress
 from pipeline.store.shelf import Store
 from pipeline.store.timing_caches import Merge
@@ -58,6 +59,7 @@ class Job:
     child: Child
     progress: Progress
     notes: list[dict[str, str]] = field(default_factory=list)
+    runtime_caches: dict[Path, dict[str, Any]] = field(default_factory=dict)  # what each plan's first load found
 
     def note(self, text: str, level: str = "note") -> None:
         if (item := {"level": level, "text": text}) not in self.notes:
@@ -121,10 +123,11 @@ def choose_host(settings: Settings, store: Store, child: Child) -> Host:
         def make(folder: Path) -> dict[str, Any]:
             from pipeline.trt import builder
 
+            target = Target(backend.name, gpu.index, cuda=settings.benchmark.cuda)
             with gpu_lock(gpu):
-                problem = child.call(
-                    builder.probe, Target(backend.name, gpu.index, cuda=settings.benchmark.cuda), timeout_s=300
-                )
+                answer = in_background(lambda: child.call(builder.probe, target, timeout_s=300))
+                importlib.import_module("pipeline.stages.prepare")  # a new store will need onnx next
+                problem = answer()
             if problem:
                 raise BuildError(problem)
             return {"backend": backend, "gpu": gpu.name}
@@ -138,6 +141,6 @@ def choose_host(settings: Settings, store: Store, child: Child) -> Host:
             return error.message
         return None
 
-    if find_driver().gpus:
-        child.start()
+    if system.has_cuda_driver() and {"verify", "benchmark"} & set(settings.stages):
+        child.post(find_driver)  # starting CUDA takes a second, in each process
     return find_host(settings.backend, settings.builder.device, probe)

@@ -21,7 +21,7 @@ def engine(job: Job, plan: Path, plan_sha256: str) -> Iterator[dict[str, Any]]:
     cache = RuntimeCache(location, plan_sha256, job.host.origin) if location else None
     job.progress("loading the engine", 0, None)
     taken = job.child.call(remote.load, job.target(gpu=True), plan, cache.data if cache else None)
-    facts: dict[str, Any] = {}
+    facts = job.runtime_caches.setdefault(plan, {})
     yield facts
     if cache is None:
         return
@@ -33,6 +33,8 @@ def engine(job: Job, plan: Path, plan_sha256: str) -> Iterator[dict[str, Any]]:
         job.warn(f"the runtime cache could not be saved: {error}.")
     for note in cache.folder.damaged:
         job.warn(note)
+    if facts:
+        return
     timing = f"first context in {context_s or 0:.2f} s" + (
         f", against {cache.cold_s:.2f} s cold" if taken and cache.cold_s else ""
     )

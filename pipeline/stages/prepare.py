@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from pipeline import files
+from pipeline.checks.cases import samples_for_ranges
 from pipeline.config import QUANTIZED
 from pipeline.errors import InputError, choices
 from pipeline.graph import cpu, interface, rewrites, shapes
@@ -103,11 +104,18 @@ def _ranges(job: Job, source: Source, model: ir.Model) -> tuple[dict[str, float]
     if key not in source.measured:
         job.progress("measuring activation ranges", 0, None)
         try:
-            source.measured[key] = ranges.measure(model, (case.feeds for case in source.cases))
+            source.measured[key] = _measure(source, model)
         except cpu.CannotRunError as error:
             job.warn(f"activation ranges are unknown, so only constants were checked for overflow: {error.message}")
             return {}, "constants only"
     return source.measured[key], "real inputs" if source.verify.data else "synthetic inputs"
+
+
+def _measure(source: Source, model: ir.Model) -> dict[str, float]:
+    try:
+        return ranges.measure(model, samples_for_ranges(source.info.inputs, source.cases))
+    except cpu.CannotRunError:  # the graph may take only the batch sizes of its profile
+        return ranges.measure(model, (case.feeds for case in source.cases))
 
 
 def _quantize(job: Job, model: ir.Model, reasons: hazards.Reasons, calibrated: dict[str, float]) -> list[str]:

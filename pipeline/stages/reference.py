@@ -43,7 +43,8 @@ def tolerance_for(job: Job, source: Source) -> Tolerance:
     chosen = {name: value for name, value in asked.items() if value is not None}
     if {"max_error", "rms_error"} & set(chosen):
         chosen["detector_slack"] = 1.0
-    return dataclasses.replace(TOLERANCES[effective_precision(job, source)], **chosen)
+    default = TOLERANCES[effective_precision(job, source)]
+    return dataclasses.replace(default, **chosen) if chosen else default
 
 
 def engine_feeds(job: Job, source: Source, feeds: Arrays) -> tuple[Arrays, Arrays]:
@@ -76,7 +77,11 @@ def obtain(job: Job, source: Source) -> Reference:
                 problems = source_checks.batch_problems(source.info.inputs, cases, outputs, run)
             except cpu.CannotRunError:
                 problems = []  # the model takes no batch of one, and the profile need not include it
-        return {"model": source.name, "weak": source_checks.weak_outputs(cases, outputs), "batch_problems": problems}
+        return {
+            "model": source.name,
+            "weak": source_checks.weak_outputs(source.info.inputs, cases, outputs),
+            "batch_problems": problems,
+        }
 
     pixels = job.settings.casting.uint8_inputs and [job.settings.casting.uint8_inputs, source.preprocess]
     key = files.fingerprint([source.cases_key, pixels, package_version("onnxruntime")])

@@ -179,6 +179,7 @@ def _race(source: Source, candidates: list[Candidate]) -> list[Lap]:
 def _verification_problem(candidate: Candidate, source: Source) -> str | None:
     expected = reference.obtain(candidate.job, source)
     assert candidate.built.graph
-    return verify.check_engine(candidate.job, expected, candidate.built).get("reason") or verify.check_graph(
-        candidate.job, expected, candidate.built.graph
-    ).get("reason")
+    engine = verify.check_engine(
+        candidate.job, expected, *verify.run_engine(candidate.job, candidate.built, expected.feeds)
+    )
+    return engine.get("reason") or verify.check_graph(candidate.job, expected, candidate.built.graph).get("reason")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import files
 from pipeline.errors import VerificationError
+from pipeline.process import in_background
 from pipeline.stages import loaded
 from pipeline.stages.build import Built
 from pipeline.stages.graphs import Graph
@@ -15,6 +17,7 @@ from pipeline.stages.source import Source
 from pipeline.store import plans
 
 if TYPE_CHECKING:
+    from pipeline.graph.synthetic import Arrays
     from pipeline.stages.reference import Reference
 
 
@@ -23,13 +26,16 @@ def run(job: Job, source: Source, built: Built) -> Result:
         return Result(skipped(NOT_SELECTED))
     from pipeline.stages import reference as references
 
+    # Loading an engine can take seconds of compiling, so it runs while this thread makes the reference.
+    feeds = [references.engine_feeds(job, source, case.feeds)[1] for case in source.cases]
+    engine_results = None if built.cannot_run else in_background(run_engine, job, built, feeds)
     reference = references.obtain(job, source)
     for warning in reference.weak:
         job.warn(warning)
     graph = (
         check_graph(job, reference, built.graph) if built.graph else skipped("the graph behind engine= is not known")
     )
-    engine = built.cannot_run or check_engine(job, reference, built)
+    engine = check_engine(job, reference, *engine_results()) if engine_results else built.cannot_run or {}
     facts = {
         "inputs": "real" if source.verify.data else "synthetic",
         "cases": [{"label": case.label, "shapes": case.point, "real": case.real} for case in reference.cases],
@@ -69,14 +75,33 @@ def check_graph(job: Job, reference: Reference, graph: Graph) -> dict[str, Any]:
     return entry.data | {"method": "simulated rounding on onnxruntime's CPU provider", "reused": reused}
 
 
-def check_engine(job: Job, reference: Reference, built: Built) -> dict[str, Any]:
-    from pipeline.stages.reference import check
+def run_engine(job: Job, built: Built, feeds: list[Arrays]) -> tuple[list[Arrays], dict[str, Any]]:
+    """The outputs for each case, and what the runtime cache did."""
     from pipeline.trt import remote
 
     assert built.plan
     with job.gpu_alone(), loaded.engine(job, built.plan, built.plan_sha256) as cache:
-        job.progress("checking the engine", 0, None)
-        facts = check(reference, lambda feeds: job.child.call(remote.run, built.plan, feeds))
+        return [job.child.call(remote.run, built.plan, item) for item in feeds], cache
+
+
+def check_engine(job: Job, reference: Reference, outputs: list[Arrays], cache: dict[str, Any]) -> dict[str, Any]:
+    from pipeline.checks.compare import TOLERANCES
+    from pipeline.stages.reference import check
+
+    def against(wanted: Reference) -> dict[str, Any]:
+        remaining = iter(outputs)
+        return check(wanted, lambda feeds: next(remaining))
+
+    facts = against(reference)
+    if facts["status"] == "failed" and job.is_rtx and reference.tolerance is TOLERANCES["fp32"]:
+        # Its convolutions have been seen to use TF32 although the flag is cleared. Limits that the user set still hold.
+        relaxed = against(dataclasses.replace(reference, tolerance=TOLERANCES["tf32"]))
+        if relaxed["status"] == "passed":
+            job.warn(
+                "TensorRT-RTX did not honour TF32 being off: this engine meets tf32's limits, but not fp32's. "
+                "For true fp32 use classic TensorRT; to make this a failure, set verify.max_error."
+            )
+            facts = relaxed | {"tolerance": TOLERANCES["tf32"]}
     return facts | ({"runtime_cache": cache} if cache else {})
 
 

@@ -13,6 +13,7 @@ from pipeline.errors import InputError, choices
 from pipeline.graph.shapes import Point
 from pipeline.trt.arrays import Array, GpuArray, gpu_array
 from pipeline.trt.session import Context, Session, Tensor
+from pipeline.trt.staging import copy_into
 from pipeline.units import format_shape
 
 _ALIGNMENT_BYTES = 256
@@ -108,8 +109,7 @@ class Lane:
     def _staged(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
         staged = self._pool.empty(array.shape, tensor.dtype)
         try:
-            with np.errstate(over="raise"):
-                np.copyto(staged, array, casting="unsafe")
+            copy_into(staged, array)
         except FloatingPointError:
             raise InputError(
                 f"input '{tensor.name}' has values that {tensor.dtype} cannot hold.", "scale it."

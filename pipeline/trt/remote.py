@@ -23,12 +23,10 @@ _engines: dict[Path, Engine] = {}
 
 def load(target: Target, plan: Path, runtime_cache: bytes | None) -> bool:
     """Returns whether the runtime cache was taken."""
-    if plan in _engines and runtime_cache and runtime_cache == _engines[plan].session.runtime_cache():
-        return True  # we wrote it ourselves a moment ago
-    if plan not in _engines:
-        _engines[plan] = Engine(
-            Session(target, plan, runtime_cache), max_graphs=1000
-        )  # every shape as it runs at its best
+    if plan in _engines:
+        return runtime_cache is not None  # it is the one that was taken or written when the engine was loaded
+    # With no limit on graphs, every shape is checked and timed as it runs at its best.
+    _engines[plan] = Engine(Session(target, plan, runtime_cache), max_graphs=1000)
     return _engines[plan].session.cache_taken
 
 

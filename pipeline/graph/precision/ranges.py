@@ -37,8 +37,9 @@ def measure(model: ir.Model, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[
 
 def _probe(editor: Editor, graph: ir.Graph) -> dict[str, ir.Value]:
     def reduced(value: ir.Value) -> ir.Value:
-        size = editor.add("Abs", [value], value)
-        result = editor.add("ReduceMax", [size], size, keepdims=0)
+        # Two reductions, since Abs would first write a copy of the tensor.
+        high, low = (editor.add(op, [value], value, keepdims=0) for op in ("ReduceMax", "ReduceMin"))
+        result = editor.add("Max", [high, editor.add("Neg", [low], graph)], graph)
         result.shape = ir.Shape([])
         return result
 
