@@ -147,7 +147,7 @@ def test_layers_are_joined_with_their_nodes_and_classed():
         {"Name": "c", "TacticName": "sm80_xmma_ffma", "Metadata": "[ONNX Layer: tiny]"},
     ]
     found = evidence(
-        gpu=A100, nodes=nodes, layer_info=info, layer_ms={"a": 0.51, "b": 0.81, "c": 0.014}, times_ms={"compute": 1.304}
+        gpu=A100, nodes=nodes, layer_info=info, layer_ms={"a": 0.51, "b": 0.81, "c": 0.03}, times_ms={"compute": 1.32}
     )
     layers.join(found)
     assert [(item.bound, item.tensor_cores, item.inferred) for item in found.layers] == [
@@ -155,5 +155,5 @@ def test_layers_are_joined_with_their_nodes_and_classed():
         ("memory", False, False),
         ("launch", False, False),
     ]
-    assert [item.ms for item in found.layers] == pytest.approx([0.5, 0.8, 0.004], abs=1e-6)
+    assert [item.ms for item in found.layers] == pytest.approx([0.5, 0.8, 0.02], abs=1e-6)
     assert (found.layers[0].nodes, found.layers[0].traffic_bytes) == (["big", "relu"], 2000)

@@ -91,6 +91,7 @@ def test_pycuda_runs_every_stage(cli, conv):
 
 
 def test_an_engine_built_with_no_gpu_is_verified_later_without_a_rebuild(cli, conv, double):
+    cli(conv, "stages=[verify,benchmark]", env=double()).refused("no engine to run")
     assert cli(conv, env=double(gpus=0)).ok().record["status"] == "incomplete"
     later = cli(conv, "stages=[verify,benchmark]", *QUICK, env=double()).ok()
     assert (later.record["status"], later["build"]["status"], later["build"]["reused"]) == ("passed", "skipped", True)

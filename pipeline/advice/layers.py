@@ -40,7 +40,7 @@ def join(evidence: Evidence) -> None:
         _add_costs(layer, [costs[name] for name in layer.nodes if name in costs], unclaimed)
     if rates := peaks(evidence.gpu):
         for layer in layers:
-            _classify(layer, rates, evidence.precision)
+            _classify(layer, rates, evidence.precision, evidence.layer_ms.get(layer.name))
     evidence.layers = layers
 
 
@@ -49,9 +49,11 @@ def _without_overhead(times: dict[str, float], compute_ms: float | None) -> dict
     if not compute_ms or sum(times.values()) <= compute_ms:
         return times
 
+    # The overhead is not quite even, so each layer keeps at least half of its proportional share.
+    least = compute_ms / sum(times.values()) / 2
+
     def less(overhead: float) -> dict[str, float]:
-        floor = min(LAUNCH_MS, compute_ms / len(times)) / 2
-        return {name: max(ms - overhead, min(ms, floor)) for name, ms in times.items()}
+        return {name: max(ms - overhead, ms * least) for name, ms in times.items()}
 
     low, high = 0.0, max(times.values())
     for _ in range(30):
@@ -113,7 +115,7 @@ def _add_costs(layer: Layer, nodes: list[dict[str, Any]], unclaimed: set[str]) -
     layer.precision = layer.precision or heaviest["precision"]
 
 
-def _classify(layer: Layer, rates: Peaks, asked: str | None) -> None:
+def _classify(layer: Layer, rates: Peaks, asked: str | None, profiled_ms: float | None) -> None:
     precision = "tf32" if layer.precision in ("fp32", None) and asked != "fp32" else layer.precision or "fp32"
     compute_ms = 1000 * layer.flops / rates.flops.get(precision, rates.flops["fp32"])
     memory_ms = 1000 * layer.traffic_bytes / rates.bytes_per_s
@@ -121,11 +123,12 @@ def _classify(layer: Layer, rates: Peaks, asked: str | None) -> None:
         layer.roof_ms = max(compute_ms, memory_ms)
     if layer.ms is None:
         return
-    if (layer.roof_ms or 0) < LAUNCH_MS and layer.ms < 5 * LAUNCH_MS:
+    if (layer.roof_ms or 0) < LAUNCH_MS and layer.ms < 10 * LAUNCH_MS:
         layer.bound = "launch"
     elif layer.roof_ms:
         layer.bound = "compute" if compute_ms > memory_ms else "memory"
-    if layer.tensor_cores is None and layer.ms and 1000 * layer.flops / layer.ms > rates.plain_flops:
+    # By the time as profiled, which can only be too long.
+    if layer.tensor_cores is None and profiled_ms and 1000 * layer.flops / profiled_ms > rates.plain_flops:
         layer.tensor_cores = layer.inferred = True
 
 

@@ -209,7 +209,7 @@ def _roofline(evidence: Evidence, shown: list[Any]) -> Html | None:
         for point, layer in zip(points, shown, strict=True)
     )
     caption = (
-        f"Roofline: {text.count(top)}FLOP/s in {precision}, and {text.count(rates.bytes_per_s)}B/s. Larger dots "
+        f"Roofline: {top / 1e12:,.0f} TFLOP/s in {precision}, and {rates.bytes_per_s / 1e9:,.0f} GB/s. Larger dots "
         "take longer. "
         "Blue is bound by compute, orange by memory and grey by launches."
     )

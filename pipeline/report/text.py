@@ -26,8 +26,8 @@ def print_error(message: str, fix: str) -> None:
 
 
 def count(value: float) -> str:
-    for suffix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if value >= size:
+    for suffix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= 0.9995 * size:
             return f"{value / size:.3g}{suffix}"
     return f"{value:.0f}"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import files
+from pipeline.errors import InputError
 from pipeline.graph import shapes
 from pipeline.graph.shapes import Profile, Span
 from pipeline.stages import graphs, targets
@@ -73,8 +74,13 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
     selected = "build" in job.settings.stages
     entry, reused = job.store.obtain("plans", key, make) if selected else (job.store.get("plans", key), True)
     if entry is None:
-        outcome = skipped(f"build is {NOT_SELECTED}, and {plans.explain_miss(job.store, family, about | recipe)}")
-        return Built(graph, None, cannot_run=outcome), Result(outcome | facts)
+        miss = plans.explain_miss(job.store, family, about | recipe)
+        reason = f"build is {NOT_SELECTED}, and the store lacks this engine ({miss})"
+        if job.host.gpu:
+            raise InputError(f"there is no engine to run: {reason}.", "add build to stages=, or check engines_dir=.")
+        return Built(graph, None, cannot_run=skipped(f"{job.host.no_gpu}", wants_gpu=True)), Result(
+            skipped(reason) | facts
+        )
     _note_caches(job)
     stored = entry.manifest["files"][plans.PLAN]
     facts |= {

@@ -15,6 +15,9 @@ from pipeline.graph import cpu
 from pipeline.graph.edit import DT, Editor, attribute, prune, set_attribute, subgraphs
 from pipeline.graph.precision.simulate import simulation
 
+# Two reductions, since Abs would first write a copy of each tensor.
+_SIGNS = {"ReduceMax": 1, "ReduceMin": -1}
+
 
 def measure(model: ir.Model, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[str, float]:
     """Largest magnitudes by tensor name, over all feeds. NaN counts as infinite."""
@@ -25,34 +28,31 @@ def measure(model: ir.Model, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[
     probed.graph.outputs.clear()
     probed.graph.outputs.extend(probes.values())
     prune(probed)
-    largest = dict.fromkeys(probes, 0.0)
+    largest = {name: 0.0 for name, _ in probes}
     with cpu.open_model(probed) as run:
         for feed in feeds:
             results = run(feed)
-            for name, probe in probes.items():
-                size = float(results[str(probe.name)])
+            for (name, op), probe in probes.items():
+                size = _SIGNS[op] * float(results[str(probe.name)])
                 largest[name] = max(largest[name], math.inf if math.isnan(size) else size)
     return largest
 
 
-def _probe(editor: Editor, graph: ir.Graph) -> dict[str, ir.Value]:
-    def reduced(value: ir.Value) -> ir.Value:
-        # Two reductions, since Abs would first write a copy of the tensor.
-        high, low = (editor.add(op, [value], value, keepdims=0) for op in ("ReduceMax", "ReduceMin"))
-        result = editor.add("Max", [high, editor.add("Neg", [low], graph)], graph)
+def _probe(editor: Editor, graph: ir.Graph) -> dict[tuple[str, str], ir.Value]:
+    def reduced(value: ir.Value, op: str) -> ir.Value:
+        result = editor.add(op, [value], value, keepdims=0)
         result.shape = ir.Shape([])
         return result
 
     nodes = list(graph)
     values = [*graph.inputs, *(value for node in nodes for value in node.outputs)]
-    probes = {
-        str(value.name): reduced(value) for value in values if value.name and value.type == ir.TensorType(DT.FLOAT)
-    }
+    measured = [value for value in values if value.name and value.type == ir.TensorType(DT.FLOAT)]
+    probes = {(str(value.name), op): reduced(value, op) for value in measured for op in _SIGNS}
     for node in nodes:
         if node.op_type in ("If", "Loop", "Scan"):
             for body in subgraphs(node):
-                for name, probe in _probe(editor, body).items():
-                    probes[name] = reduced(_lift(editor, node, body, probe))
+                for (name, op), probe in _probe(editor, body).items():
+                    probes[name, op] = reduced(_lift(editor, node, body, probe), op)
     return probes
 
 
