@@ -62,7 +62,8 @@ def test_a_run_builds_a_real_plan_records_what_was_skipped_and_is_reused(cli, co
 def test_help_and_a_store_hit_load_neither_tensorrt_nor_onnx(cli, conv, tmp_path):
     cli(conv, "precision=fp16", "stages=[parse,build]").ok()
     script = (
-        "import subprocess, sys; from pipeline.cli.main import main; subprocess.Popen = None; code = "
+        "import sys, pipeline.process; from pipeline.cli.main import main; pipeline.process.Child.start = None;"
+        "code = "
         "main(sys.argv[1:]);"
         "print(code, {'tensorrt_rtx', 'onnx', 'onnxruntime', 'numpy'} & set(sys.modules))"
     )

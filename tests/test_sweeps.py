@@ -59,6 +59,7 @@ def test_a_failing_job_stops_no_other_and_sets_the_exit_code(cli, conv, case_fol
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
+@pytest.mark.slow
 def test_24_jobs_with_a_bad_model_and_a_killed_worker_give_24_true_rows(name, tmp_path, double):
     models = [support.conv_file(Path(f"m{index}.onnx"), seed=index).name for index in range(23)]
     Path("bad.onnx").write_bytes(b"not a model")
