@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import tensorrt_rtx
 from PIL import Image
 
 from pipeline import zoo
@@ -19,6 +20,11 @@ REAL = {
 }
 HOSTS = [pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)]
 QUICK = "benchmark.duration_s=0.3"
+
+
+def known_on_rtx_1_4(fault):
+    """Seen on Hopper, which TensorRT-RTX does not list as supported. docs/support.md has the details."""
+    return pytest.mark.xfail(tensorrt_rtx.__version__.startswith("1.4."), reason=f"on TensorRT-RTX 1.4, {fault}")
 
 
 def assert_passes_in_fp16(run, on_gpu):
@@ -79,8 +85,10 @@ def test_dual_input_variants(variant, inputs, outputs):
 
 @pytest.mark.parametrize("on_gpu", HOSTS)
 @pytest.mark.parametrize("name", REAL)
-def test_real_models_pass_in_fp16_with_only_shapes_given(cli, name, on_gpu):
+def test_real_models_pass_in_fp16_with_only_shapes_given(cli, name, on_gpu, request):
     path = support.shared(f"models/{name}.onnx")
+    if on_gpu and name == "mediapipe":
+        request.applymarker(known_on_rtx_1_4("the engine diverges at its ConvTranspose"))
     assert_passes_in_fp16(cli(f"model.onnx={path}", "precision=fp16", *REAL[name], QUICK), on_gpu)
 
 
@@ -117,6 +125,7 @@ def test_the_trained_yolov5n_engine_finds_the_same_objects(cli, photos):
 
 
 @pytest.mark.gpu
+@known_on_rtx_1_4("the fp8 engine faults or gives NaN")
 def test_fp8_runs_or_is_refused_for_want_of_hardware(cli):
     np.save("data.npy", np.random.default_rng(0).random((4, 64, 64, 3), np.float32))
     run = cli("model=superres", "shapes=input:0:1x64x64x3", "precision=fp8", "calibration.data=data.npy", QUICK)

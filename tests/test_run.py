@@ -63,8 +63,7 @@ def test_help_and_a_store_hit_load_neither_tensorrt_nor_onnx(cli, conv, tmp_path
     cli(conv, "precision=fp16", "stages=[parse,build]").ok()
     script = (
         "import sys, pipeline.process; from pipeline.cli.main import main; pipeline.process.Child.start = None;"
-        "code = "
-        "main(sys.argv[1:]);"
+        "code = main(sys.argv[1:]);"
         "print(code, {'tensorrt_rtx', 'onnx', 'onnxruntime', 'numpy'} & set(sys.modules))"
     )
     for arguments in (["--help"], [conv, "precision=fp16", "stages=[parse,build]"]):

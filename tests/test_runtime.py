@@ -111,13 +111,13 @@ def test_strided_and_wider_arrays_are_converted(opener):
         assert right(feeds, engine(feeds))
 
 
-def test_large_inputs_are_staged_whole_by_several_threads():
+def test_large_inputs_are_staged_whole_by_two_threads():
     source = np.random.default_rng(0).random((7, 100_003))
-    copy_into(target := np.zeros(source.shape, np.float16), source)
+    copy_into(target := np.zeros(source.shape, np.float16), source, shared=True)
     assert np.array_equal(target, source.astype(np.float16))
     source[-1, -1] = 1e6
     with pytest.raises(FloatingPointError):
-        copy_into(target, source)
+        copy_into(target, source, shared=True)
 
 
 def test_wrong_inputs_are_refused_in_words(opener):

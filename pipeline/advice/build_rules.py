@@ -16,7 +16,7 @@ def skipped_tactics(evidence: Evidence) -> Finding | None:
     if not for_workspace and not for_memory:
         return None
     limit = evidence.workspace_bytes
-    numbers = f"Noted {for_workspace + for_memory} times" + (
+    numbers = f"Messages in the log: {for_workspace + for_memory}" + (
         f", with a workspace of {format_size(limit)}." if limit else "."
     )
     if evidence.messages["no_implementation"]:

@@ -63,7 +63,7 @@ def profile_line(overview: dict[str, Any] | None) -> str | None:
     roof = (
         f" Together they reach {overview['roofline_share']:.0%} of the roofline." if overview["roofline_share"] else ""
     )
-    return f"Of the time in {overview['layers']} layers: {', '.join(parts)}.{roof}"
+    return f"Of the layers' time: {', '.join(parts)}.{roof}"
 
 
 def _parse(stage: dict[str, Any]) -> list[str]:

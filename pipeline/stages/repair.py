@@ -61,6 +61,8 @@ def explain(
             log.info("The search for the cause stopped: %s", error)
     if node := facts.get("first_divergence"):
         message += f" It first diverges at {node['op']} '{node['node']}'."
+    if node and which == "engine" and node["op"] == "ConvTranspose":
+        fix = f"try tuning.rewrites=[deconv_as_conv,deconv_as_shuffle], which avoid that kernel; or {fix}"
     if found := facts.get("repair"):
         count = len(found["keep_nodes"])
         how = f"add {system.shell_quote(found['override'])}, or run" if count <= _MOST_PINS_SHOWN else "run"

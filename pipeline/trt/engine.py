@@ -78,6 +78,7 @@ class Engine:
                 self._activate()
                 arrays, point = read_inputs(self.inputs, inputs)
                 busy.append(free.popleft())
+                busy[-1].streaming = True
                 busy[-1].submit(arrays, point)
                 if any(not isinstance(array, GpuArray) and is_pinned(array) for array in arrays.values()):
                     busy[-1].wait_for_inputs()
@@ -129,6 +130,7 @@ class Engine:
         if not self._closed:
             if lane.busy:  # an error or an abandoned stream left work behind
                 lane.finish()
+            lane.streaming = False
             self._idle.append(lane)
 
     def close(self) -> None:

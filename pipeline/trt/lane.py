@@ -36,6 +36,7 @@ class Lane:
         self._own: OrderedDict[object, tuple[Context, int]] = OrderedDict()
         self._shared: Context | None = None
         self._calls = 0
+        self.streaming = False
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
 
@@ -109,7 +110,7 @@ class Lane:
     def _staged(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
         staged = self._pool.empty(array.shape, tensor.dtype)
         try:
-            copy_into(staged, array)
+            copy_into(staged, array, shared=self.streaming)
         except FloatingPointError:
             raise InputError(
                 f"input '{tensor.name}' has values that {tensor.dtype} cannot hold.", "scale it."

@@ -1,4 +1,8 @@
-"""Copies inputs into pinned memory. One core copies more slowly than the bus, so large arrays are shared out."""
+"""Copies inputs into pinned memory.
+
+While streaming, one core's copy is the bottleneck, so a second helps. More threads, or any in a single call, cost more
+in waking up than they save.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,12 @@ import numpy as np
 
 from pipeline import system
 
-THREADS = 4
-_LEAST_SHARE_BYTES = 256 << 10
+_LEAST_SHARED_BYTES = 512 << 10
 
 
 @functools.cache
-def _helpers() -> tuple[ThreadPoolExecutor, int]:
-    return ThreadPoolExecutor(THREADS, "staging"), min(THREADS, system.usable_cores())
+def _helper() -> ThreadPoolExecutor | None:
+    return ThreadPoolExecutor(1, "staging") if system.usable_cores() > 1 else None
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
@@ -26,17 +29,15 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
         np.copyto(target, source, casting="unsafe")
 
 
-def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+def copy_into(target: np.ndarray, source: np.ndarray, *, shared: bool) -> None:
     """Raises FloatingPointError where a value does not fit the target's type."""
-    helpers, threads = _helpers()
-    parts = min(threads, target.nbytes // _LEAST_SHARE_BYTES)
-    if parts < 2 or not source.flags.c_contiguous:
+    helper = _helper() if shared and target.nbytes >= _LEAST_SHARED_BYTES and source.flags.c_contiguous else None
+    if helper is None:
         _copy(target, source)
         return
-    target, source, size = target.reshape(-1), source.reshape(-1), -(-target.size // parts)
-    others = [
-        helpers.submit(_copy, target[at : at + size], source[at : at + size]) for at in range(size, target.size, size)
-    ]
-    _copy(target[:size], source[:size])
-    for other in others:
+    target, source, half = target.reshape(-1), source.reshape(-1), target.size // 2
+    other = helper.submit(_copy, target[half:], source[half:])
+    try:
+        _copy(target[:half], source[:half])
+    finally:
         other.result()
