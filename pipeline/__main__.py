@@ -5,7 +5,7 @@ import sys
 
 if __name__ == "__main__":
     # Start-up makes many objects and frees few. At the default threshold the collector takes a tenth of a short run.
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
     from pipeline.cli.main import main
 
     code = main(sys.argv[1:])

@@ -28,11 +28,12 @@ def silent(text: str, done: float, total: float | None) -> None:
     """Progress that nobody watches."""
 
 
-def run(values: dict[str, Any], folder: Path, progress: Progress = silent) -> dict[str, Any]:
+def run(values: dict[str, Any], folder: Path, progress: Progress = silent, *, watched: bool = False) -> dict[str, Any]:
     """Run the resolved config into a folder and return the record. Failures are in the record, not raised."""
     if isinstance(baseline := values.get("baseline"), str) and folder.resolve() == _folder_of(baseline):
         raise InputError("the baseline is this run's own folder, and would be overwritten.", "change hydra.run.dir.")
     record, child, failure = Record.start(folder), Child("TensorRT"), None
+    record.watched = watched
     with _logging_to(folder / LOG):
         try:
             record.data["config"] = values
@@ -77,7 +78,7 @@ def run_in_sweep(values: dict[str, Any], folder: Path, number: int) -> None:
     """Jobs that name no GPU take the visible ones in turn."""
     if values["builder"]["device"] is None and len(gpus := find_driver().gpus) > 1:
         values["builder"]["device"] = number % len(gpus)
-    run(values, folder)
+    run(values, folder, watched=True)
 
 
 def _start(values: dict[str, Any], record: Record, child: Child, progress: Progress) -> Job:

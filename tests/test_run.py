@@ -116,6 +116,14 @@ def test_a_damaged_engine_is_set_aside_and_built_again(cli, conv):
     cli("cache", "check").ok()
 
 
+def test_a_damaged_graph_is_never_built_from(cli, conv):
+    graph = Path(cli(conv, "stages=[build]").ok()["build"]["onnx"])
+    whole = graph.read_bytes()
+    graph.write_bytes(whole[:-1] + b"?")
+    assert "damaged" in cli(conv, "stages=[build]", "workspace=1G").ok().notes
+    assert graph.read_bytes() == whole
+
+
 def test_identical_concurrent_builds_build_once(conv, tmp_path, double):
     host = double(gpus=0, build_seconds=1)
     runs = [support.start(["-m", "pipeline", conv, "stages=[build]"], tmp_path, host) for _ in range(3)]

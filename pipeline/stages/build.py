@@ -39,7 +39,7 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
         return Built(None, None), Result(skipped(NOT_SELECTED))
 
     options = targets.effective_options(job, graphs.effective_precision(job, source))
-    graph = graphs.obtain(job, source)
+    graph = graphs.obtain(job, source, unread="verify" not in job.settings.stages and not job.settings.tune)
     costs = graphs.costs(job, source, graph, source.opt)
     files.write_json(job.folder / "costs.json", costs, compact=True)
     facts = {"onnx": graph.path, "precision": job.settings.precision, "engine": None, "reused": False}
@@ -66,7 +66,7 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
 
         facts["miss"] = plans.explain_miss(job.store, family, about | recipe)
         made = compile_plan.build_with_caches(
-            job, compile_plan.request(job, options, graph.path, folder / plans.PLAN, profiles)
+            job, compile_plan.request(job, options, graphs.obtain(job, source).path, folder / plans.PLAN, profiles)
         )
         facts["timing_cache"] = made.pop("timing_cache")
         return {"recipe": recipe, "about": about, "graph_key": graph.key, **made}

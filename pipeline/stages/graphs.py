@@ -38,7 +38,8 @@ def effective_precision(job: Job, source: Source) -> str:
     return max(present, key=_LOSSINESS.index)
 
 
-def obtain(job: Job, source: Source) -> Graph:
+def obtain(job: Job, source: Source, *, unread: bool = False) -> Graph:
+    """With `unread` a stored graph's checksum is not checked, so obtain it again before anything reads the file."""
     settings = job.settings
     calibrated = calibration.ranges_for(job, source)
     measures = settings.precision not in ("native", "fp32", "tf32") and settings.casting.protect
@@ -69,7 +70,7 @@ def obtain(job: Job, source: Source) -> Graph:
         facts |= {"inputs": inputs, "outputs": described.outputs}
         return {"model": source.name, "precision": settings.precision, "notes": quiet.notes, "facts": facts}
 
-    entry, _ = job.store.obtain("graphs", key, make)
+    entry = (job.store.peek("graphs", key) if unread else None) or job.store.obtain("graphs", key, make)[0]
     for note in entry.data["notes"]:
         job.note(note["text"], note["level"])
     return Graph(entry.folder / FILE, key, entry.digest, entry.data["facts"], calibrated)
@@ -92,7 +93,7 @@ def costs(job: Job, source: Source, graph: Graph, point: Point) -> dict[str, Any
         from pipeline.graph import cost, static
         from pipeline.graph.normalize import load_normalized
 
-        model = load_normalized(graph.path)
+        model = load_normalized(obtain(job, source).path)
         nodes = cost.node_costs(model, static.propagate(model, engine_point(job, source, point), source.shape_tensors))
         return {
             "format": 1,

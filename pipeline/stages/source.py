@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Part of the key of everything that the store derives from a model. Raise it when such a result would change.
 REVISION = 1
+_ALWAYS_FITS_BYTES = 256 << 20
 
 
 class GraphFile:
@@ -37,6 +38,8 @@ class GraphFile:
 
 
 def check_fits(what: str, size_bytes: int, gpu_bytes: int | None = None) -> None:
+    if size_bytes < _ALWAYS_FITS_BYTES:
+        return
     import psutil
 
     for place, limit in (("this host", psutil.virtual_memory().total), ("the GPU", gpu_bytes)):

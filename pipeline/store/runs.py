@@ -16,7 +16,7 @@ from pipeline.errors import EXIT_BUG, EXIT_INTERRUPTED, InputError, expected
 
 FORMAT = 1
 RECORD = "run.json"
-PROGRESS = "progress.json"  # the record so far; there only while the run is going on
+PROGRESS = "progress.json"  # the record so far; there only while a sweep's job is going on
 LOG = "run.log"
 # A folder that is used again must not show an earlier run's results.
 _ARTIFACTS = (RECORD, LOG, "report.html", "samples.csv", "times.json", "profile.json", "layers.json", "costs.json",
@@ -26,6 +26,7 @@ _ARTIFACTS = (RECORD, LOG, "report.html", "samples.csv", "times.json", "profile.
 class Record:
     def __init__(self, folder: Path, data: dict[str, Any] | None = None) -> None:
         self.folder = folder
+        self.watched = False  # by a sweep, which follows PROGRESS
         self._started = time.monotonic()
         self.data: dict[str, Any] = data or {
             "format": FORMAT,
@@ -54,7 +55,8 @@ class Record:
         """Yields the stage's part of the record. If the block raises, `finish` marks the stage as the cause."""
         self.data["running"] = name
         facts = self.data["stages"].setdefault(name, {})
-        files.write_json(self.folder / PROGRESS, self.data | {"pid": os.getpid()}, compact=True)
+        if self.watched:
+            files.write_json(self.folder / PROGRESS, self.data | {"pid": os.getpid()}, compact=True)
         started = time.monotonic()
         try:
             yield facts

@@ -87,20 +87,22 @@ class Store:
         self.root = root
         self.damaged: list[str] = []  # what `get` has set aside, for the run to report
 
-    def has(self, kind: str, key: str) -> bool:
-        return (self.root / kind / key).is_dir()
+    def peek(self, kind: str, key: str) -> Entry | None:
+        """The entry with its files unchecked, for a caller that reads only the manifest."""
+        entry = read_entry(self.root / kind / key)
+        with contextlib.suppress(OSError):  # a read-only store still serves
+            os.utime(self.root / kind / key / MANIFEST)
+        return entry
 
     def get(self, kind: str, key: str) -> Entry | None:
         """The entry, once its checksums hold. A damaged one is set aside, and counts as absent."""
         folder = self.root / kind / key
         if not folder.is_dir():
             return None
-        entry = read_entry(folder)
+        entry = self.peek(kind, key)
         if problem := entry.damage() if entry else "its manifest is unreadable":
             self.damaged.append(f"'{folder}' was damaged ({problem}), and is now '{files.set_aside(folder).name}'.")
             return None
-        with contextlib.suppress(OSError):  # a read-only store still serves
-            os.utime(folder / MANIFEST)
         return entry
 
     def obtain(self, kind: str, key: str, make: Make) -> tuple[Entry, bool]:
