@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline import system
+from pipeline import system, zoo
 from tests import support
 
 LAUNCHERS = {
@@ -62,6 +62,7 @@ def test_a_failing_job_stops_no_other_and_sets_the_exit_code(cli, conv, case_fol
 @pytest.mark.slow
 def test_24_jobs_with_a_bad_model_and_a_killed_worker_give_24_true_rows(name, tmp_path, double):
     models = [support.conv_file(Path(f"m{index}.onnx"), seed=index).name for index in range(23)]
+    Path("m5.onnx").write_bytes(zoo.generate("yolov5", 0.125).SerializeToString())  # slow enough to be caught building
     Path("bad.onnx").write_bytes(b"not a model")
     command = [
         "-m",
