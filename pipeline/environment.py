@@ -17,7 +17,8 @@ from pipeline.store.cache_folder import Origin
 from pipeline.trt import library
 from pipeline.trt.library import CLASSIC, RTX
 
-RTX_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "12.0", "12.1")
+RTX_DEFAULT_CAPABILITIES = ("8.0", "8.6", "8.9", "12.0", "12.1")
+RTX_CAPABILITIES = ("7.5", *RTX_DEFAULT_CAPABILITIES)  # Turing only on request
 PACKAGES = ("onnx", "onnxruntime", "onnx-ir", "numpy", "hydra-core", "cuda-bindings", "pycuda")
 _OLDEST = {CLASSIC: (10, 0), RTX: (1, 4)}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pipeline
 from pipeline import files, system
+from pipeline.environment import RTX_DEFAULT_CAPABILITIES
 from pipeline.errors import InputError, VerificationError
 from pipeline.export import triton as triton_config
 from pipeline.store import plans, shelf
@@ -91,11 +92,7 @@ def _manifest(record: dict[str, Any], runtime: dict[str, Any], verified: dict[st
     elif host["backend"] == "tensorrt":
         runs_on |= {"os": [recipe["os"]], "machine": recipe["machine"], "gpu": recipe["gpu"]}
     else:
-        targets = (
-            [recipe["gpu"]]
-            if "gpu" in recipe
-            else recipe.get("compute_capabilities", ["8.0", "8.6", "8.9", "12.0", "12.1"])
-        )
+        targets = [recipe["gpu"]] if "gpu" in recipe else recipe.get("compute_capabilities", RTX_DEFAULT_CAPABILITIES)
         runs_on |= {"os": ["linux", "windows"], "compute_capabilities": targets}
     return {
         "format": FORMAT,

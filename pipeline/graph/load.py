@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +15,6 @@ from pipeline.errors import InputError
 from pipeline.graph.edit import DT, all_nodes, all_values, skeleton
 from pipeline.graph.info import UNNAMED, ModelInfo, TensorInfo
 from pipeline.units import GIB
-
-log = logging.getLogger(__name__)
 
 # Protobuf stops at 2 GiB, so larger weights go in a file beside the graph.
 INLINE_LIMIT_BYTES = 3 * GIB // 2
