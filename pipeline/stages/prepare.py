@@ -12,7 +12,7 @@ from pipeline import files
 from pipeline.checks.cases import samples_for_ranges
 from pipeline.config import QUANTIZED
 from pipeline.errors import InputError, choices
-from pipeline.graph import cpu, interface, rewrites, shapes
+from pipeline.graph import cpu, interface, padding, rewrites, shapes
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, all_nodes
 from pipeline.graph.images import ImageInput
 from pipeline.graph.normalize import at_opset
@@ -25,12 +25,19 @@ _TYPES = {"fp16": DT.FLOAT16, "bf16": DT.BFLOAT16, "fp32": DT.FLOAT}
 _BF16_OPSET = 22  # the first in which Conv takes bfloat16
 
 
-def rewritten(job: Job, source: Source) -> ir.Model:
-    """The graph before any change of precision."""
-    model, wanted = source.file.copy(), job.settings.tuning.rewrites
+def base(job: Job, source: Source) -> ir.Model:
+    """The graph before any rewrite."""
+    model = source.file.copy()
     if job.settings.model.outputs:
         model = interface.expose(model, job.settings.model.outputs)
-    model, matched = rewrites.apply(model, wanted, shapes.all_corners(source.profiles), source.shape_tensors)
+    padding.make_explicit(model, shapes.all_corners(source.profiles), source.shape_tensors)
+    return model
+
+
+def rewritten(job: Job, source: Source) -> ir.Model:
+    """The graph before any change of precision."""
+    wanted, points = job.settings.tuning.rewrites, shapes.all_corners(source.profiles)
+    model, matched = rewrites.apply(base(job, source), wanted, points, source.shape_tensors)
     if idle := [name for name in wanted if name not in matched]:
         job.note(f"these rewrites match nothing in this model: {', '.join(idle)}.")
     return model
