@@ -16,8 +16,9 @@ from pipeline.errors import InputError, expected
 from pipeline.process import Child
 from pipeline.report import run_page
 from pipeline.sources import Progress
-from pipeline.stages import benchmark, build, gate, parse, verify
+from pipeline.stages import benchmark, build, gate, parse, verify, workaround
 from pipeline.stages.job import Job, Result, choose_host
+from pipeline.stages.source import Source
 from pipeline.store.runs import LOG, Record, pick
 from pipeline.store.shelf import Store
 
@@ -54,8 +55,11 @@ def run(values: dict[str, Any], folder: Path, progress: Progress = silent, *, wa
     return record.data
 
 
-def _folder_of(baseline: str) -> Path:
-    path = Path(baseline.replace("\\", "/")).resolve()
+def _folder_of(baseline: str) -> Path | None:
+    try:
+        path = files.match_case(files.user_path(baseline.strip())).resolve()
+    except (InputError, ValueError):  # reading the settings reports it
+        return None
     return path.parent if path.is_file() else path
 
 
@@ -108,21 +112,35 @@ def _stages(job: Job, record: Record) -> None:
         source, result = parse.run(job)
         keep(facts, result)
     with record.stage("build") as facts:
-        if job.settings.tune:
-            from pipeline.stages import tune
-
-            job, record.data["tuning"] = tune.search(job, source)
-        record.data["runtime"] = runtime_facts(job)
-        built, result = build.run(job, source)
+        job, built, result = _build(job, source, record)
         keep(facts, result)
     with record.stage("verify") as facts:
-        keep(facts, verify.run(job, source, built))
+        result = verify.run(job, source, built)
+        if "workaround" in result.facts:
+            job, built, rebuilt = workaround.build_round_faults(job, source)
+            record.data["stages"]["build"] = rebuilt.facts | {"seconds": record.data["stages"]["build"]["seconds"]}
+            result = verify.run(job, source, built)
+        keep(facts, result)
     with record.stage("benchmark") as facts:
         keep(facts, benchmark.run(job, source, built))
     record.data["objective"] = benchmark.objective_ms(job, facts)
     if baseline:
         result = gate.run(job, files.plain(record.data), baseline)
         keep(record.data.setdefault("gate", {}), result)
+
+
+def _build(job: Job, source: Source, record: Record) -> tuple[Job, build.Built, Result]:
+    record.data["runtime"] = runtime_facts(job)
+    job, built, result = workaround.build_round_faults(job, source)
+    if job.settings.tune:
+        from pipeline.stages import tune
+
+        job, record.data["tuning"] = tune.search(job, source)
+        record.data["runtime"] = runtime_facts(job)
+        if record.data["tuning"].get("changes"):
+            built, tuned = build.run(job, source)
+            result = Result(tuned.facts | {key: value for key, value in result.facts.items() if key == "workarounds"})
+    return job, built, result
 
 
 def runtime_facts(job: Job) -> dict[str, Any]:

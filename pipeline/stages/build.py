@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import files
+from pipeline.config import Builder
 from pipeline.errors import InputError
 from pipeline.graph import shapes
 from pipeline.graph.shapes import Profile, Span
@@ -27,14 +28,28 @@ class Built:
     cannot_run: dict[str, Any] | None = None  # the `skipped` record for whatever would run the engine
 
 
+@dataclass(frozen=True)
+class _Order:
+    """The engine that is wanted."""
+
+    graph: Graph
+    options: Builder
+    profiles: tuple[Profile, ...]
+    family: str
+    recipe: dict[str, Any]
+    about: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return plans.plan_key(self.family, self.recipe)
+
+    def miss(self, job: Job) -> str:
+        return plans.explain_miss(job.store, self.family, self.about | self.recipe)
+
+
 def run(job: Job, source: Source) -> tuple[Built, Result]:
-    if plan := job.settings.engine:
-        cannot_run = skipped(job.host.no_gpu, wants_gpu=True) if job.host.no_gpu else None
-        facts = {"engine": plan, "engine_bytes": plan.stat().st_size, "engine_sha256": files.sha256_of(plan)}
-        facts |= {"onnx": None, "reused": False, "precision": job.settings.precision}
-        return Built(None, plan, str(facts["engine_sha256"]), None, cannot_run), Result(
-            skipped("engine= supplied the plan") | facts
-        )
+    if job.settings.engine:
+        return _supplied(job, job.settings.engine)
     if set(job.settings.stages) == {"parse"}:
         return Built(None, None), Result(skipped(NOT_SELECTED))
 
@@ -42,17 +57,44 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
     graph = graphs.obtain(job, source, unread="verify" not in job.settings.stages and not job.settings.tune)
     costs = graphs.costs(job, source, graph, source.opt)
     files.write_json(job.folder / "costs.json", costs, compact=True)
-    facts = {"onnx": graph.path, "precision": job.settings.precision, "engine": None, "reused": False}
+    facts: dict[str, Any] = {"onnx": graph.path, "precision": job.settings.precision, "engine": None, "reused": False}
     facts |= {"flops": costs["flops"], "multiply_adds": costs["shares"], **graph.facts}
     if not job.is_rtx and job.host.gpu is None:
         outcome = skipped(f"classic TensorRT cannot build with {job.host.no_gpu}", wants_gpu=True)
         return Built(graph, None, cannot_run=outcome), Result(outcome | facts)
 
-    profiles = engine_profiles(job, source)
+    order = _order(job, source, options, graph)
+    if "build" in job.settings.stages:
+        entry, reused = job.store.obtain("plans", order.key, lambda folder: _make(job, source, order, folder, facts))
+        facts |= {"status": "passed", "reused": reused}
+    elif found := job.store.get("plans", order.key):
+        entry = found
+        facts |= skipped(NOT_SELECTED) | {"reused": True}
+    else:
+        reason = f"build is {NOT_SELECTED}, and the store lacks this engine ({order.miss(job)})"
+        if job.host.gpu:
+            raise InputError(f"there is no engine to run: {reason}.", "add build to stages=, or check engines_dir=.")
+        cannot_run = skipped(f"{job.host.no_gpu}", wants_gpu=True)
+        return Built(graph, None, cannot_run=cannot_run), Result(skipped(reason) | facts)
+    _note_caches(job)
+    facts |= _stored_facts(order, entry)
+    problem = targets.cannot_run_here(job, options)
+    obstacle = skipped(problem, wants_gpu=True) if problem else None
+    return Built(graph, facts["engine"], facts["engine_sha256"], entry, obstacle), Result(facts)
+
+
+def _supplied(job: Job, plan: Path) -> tuple[Built, Result]:
+    sha256 = files.sha256_of(plan)
+    facts = {"engine": plan, "engine_bytes": plan.stat().st_size, "engine_sha256": sha256}
+    facts |= {"onnx": None, "reused": False, "precision": job.settings.precision}
+    cannot_run = skipped(job.host.no_gpu, wants_gpu=True) if job.host.no_gpu else None
+    return Built(None, plan, sha256, None, cannot_run), Result(skipped("engine= supplied the plan") | facts)
+
+
+def _order(job: Job, source: Source, options: Builder, graph: Graph) -> _Order:
+    profiles, info = engine_profiles(job, source), source.info
     recipe = targets.recipe(job, options, graph.digest, " | ".join(map(_describe, profiles)))
-    info = source.info
     family = files.fingerprint([[item.name for item in info.inputs], [item.name for item in info.outputs]])
-    key = plans.plan_key(family, recipe)
     about = {
         "model": source.name,
         "source": source.digest,
@@ -60,46 +102,34 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
         "precision": job.settings.precision,
         "rewrites": list(job.settings.tuning.rewrites),
     }
+    return _Order(graph, options, profiles, family, recipe, about)
 
-    def make(folder: Path) -> dict[str, Any]:
-        from pipeline.stages import compile_plan
 
-        facts["miss"] = plans.explain_miss(job.store, family, about | recipe)
-        made = compile_plan.build_with_caches(
-            job, compile_plan.request(job, options, graphs.obtain(job, source).path, folder / plans.PLAN, profiles)
-        )
-        facts["timing_cache"] = made.pop("timing_cache")
-        return {"recipe": recipe, "about": about, "graph_key": graph.key, **made}
+def _make(job: Job, source: Source, order: _Order, folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
+    """Build into a folder of the store. What is true of this run alone goes in `facts`, not in the manifest."""
+    from pipeline.stages import compile_plan
 
-    selected = "build" in job.settings.stages
-    entry, reused = job.store.obtain("plans", key, make) if selected else (job.store.get("plans", key), True)
-    if entry is None:
-        miss = plans.explain_miss(job.store, family, about | recipe)
-        reason = f"build is {NOT_SELECTED}, and the store lacks this engine ({miss})"
-        if job.host.gpu:
-            raise InputError(f"there is no engine to run: {reason}.", "add build to stages=, or check engines_dir=.")
-        return Built(graph, None, cannot_run=skipped(f"{job.host.no_gpu}", wants_gpu=True)), Result(
-            skipped(reason) | facts
-        )
-    _note_caches(job)
+    facts["miss"] = order.miss(job)
+    path = graphs.readable(job, source, order.graph)
+    request = compile_plan.request(job, order.options, path, folder / plans.PLAN, order.profiles)
+    made = compile_plan.build_with_caches(job, request)
+    facts["timing_cache"] = made.pop("timing_cache")
+    return {"recipe": order.recipe, "about": order.about, "graph_key": order.graph.key, **made}
+
+
+def _stored_facts(order: _Order, entry: Entry) -> dict[str, Any]:
     stored = entry.manifest["files"][plans.PLAN]
-    facts |= {
+    return {
         "engine": entry.folder / plans.PLAN,
         "engine_bytes": stored["size"],
         "engine_sha256": stored["sha256"],
-        "reused": reused,
         "built_on": {name: entry.manifest[name] for name in ("host", "os", "created")},
         "build_s": entry.data["build_s"],
-        "recipe": recipe,
-        "profiles": profiles,
-        "rewrites": about["rewrites"],
+        "recipe": order.recipe,
+        "profiles": order.profiles,
+        "rewrites": order.about["rewrites"],
         "warnings": entry.data["warnings"],
     }
-    problem = targets.cannot_run_here(job, options)
-    built = Built(
-        graph, entry.folder / plans.PLAN, stored["sha256"], entry, skipped(problem, wants_gpu=True) if problem else None
-    )
-    return built, Result(({"status": "passed"} if selected else skipped(NOT_SELECTED)) | facts)
 
 
 def _note_caches(job: Job) -> None:

@@ -25,6 +25,7 @@ class Graph:
     digest: str
     facts: dict[str, Any]
     calibrated: dict[str, float] | None
+    checked: bool  # against its checksum
 
 
 def effective_precision(job: Job, source: Source) -> str:
@@ -39,7 +40,7 @@ def effective_precision(job: Job, source: Source) -> str:
 
 
 def obtain(job: Job, source: Source, *, unread: bool = False) -> Graph:
-    """With `unread` a stored graph's checksum is not checked, so obtain it again before anything reads the file."""
+    """With `unread` a stored graph's checksum is not checked, so ask `readable` for the file."""
     settings = job.settings
     calibrated = calibration.ranges_for(job, source)
     measures = settings.precision not in ("native", "fp32", "tf32") and settings.casting.protect
@@ -70,10 +71,15 @@ def obtain(job: Job, source: Source, *, unread: bool = False) -> Graph:
         facts |= {"inputs": inputs, "outputs": described.outputs}
         return {"model": source.name, "precision": settings.precision, "notes": quiet.notes, "facts": facts}
 
-    entry = (job.store.peek("graphs", key) if unread else None) or job.store.obtain("graphs", key, make)[0]
+    peeked = job.store.peek("graphs", key) if unread else None
+    entry = peeked or job.store.obtain("graphs", key, make)[0]
     for note in entry.data["notes"]:
         job.note(note["text"], note["level"])
-    return Graph(entry.folder / FILE, key, entry.digest, entry.data["facts"], calibrated)
+    return Graph(entry.folder / FILE, key, entry.digest, entry.data["facts"], calibrated, checked=peeked is None)
+
+
+def readable(job: Job, source: Source, graph: Graph) -> Path:
+    return graph.path if graph.checked else obtain(job, source).path
 
 
 def engine_point(job: Job, source: Source, point: Point) -> Point:
@@ -93,7 +99,7 @@ def costs(job: Job, source: Source, graph: Graph, point: Point) -> dict[str, Any
         from pipeline.graph import cost, static
         from pipeline.graph.normalize import load_normalized
 
-        model = load_normalized(obtain(job, source).path)
+        model = load_normalized(readable(job, source, graph))
         nodes = cost.node_costs(model, static.propagate(model, engine_point(job, source, point), source.shape_tensors))
         return {
             "format": 1,

@@ -90,6 +90,10 @@ class Job:
             options.put(values, key, value)
         return dataclasses.replace(self, values=values, settings=options.read(Settings, values), notes=[])
 
+    def continued(self, changes: Mapping[str, Any]) -> Job:
+        """A changed job that takes this one's place in the run, and so shares its notes."""
+        return dataclasses.replace(self.changed(changes), notes=self.notes)
+
     def save_as_experiment(self, name: str) -> str:
         """Write the settings that differ from the defaults as a config, and return the command that runs it."""
         saved: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""After a failed verification: save the inputs, name the first node that diverges, and look for pins that pass."""
+"""After a failed verification: save the inputs, name the first node that diverges, and look for a way to pass."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from pipeline.graph.precision.retype import retype
 from pipeline.graph.precision.simulate import simulation
 from pipeline.graph.synthetic import Arrays
 from pipeline.overrides import override
-from pipeline.stages import build, compile_plan, graphs, loaded, prepare, targets
+from pipeline.stages import build, compile_plan, graphs, loaded, prepare, targets, workaround
 from pipeline.stages.build import Built
 from pipeline.stages.graphs import Graph
 from pipeline.stages.job import Job
@@ -38,9 +38,10 @@ _MOST_PINS_SHOWN = 12
 
 
 def explain(
-    job: Job, source: Source, built: Built, reference: Reference, which: str, failure: dict[str, Any]
+    job: Job, source: Source, built: Built, reference: Reference, graph: dict[str, Any], engine: dict[str, Any]
 ) -> tuple[dict[str, Any], VerificationError]:
-    """`which` is the check that failed: the search runs real engines for `engine`, and the simulation for `graph`."""
+    """`graph` and `engine` are the two checks. Trials are real engines if the engine failed, and else simulated."""
+    which, failure = ("engine", engine) if engine["status"] == "failed" else ("graph", graph)
     inputs = job.folder / "failing_inputs.npz"
     _save(inputs, reference.cases[failure["failing_case"]].feeds)
     facts: dict[str, Any] = {"failing_inputs": inputs}
@@ -56,13 +57,16 @@ def explain(
         )
     if job.settings.verify.repair_budget_s:
         try:
-            _search(job, source, built.graph, reference, which == "engine", failure["failing_case"], facts)
+            search = _Search(job, source, built.graph, reference, on_gpu=which == "engine")
+            search.run(failure["failing_case"], facts, graph_is_right=graph["status"] == "passed")
         except PipelineError as error:  # the verdict stands, whatever happens to the search
             log.info("The search for the cause stopped: %s", error)
     if node := facts.get("first_divergence"):
         message += f" It first diverges at {node['op']} '{node['node']}'."
-    if node and which == "engine" and node["op"] == "ConvTranspose":
-        fix = f"try tuning.rewrites=[deconv_as_conv,deconv_as_shuffle], which avoid that kernel; or {fix}"
+    if way := facts.get("workaround"):
+        fix = f"it passes with an exact rewrite: add {way.override(job)}."
+    elif node and graph["status"] == "passed" and "build" not in job.settings.stages:
+        fix = f"add build to stages=, so that exact rewrites of that node are tried; or {fix}"
     if found := facts.get("repair"):
         count = len(found["keep_nodes"])
         how = f"add {system.shell_quote(found['override'])}, or run" if count <= _MOST_PINS_SHOWN else "run"
@@ -78,47 +82,60 @@ def _save(path: Path, feeds: Arrays) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _search(
-    job: Job, source: Source, graph: Graph, reference: Reference, on_gpu: bool, case: int, facts: dict[str, Any]
-) -> None:
-    deadline = time.monotonic() + job.settings.verify.repair_budget_s
-    quiet = job.changed({})
-    base = prepare.rewritten(quiet, source)
-    exact, failing = base.clone(), load_normalized(graph.path)
-    retype(exact, lambda node: DT.FLOAT, io=DT.FLOAT, keep_casts=True)
+class _Search:
+    def __init__(self, job: Job, source: Source, graph: Graph, reference: Reference, *, on_gpu: bool) -> None:
+        self._job, self._source, self._graph, self._reference = job.changed({}), source, graph, reference
+        self._on_gpu = on_gpu
+        self._deadline = time.monotonic() + job.settings.verify.repair_budget_s
+        self._base = prepare.rewritten(self._job, source)
 
-    def execute(model: ir.Model) -> contextlib.AbstractContextManager[Any]:
-        return _as_engine(quiet, source, model) if on_gpu else cpu.open_model(simulation(model))
+    def run(self, case: int, facts: dict[str, Any], *, graph_is_right: bool) -> None:
+        """Adds each finding to `facts` as it comes, since a later step may raise."""
+        job, source = self._job, self._source
+        if (node := self._first_divergence(case)) is None:
+            return
+        facts["first_divergence"] = {"node": node.name, "op": node.op_type}
+        may_rewrite = graph_is_right and "build" in job.settings.stages
+        if may_rewrite and (found := workaround.search(job, source, node, self._deadline)):
+            facts["workaround"] = found
+        elif graphs.effective_precision(job, source) not in ("fp32", "tf32") and (pins := self._pins(node)):
+            keep = [*job.settings.casting.keep_nodes, *pins]
+            command = job.changed({"casting.keep_nodes": keep}).save_as_experiment("repaired")
+            facts["repair"] = {"keep_nodes": pins, "override": override("casting.keep_nodes", keep), "command": command}
 
-    def agree(names: list[str]) -> bool:
-        job.progress("looking for the first node that diverges", 0, None)
-        with cpu.open_model(expose(exact, names)) as wanted, execute(expose(failing, names)) as got:
-            pair = wanted(reference.cases[case].feeds), got(reference.feeds[case])
-        # Inside a graph an infinity can be meant, as in an attention mask.
-        expected = {name: np.where(np.isfinite(array), array, 0) for name, array in pair[0].items()}
-        actual = {
-            name: np.where(np.isfinite(pair[0][name]), array, 0) if array.shape == expected[name].shape else array
-            for name, array in pair[1].items()
-        }
-        return not any(item.problem for item in compare_all(expected, actual, reference.tolerance))
+    def _execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Any]:
+        return _as_engine(self._job, self._source, model) if self._on_gpu else cpu.open_model(simulation(model))
 
-    def passes(pins: list[str]) -> bool:
-        job.progress(f"trying {len(pins)} nodes in fp32", 0, None)
-        with execute(prepare.prepare(quiet, source, graph.calibrated, pins)[0]) as run:
-            return check(reference, run, stop_early=True)["status"] == "passed"
+    def _first_divergence(self, case: int) -> ir.Node | None:
+        exact, failing, reference = self._base.clone(), load_normalized(self._graph.path), self._reference
+        retype(exact, lambda node: DT.FLOAT, io=DT.FLOAT, keep_casts=True)
 
-    if (culprit := locate.first_divergence(exact, failing, agree, deadline)) is None:
-        return
-    start = next((node for node in base.graph if node.name == culprit.name), base.graph[-1])
-    facts["first_divergence"] = {"node": start.name, "op": start.op_type}
-    if graphs.effective_precision(job, source) in ("fp32", "tf32"):
-        return
-    suspects = locate.by_distance(base, start)
-    pins = locate.smallest_passing(suspects, passes, deadline)
-    if pins and len(pins) <= max(_MOST_PINS_SHOWN, len(suspects) // 2):  # more than that is simply fp32
-        keep = [*job.settings.casting.keep_nodes, *pins]
-        command = job.changed({"casting.keep_nodes": keep}).save_as_experiment("repaired")
-        facts["repair"] = {"keep_nodes": pins, "override": override("casting.keep_nodes", keep), "command": command}
+        def agree(names: list[str]) -> bool:
+            self._job.progress("looking for the first node that diverges", 0, None)
+            with cpu.open_model(expose(exact, names)) as wanted, self._execute(expose(failing, names)) as got:
+                pair = wanted(reference.cases[case].feeds), got(reference.feeds[case])
+            # Inside a graph an infinity can be meant, as in an attention mask.
+            expected = {name: np.where(np.isfinite(array), array, 0) for name, array in pair[0].items()}
+            actual = {
+                name: np.where(np.isfinite(pair[0][name]), array, 0) if array.shape == expected[name].shape else array
+                for name, array in pair[1].items()
+            }
+            return not any(item.problem for item in compare_all(expected, actual, reference.tolerance))
+
+        if (culprit := locate.first_divergence(exact, failing, agree, self._deadline)) is None:
+            return None
+        return next((node for node in self._base.graph if node.name == culprit.name), self._base.graph[-1])
+
+    def _pins(self, start: ir.Node) -> list[str] | None:
+        def passes(pins: list[str]) -> bool:
+            self._job.progress(f"trying {len(pins)} nodes in fp32", 0, None)
+            with self._execute(prepare.prepare(self._job, self._source, self._graph.calibrated, pins)[0]) as run:
+                return check(self._reference, run, stop_early=True)["status"] == "passed"
+
+        suspects = locate.by_distance(self._base, start)
+        pins = locate.smallest_passing(suspects, passes, self._deadline)
+        few = pins and len(pins) <= max(_MOST_PINS_SHOWN, len(suspects) // 2)  # more than that is simply fp32
+        return pins if few else None
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from pipeline.checks import statistics
 from pipeline.errors import PipelineError
 from pipeline.graph import rewrites, shapes
 from pipeline.process import ChildDiedError
-from pipeline.stages import benchmark, build, loaded, reference, verify
+from pipeline.stages import benchmark, build, loaded, prepare, verify
 from pipeline.stages.build import Built
 from pipeline.stages.job import Job, skipped
 from pipeline.stages.source import Source
@@ -58,7 +58,7 @@ def search(job: Job, source: Source) -> tuple[Job, dict[str, Any]]:
     best = plain = _make(job, source, {})
     if plain.built.cannot_run:
         return job, plain.built.cannot_run
-    if problem := _verification_problem(plain, source):
+    if problem := verify.problem_with(plain.job, source, plain.built):
         return job, skipped(f"the plain build does not verify: {problem}")
     trials: list[dict[str, Any]] = []
     seen, finished = {plain.identity}, True
@@ -79,7 +79,7 @@ def search(job: Job, source: Source) -> tuple[Job, dict[str, Any]]:
         best, speedup = (best, speedup) if wins else (plain, 1.0)
     if not finished:
         job.note("tuning.budget_s ran out before every candidate was tried.")
-    winner = dataclasses.replace(job.changed(best.changes | {"tune": False}), notes=job.notes)
+    winner = job.continued(best.changes | {"tune": False})
     facts = {
         "status": "passed",
         "objective": job.settings.tuning.objective,
@@ -111,7 +111,9 @@ def _merged(job: Job, source: Source, base: Changes, move: Changes) -> Changes:
         return base | move
     before = list(base.get("tuning.rewrites", job.settings.tuning.rewrites))
     points = shapes.all_corners(source.profiles)
-    _, matched = rewrites.apply(source.file.copy(), before + move["tuning.rewrites"], points, source.shape_tensors)
+    _, matched = rewrites.apply(
+        prepare.base(job, source), before + move["tuning.rewrites"], points, source.shape_tensors
+    )
     return base | {"tuning.rewrites": matched} if set(matched) - set(before) else base
 
 
@@ -138,7 +140,7 @@ def _try(
             outcome = "over the latency cap"
         elif not statistics.advantage(laps[-2].cost_ms, laps[-1].cost_ms)[1]:
             outcome = "not faster by more than the noise"
-        elif problem := _verification_problem(candidate, source):
+        elif problem := verify.problem_with(candidate.job, source, candidate.built):
             outcome = f"failed verification: {problem}"
         else:
             return facts | {"outcome": "kept"}, candidate
@@ -174,12 +176,3 @@ def _race(source: Source, candidates: list[Candidate]) -> list[Lap]:
         return statistics.spread(timing.column("compute_ms"))["median"] if by_latency else 1000 / timing.queries_per_s
 
     return [Lap(list(map(cost_ms, found)), statistics.spread(found[-1].latency_ms)["median"]) for found in timings]
-
-
-def _verification_problem(candidate: Candidate, source: Source) -> str | None:
-    expected = reference.obtain(candidate.job, source)
-    assert candidate.built.graph
-    engine = verify.check_engine(
-        candidate.job, expected, *verify.run_engine(candidate.job, candidate.built, expected.feeds)
-    )
-    return engine.get("reason") or verify.check_graph(candidate.job, expected, candidate.built.graph).get("reason")

@@ -48,8 +48,9 @@ def run(job: Job, source: Source, built: Built) -> Result:
     if "failed" in (graph["status"], engine["status"]):
         from pipeline.stages import repair
 
-        which = "engine" if engine["status"] == "failed" else "graph"
-        found, error = repair.explain(job, source, built, reference, which, engine if which == "engine" else graph)
+        found, error = repair.explain(job, source, built, reference, graph, engine)
+        if "workaround" in found:
+            _record_verdict(job, built, facts | found)
         return Result(facts | found, error)
     if error_for_batch := _batch_verdict(job, reference):
         return Result(facts, error_for_batch)
@@ -57,6 +58,16 @@ def run(job: Job, source: Source, built: Built) -> Result:
         checked = "; the graph check passed" if graph["status"] == "passed" else ""
         return Result(facts | engine | {"reason": f"the engine was not checked ({engine['reason']}){checked}"})
     return Result(facts | {"status": "passed"})
+
+
+def problem_with(job: Job, source: Source, built: Built) -> str | None:
+    """Why a trial engine or its graph does not match the source model; None if both do."""
+    from pipeline.stages import reference as references
+
+    assert built.graph
+    reference = references.obtain(job, source)
+    engine = check_engine(job, reference, *run_engine(job, built, reference.feeds))
+    return engine.get("reason") or check_graph(job, reference, built.graph).get("reason")
 
 
 def check_graph(job: Job, reference: Reference, graph: Graph) -> dict[str, Any]:
@@ -128,7 +139,7 @@ def _record_verdict(job: Job, built: Built, facts: dict[str, Any]) -> None:
         "gpu": job.host.gpu.name if job.host.gpu else None,
         "inputs": facts["inputs"],
         "tolerance": facts["tolerance"],
-    }
+    } | ({"workaround": facts["workaround"]} if "workaround" in facts else {})
     try:
         plans.add_verdict(built.entry, verdict)
     except OSError as error:

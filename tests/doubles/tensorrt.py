@@ -246,6 +246,16 @@ class IRuntimeConfig:
     def set_execution_context_allocation_strategy(self, strategy): ...
 
 
+def _spoil(model, ops):
+    """Wrong kernels: these operators negate their result."""
+    from pipeline.graph.edit import Editor
+
+    editor = Editor(model)
+    for value in [node.outputs[0] for node in model.graph if node.op_type in ops]:
+        wrong = editor.add("Neg", [value], value)
+        editor.replace(value, wrong, keep=wrong.producer())
+
+
 class ICudaEngine:
     device_memory_size = device_memory_size_v2 = 1024
 
@@ -264,7 +274,9 @@ class ICudaEngine:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(ir.to_proto(simulation(self.model)).SerializeToString(), options)
+        simulated = simulation(self.model)
+        _spoil(simulated, world.faults.get("wrong_ops", ()))
+        self.session = onnxruntime.InferenceSession(ir.to_proto(simulated).SerializeToString(), options)
         self.inputs = [value.name for value in self.model.graph.inputs]
         self.tensors = {value.name: value for value in (*self.model.graph.inputs, *self.model.graph.outputs)}
         self.num_io_tensors, self.num_optimization_profiles = len(self.tensors), len(profiles) or 1

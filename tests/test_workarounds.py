@@ -1,0 +1,107 @@
+"""Where the graph is right and TensorRT is wrong: its parser's reading of padding, and faulty kernels."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import tensorrt_rtx as trt
+
+from pipeline.graph import cpu, padding
+from pipeline.trt import library
+from tests import support
+from tests.support import evaluate, graph
+
+CHECKED = ("precision=fp16", "stages=[build,verify]")
+
+
+def parsed_by_tensorrt(model):
+    """The output's size, and how much is cropped from its start, as the real parser sets up the layer."""
+    logger = library.load(library.Target(library.RTX)).logger
+    builder = trt.Builder(logger)
+    network = builder.create_network(1)
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse(ir.to_proto(model).SerializeToString())
+    layer = network.get_layer(0)
+    layer.__class__ = trt.IDeconvolutionLayer
+    assert layer.padding_mode == trt.PaddingMode.EXPLICIT_ROUND_DOWN
+    return tuple(network.get_output(0).shape)[2:], tuple(layer.pre_padding)
+
+
+@pytest.mark.parametrize("mode", ["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"])
+def test_tensorrt_crops_a_deconvolution_where_onnxruntime_does(mode):
+    x, compared = np.random.default_rng(0).random((1, 1, 4, 5), np.float32), 0
+    for kernel, size, extra, dilation in itertools.product((2, 3, 4), (None, 7, 8, 9), (0, 1), (1, 2)):
+        common = f"strides=[2, 2], dilations=[1, {dilation}]"
+        asked = f', auto_pad="{mode}", output_padding=[{extra}, 0]' + (f", output_shape=[{size}, 10]" if size else "")
+        model, whole = (
+            graph(
+                f"g (float[1,1,4,5] x) => (float[?,?,?,?] y) {{ y = ConvTranspose<{common}{more}>(x, w) }}",
+                w=(1, 1, kernel, kernel),
+            )
+            for more in (asked, "")
+        )
+        try:
+            expected = evaluate(model, x=x)["y"]
+        except cpu.CannotRunError:
+            continue
+        padding.make_explicit(model, [{"x": x.shape}])
+        np.testing.assert_array_equal(evaluate(model, x=x)["y"], expected)
+        (rows, columns), (top, left) = parsed_by_tensorrt(model)
+        uncropped = np.pad(evaluate(whole, x=x)["y"], [(0, 0), (0, 0), (0, 2), (0, 2)])
+        np.testing.assert_array_equal(uncropped[:, :, top : top + rows, left : left + columns], expected)
+        compared += 1
+    assert compared > 40
+
+
+def test_an_output_shape_stays_where_the_profiles_let_the_input_vary():
+    text = "g (float[1,1,h,4] x) => (float[?,?,?,?] y) { y = ConvTranspose<strides=[2,2], output_shape=[8,8]>(x, w) }"
+    model = graph(text, w=(1, 1, 3, 3))
+    padding.make_explicit(model, [{"x": (1, 1, 4, 4)}, {"x": (1, 1, 5, 4)}])
+    assert "output_shape" in model.graph[0].attributes
+
+
+@pytest.fixture
+def upsampler(tmp_path):
+    text = """g (float[1,3,6,6] x) => (float[1,2,12,12] y) {
+        a = Conv(x, w)
+        b = Tanh(a)
+        up = ConvTranspose<strides=[2,2], output_shape=[12,12]>(b, v)
+        y = Sin(up)
+    }"""
+    return f"model.onnx={support.save(tmp_path / 'up.onnx', text, w=(4, 3, 1, 1), v=(4, 2, 2, 2))}"
+
+
+def test_a_wrong_kernel_is_avoided_by_a_rewrite_that_later_runs_take_too(cli, upsampler, double, tmp_path):
+    faulty = double(wrong_ops=["ConvTranspose"])
+    plain = cli(upsampler, "precision=fp16", "stages=[build]", env=double(gpus=0)).ok()
+    cli(upsampler, "precision=fp16", "stages=[verify]", env=faulty).refused("add build to stages=", code=4)
+
+    first = cli(upsampler, *CHECKED, env=faulty).ok()
+    assert (first.record["status"], first["verify"]["engine"]["status"]) == ("passed", "passed")
+    assert first["build"]["engine"] != plain["build"]["engine"]
+    assert first["build"]["rewrites"] == ["deconv_as_shuffle"]
+    assert "wrong at ConvTranspose 'make_up' on Test GPU" in first.out
+    cli("export", plain.folder, "--to", "shipped").refused("failed verification", code=4)
+
+    builds = (tmp_path / "double" / "builds.log").read_text(encoding="utf-8")
+    for host in (faulty, double(gpus=0)):
+        later = cli(upsampler, *CHECKED, env=host).ok()
+        assert later["build"]["engine"] == first["build"]["engine"]
+        assert later["build"]["workarounds"] == first["build"]["workarounds"]
+    assert (tmp_path / "double" / "builds.log").read_text(encoding="utf-8") == builds
+    lenient = cli(upsampler, "precision=fp16", "stages=[build]", "verify.max_error=9").ok()
+    assert lenient["build"]["engine"] == plain["build"]["engine"]
+
+
+def test_a_wrong_kernel_that_no_rewrite_avoids_fails(cli, upsampler, double):
+    run = cli(upsampler, *CHECKED, env=double(wrong_ops=["ConvTranspose", "DepthToSpace"]))
+    run.refused("first diverges at ConvTranspose 'make_up'", code=4)
+    assert (run["verify"]["graph"]["status"], run["build"]["rewrites"]) == ("passed", [])
+
+
+def test_the_trained_segmenters_deconvolution_can_be_rewritten(cli):
+    model = f"model.onnx={support.shared('models/mediapipe.onnx')}"
+    run = cli(model, "precision=fp16", "tuning.rewrites=[deconv_as_shuffle]").ok()
+    assert run["verify"]["graph"]["status"] == "passed"
+    assert "ConvTranspose" not in {node.op_type for node in ir.load(run["build"]["onnx"]).graph}
