@@ -13,6 +13,7 @@ from pipeline.units import format_size
 PLAN = "engine.plan"
 VERDICT_FORMAT = 1
 _MOST_COMPARED = 30
+_SAME_MODEL = ("model", "source", "structure")
 _UNSHOWN = {"source": "weights changed", "structure": "graph changed", "graph": "converted graph changed"}
 _LABELS = {"tensorrt": "TensorRT", "gpu": "GPU", "os": "OS", "cuda": "CUDA", "tf32": "TF32"}
 
@@ -26,7 +27,10 @@ def explain_miss(store: Store, family: str, facts: dict[str, Any]) -> str:
     """How this build differs from the most similar stored one."""
     folders = sorted(store.folders("plans", family[:8]), key=lambda folder: folder.stat().st_mtime, reverse=True)
     earlier = [entry for folder in folders[:_MOST_COMPARED] if (entry := read_entry(folder))]
-    changes = [_changes(entry.data["about"] | entry.data["recipe"], files.plain(facts)) for entry in earlier]
+    new = files.plain(facts)
+    stored = [entry.data["about"] | entry.data["recipe"] for entry in earlier]
+    # Unrelated models often share their input and output names, and with them the prefix.
+    changes = [_changes(old, new) for old in stored if any(old.get(name) == new[name] for name in _SAME_MODEL)]
     return ", ".join(min(changes, key=lambda found: len(found))) if changes else "no engine of this model is stored"
 
 
