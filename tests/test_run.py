@@ -90,6 +90,15 @@ def test_whatever_affects_the_plan_misses_the_store_and_says_why(cli, conv, chan
     assert cli(*base, change).ok()["build"]["miss"] == why
 
 
+def test_a_miss_is_not_explained_by_another_model_with_the_same_inputs_and_outputs(cli, conv):
+    cli(conv, "stages=[build]").ok()
+    text = "g (float[2] x) => (float[2] y) { y = Relu(x) }"
+    other = cli(f"model.onnx={support.save(Path('other.onnx'), text)}", "stages=[build]").ok()
+    assert other["build"]["miss"] == "no engine of this model is stored"
+    support.save(Path("conv.onnx"), "g (float[2] x) => (float[2] y) { a = Neg(x) b = Exp(a) y = Relu(b) }")
+    assert cli(conv, "stages=[build]").ok()["build"]["miss"].startswith("graph changed")
+
+
 def test_the_key_holds_no_path_and_nothing_that_rtx_ignores(cli, conv):
     cli(conv, "stages=[build]").ok()
     Path("engines").rename("moved")
@@ -196,11 +205,16 @@ def test_activations_that_cannot_fit_are_refused_before_they_are_allocated(cli):
 
 
 def test_every_refused_node_is_listed(cli):
-    text = """g (float[2, 3, 3] x) => (float[2] a, int64[3, n] b, int64[3, m] c) {
-        a = Det(x)  b = NonZero(x)  r = Relu(x)  c = NonZero(r) }"""
-    cli(f"model.onnx={support.save(Path('m.onnx'), text)}").refused(
-        "Det 'make_a'", "NonZero 'make_b'", "NonZero 'make_c'"
-    )
+    many = " ".join(f"n{index} = NonZero({f'n{index - 1}' if index else 'x'})" for index in range(40))
+    text = f"g (float[2, 3, 3] x) => (float[2] a, int64[2, n] n39) {{ a = Det(x) {many} }}"
+    run = cli(f"model.onnx={support.save(Path('m.onnx'), text)}")
+    run.refused("Det 'make_a'", "NonZero " + ", ".join(f"'make_n{index}'" for index in range(40)))
+    assert "may be more" not in run.err
+
+
+def test_a_list_of_refused_nodes_says_when_it_may_be_short(cli):
+    text = "g (float[2, 3] x) => (float[2, 3] y) { unknown = local.Mystery(x) y = Relu(unknown) }"
+    cli(f"model.onnx={support.save(Path('m.onnx'), text)}").refused("Mystery 'make_unknown'", "may be more")
 
 
 def test_weights_past_the_protobuf_limit_go_beside_the_graph(cli, monkeypatch):

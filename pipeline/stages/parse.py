@@ -85,6 +85,7 @@ def _inspect(job: Job, file: GraphFile, asks_parser: bool) -> ModelInfo:
 def _ask_parser(job: Job, file: GraphFile, info: ModelInfo) -> tuple[str, ...]:
     """The shape-tensor inputs. The parser stops at many a refused node, so those are cut out and it is asked again."""
     from pipeline.graph import interface, load
+    from pipeline.graph.edit import all_nodes
 
     model = interface.expose(file.copy(), job.settings.model.outputs or [item.name for item in info.outputs])
     refusals: list[parser.Refusal] = []
@@ -93,11 +94,19 @@ def _ask_parser(job: Job, file: GraphFile, info: ModelInfo) -> tuple[str, ...]:
             load.save(model, path := folder / f"model{attempt}.onnx")
             parsed = job.child.call(parser.check, job.target(gpu=False), path)
             fresh = [item for item in parsed.refusals if item not in refusals and (item.node or not refusals)]
+            # An operator that is missing is missing for every node, which spares a round for each.
+            lacking = {item.node for item in fresh if item.reason == parser.NOT_IMPLEMENTED}
+            kinds = {node.op_identifier() for node in all_nodes(model.graph) if node.name in lacking}
+            fresh += [
+                parser.Refusal(str(node.name), node.op_type, parser.NOT_IMPLEMENTED)
+                for node in all_nodes(model.graph)
+                if node.op_identifier() in kinds and node.name not in lacking
+            ]
             refusals += fresh
             if not fresh or not interface.cut_out(model, {item.node for item in fresh}):
                 break
     if refusals:
-        raise parser.refused(job.host.backend.name, refusals)
+        raise parser.refused(job.host.backend.name, refusals, saw_all=not parsed.refusals)
     return parsed.shape_tensors
 
 

@@ -14,6 +14,7 @@ from pipeline.trt import library
 from pipeline.trt.library import Library, Target
 
 DATA_DEPENDENT_OPS = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
+NOT_IMPLEMENTED = "no layer or plugin implements it"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def open_network(lib: Library, path: Path) -> Network:
 
 def _reason(description: str) -> str:
     if description.strip() == "false" or re.search(r"plugin.*not found", description, re.IGNORECASE):
-        return "no layer or plugin implements it"
+        return NOT_IMPLEMENTED
     return " ".join(description.split())[:300]
 
 
@@ -74,10 +75,16 @@ def check(target: Target, path: Path) -> Parsed:
     return Parsed(network.refusals, tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor))
 
 
-def refused(backend: str, refusals: Sequence[Refusal]) -> InputError:
+def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) -> InputError:
+    groups: dict[tuple[str, str], dict[str, None]] = {}
+    for item in refusals:
+        groups.setdefault((item.op, item.reason), {})[f"'{item.node}'"] = None
     lines = "".join(
-        f"\n    {item.op} '{item.node}': {item.reason}" if item.op else f"\n    {item.reason}" for item in refusals
+        f"\n    {op} {', '.join(nodes)}: {reason}" if op else f"\n    {reason}"
+        for (op, reason), nodes in groups.items()
     )
+    if not saw_all:
+        lines += "\n    The parser could not go past these, so there may be more."
     fix = "export the model without them, or load a plugin that implements them with builder.plugins=[...]."
     if backend == library.RTX and any(item.op in DATA_DEPENDENT_OPS for item in refusals):
         fix = (
