@@ -43,6 +43,11 @@ def ops(model):
     return [node.op_type for node in all_nodes(model.graph)]
 
 
+def test_reasons_name_a_constant_as_the_file_does():
+    model = graph("g (float[2,8] x) => (float[2,8] y) { floor = Constant<value_float=-1e9>() y = Max(x, floor) }")
+    assert list(hazards.find(model, DT.FLOAT16, {}, 4).values()) == ["constant 'floor' holds 1e+09, beyond fp16"]
+
+
 def test_casts_appear_only_at_the_borders():
     text = """g (float[2,8] x) => (float[2,8] y, float[2,8] t) {
         t = Tanh(x) c = Cast<to=1>(t) m = MatMul(c, w) y = Add(m, x) }"""

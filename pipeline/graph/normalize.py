@@ -75,7 +75,11 @@ def _gather_constants(model: ir.Model) -> None:
                 found.append((node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0])))
         for value, tensor in found:
             assert tensor is not None
-            editor.replace(value, editor.constant(tensor, f"{value.name}_const"))
+            name, is_output = value.name, value.is_graph_output()
+            editor.replace(value, gathered := editor.constant(tensor, f"{name}_const"))
+            if not is_output:  # messages name constants, and users look for those names in their own file
+                value.name = editor.name(f"{name}_unused")
+                gathered.name = name
     for value in model.graph.initializers.values():
         assert value.const_value is not None
         value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
