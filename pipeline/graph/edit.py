@@ -64,6 +64,12 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        return (training := constant(operand(node, 2))) is not None and bool(training.any())
+    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     if found is None:

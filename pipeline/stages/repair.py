@@ -18,7 +18,7 @@ from pipeline.checks import locate
 from pipeline.checks.compare import compare_all
 from pipeline.errors import PipelineError, VerificationError
 from pipeline.graph import cpu, load
-from pipeline.graph.edit import DT
+from pipeline.graph.edit import DT, all_nodes, is_random
 from pipeline.graph.interface import expose
 from pipeline.graph.normalize import load_normalized
 from pipeline.graph.precision.retype import retype
@@ -51,6 +51,13 @@ def explain(
         return facts, VerificationError(
             message, "give inputs that suit the model with verify.data=, or mend the model."
         )
+    if drawn := _random_nodes(source, [row["name"] for row in failure["outputs"] if row["status"] == "failed"]):
+        return facts, VerificationError(
+            f"{message} The model draws random numbers at {drawn[0]}"
+            + (f" and {len(drawn) - 1} more nodes" if drawn[1:] else "")
+            + ", so no two runs of it need agree.",
+            "export it with the noise as an input, or build without verifying: stages=[parse,build,benchmark].",
+        )
     if built.graph is None:
         return facts, VerificationError(
             message, "check that engine= was built from this model, and set precision= to its precision."
@@ -72,6 +79,11 @@ def explain(
         how = f"add {system.shell_quote(found['override'])}, or run" if count <= _MOST_PINS_SHOWN else "run"
         fix = f"it passes with {count} node{'s' * (count > 1)} kept in fp32: {how}\n       {found['command']}"
     return facts, VerificationError(message, fix)
+
+
+def _random_nodes(source: Source, outputs: list[str]) -> list[str]:
+    nodes = all_nodes(expose(source.file.copy(), outputs).graph)
+    return [f"{node.op_type} '{node.name}'" for node in nodes if is_random(node)]
 
 
 def _save(path: Path, feeds: Arrays) -> None:
