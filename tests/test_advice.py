@@ -120,6 +120,23 @@ def test_warnings_are_sorted_into_harmless_and_serious(facts, level):
     assert [finding.level for finding in advise(evidence(**facts))] == [level]
 
 
+@pytest.mark.parametrize(
+    ("op", "reads", "said", "unsaid"),
+    [
+        ("Conv", "a", "[pad_channels]", "sequence"),
+        ("MatMul", "a", "[pad_products]", "sequence"),
+        ("MatMul", "ab", "sequence length", "padding"),
+    ],
+)
+@pytest.mark.parametrize("timed", [False, True])
+def test_misalignment_gets_the_remedy_that_fits_the_operator(op, reads, said, unsaid, timed):
+    odd = node("odd", op, channels=[64, 1500]) | {"reads": dict.fromkeys(reads, 1)}
+    measured = [Layer("odd", 1.0, precision="fp16", nodes=["odd"], channels=(64, 1500))] * timed
+    (finding,) = (item for item in advise(evidence(nodes=[odd], layers=measured)) if item.rule == "misaligned")
+    assert said in finding.action
+    assert unsaid not in finding.action
+
+
 def test_findings_are_ranked_by_the_time_at_stake():
     found = advise(
         evidence(WORKSPACE, times_ms={"compute": 2, "copy_in": 8, "enqueue": 2}, precision="fp16", gpu=P6000)

@@ -117,6 +117,29 @@ def test_pad_channels(size, middle, last, activation):
     )
 
 
+@settings(max_examples=60)
+@given(st.integers(1, 12).filter(lambda count: count != 8), st.integers(1, 9), activations, st.booleans(), st.data())
+def test_pad_products(middle, last, activation, transposed, data):
+    bias, shift = (
+        data.draw(st.sampled_from([(1,), (width,), (1, width), (3, width), (3, 1)])) for width in (middle, last)
+    )
+    body = f"""p = MatMul(x, w) a = Add(b, p) s = {activation}(a) m = Mul(a, s)
+        y = Gemm<alpha=0.5, beta=2.0, transB={int(transposed)}>(m, v, c) z = Softmax(s)"""
+    weights = {"w": (5, middle), "b": bias, "v": (last, middle) if transposed else (middle, last), "c": shift}
+    found = rewritten("pad_products", body, (3, 5), "float[?,?] y, float[?,?] z", **weights)
+    assert found.count("Slice") == 1 + (last != 8)
+
+
+def test_pad_products_aligns_both_sides_of_a_stack_and_leaves_other_products():
+    text = "g (float[2,3,8] x) => (float[2,3,10] y) { a = MatMul(x, w) r = Relu(a) y = MatMul(r, v) }"
+    result, _ = rewrites.apply(graph(text, w=(8, 12), v=(12, 10)), ["pad_products"], [{"x": (2, 3, 8)}])
+    costs = cost.node_costs(result, static.propagate(result, {"x": (2, 3, 8)}))
+    assert [item.channels for item in costs if item.flops] == [(8, 16), (16, 16)]
+    assert rewritten("pad_products", "t = Transpose(x) y = MatMul(x, t)", (3, 5), "float[?,?] y") is None
+    widening = "p = MatMul(x, w) y = Add(p, b)"
+    assert rewritten("pad_products", widening, (3, 5), "float[?,?] y", w=(5, 1), b=(4,)) == ["MatMul", "Slice", "Add"]
+
+
 @quick
 @given(st.permutations(range(4)), st.permutations(range(4)), st.booleans())
 def test_cancel_transposes(first, second, inverse):

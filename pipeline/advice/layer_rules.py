@@ -15,6 +15,7 @@ from pipeline.units import format_ms
 LOW_PRECISIONS = ("fp16", "bf16", "int8", "fp8")
 _UPSAMPLING = re.compile(r"DepthToSpace|depth_to_space|pixel_?shuffle|Resize|Upsample", re.IGNORECASE)
 _ALIGNMENT = {"fp16": 8, "bf16": 8, "int8": 16, "fp8": 16}
+_PADS = {"Conv": "pad_channels", "MatMul": "pad_products", "Gemm": "pad_products"}
 
 
 def _named(names: Iterable[str]) -> str:
@@ -120,21 +121,34 @@ def misaligned(evidence: Evidence) -> Finding | None:
         return bool(outputs % step or (inputs > 4 and inputs % step))  # image inputs have kernels of their own
 
     title = "Some channel counts do not fit the tensor cores"
-    action = (
-        "Use multiples of 8 (16 for int8 and fp8). tune=true tries padding them, as tuning.rewrites=[pad_channels]."
-    )
     slow = [layer for layer in evidence.layers if is_off(layer.channels, layer.precision)]
     if (share := evidence.share(slow)) >= 0.1:
         worst = max(slow, key=lambda layer: layer.ms or 0)
         assert worst.channels
         numbers = f"{_slowest(slow)}: {share:.0%} of the time. The slowest has channels {worst.channels}, in and out."
+        names = {name for layer in slow for name in layer.nodes}
+        action = _how_to_align([node for node in evidence.nodes if node["name"] in names and node["channels"]])
         return Finding(
             title, numbers, action, _ms(slow) - sum(min(layer.roof_ms or 0, layer.ms or 0) for layer in slow)
         )
     nodes = [node for node in evidence.nodes if is_off(node["channels"], node["precision"])]
     if (share := _flop_share(evidence, nodes)) >= 0.2 and not _ms(evidence.layers):
-        return Finding(title, f"{_named(node['name'] for node in nodes)}: {share:.0%} of the multiply-adds.", action)
+        numbers = f"{_named(node['name'] for node in nodes)}: {share:.0%} of the multiply-adds."
+        return Finding(title, numbers, _how_to_align(nodes))
     return None
+
+
+def _how_to_align(nodes: list[dict[str, Any]]) -> str:
+    """Weights can be padded. A product of two activations takes its sizes from the input. A log names no nodes."""
+    action = "Use multiples of 8 (16 for int8 and fp8)."
+    weighted = [node["op"] for node in nodes if len(node["reads"]) < 2]
+    if names := sorted({_PADS[op] for op in weighted if op in _PADS}):
+        action += f" tune=true tries padding the weights, as tuning.rewrites=[{','.join(names)}]."
+    elif weighted or not nodes:
+        action += " tune=true tries padding the weights."
+    if len(weighted) < len(nodes):
+        action += " Where two activations are multiplied, as in attention, the sequence length or head size decides."
+    return action
 
 
 def unfused_outputs(evidence: Evidence) -> Finding | None:

@@ -22,6 +22,7 @@ from pipeline.graph.rewrites import (
     fold_constants,
     merge_siblings,
     pad_channels,
+    pad_products,
     pixel_shuffle,
 )
 from pipeline.graph.shapes import Point
@@ -41,6 +42,7 @@ REWRITES: dict[str, Rewrite] = {
     "merge_siblings": merge_siblings.rewrite,
     "chain_pools": chain_pools.rewrite,
     "pad_channels": pad_channels.rewrite,
+    "pad_products": pad_products.rewrite,
 }
 _OPSET = 11  # Slice takes inputs, and DepthToSpace has a mode
 

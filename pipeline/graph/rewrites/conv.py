@@ -14,6 +14,7 @@ from pipeline.graph.edit import Editor, attribute, constant, operand
 ACTIVATIONS = frozenset(
     {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Elu", "Selu", "HardSigmoid", "HardSwish", "Softplus", "Gelu", "Mish"}
 )
+MULTIPLE = 8  # of channels, which fp16 tensor cores load in one piece
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,13 @@ def add_slice(
 ) -> ir.Value:
     bounds = [editor.integers(values, "slice") for values in ([start] * len(axes), [end] * len(axes), axes)]
     return editor.add("Slice", [source, *bounds], before)
+
+
+def padded(array: np.ndarray, axis: int) -> np.ndarray:
+    """With zeros along the axis, up to the next multiple."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % MULTIPLE)
+    return np.pad(array, widths)
 
 
 def repeat(editor: Editor, node: ir.Node, inputs: list[ir.Value], place: ir.Node | ir.Value) -> ir.Value:

@@ -7,18 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites.conv import ACTIVATIONS, add_conv, add_slice, repeat, view
+from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, add_conv, add_slice, padded, repeat, view
 from pipeline.graph.static import Facts
-
-_MULTIPLE = 8
-
-
-def _padded(array: np.ndarray, axis: int) -> np.ndarray:
-    return np.pad(array, [(0, -size % _MULTIPLE if index == axis else 0) for index, size in enumerate(array.shape)])
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
@@ -26,9 +19,9 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
     wide: dict[ir.Value | None, tuple[ir.Value, int]] = {}  # a tensor's padded twin, and its true channel count
     for node in list(model.graph):
         twins = [wide[value] for value in node.inputs if value in wide]
-        if (conv := view(node)) and (twins or len(conv.weights) % _MULTIPLE):
-            source, weights = (twins[0][0], _padded(conv.weights, 1)) if twins else (conv.source, conv.weights)
-            value = add_conv(editor, conv, source, _padded(weights, 0), _padded(conv.bias, 0), conv.pads, conv.strides)
+        if (conv := view(node)) and (twins or len(conv.weights) % MULTIPLE):
+            source, weights = (twins[0][0], padded(conv.weights, 1)) if twins else (conv.source, conv.weights)
+            value = add_conv(editor, conv, source, padded(weights, 0), padded(conv.bias, 0), conv.pads, conv.strides)
             channels, changed = len(conv.weights), True
         elif (
             node.op_type in ACTIVATIONS | {"Mul", "Add"}
@@ -38,7 +31,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
             value, channels = repeat(editor, node, [twin for twin, _ in twins], node), twins[0][1]
         else:
             continue
-        narrow = add_slice(editor, value, value, [1], 0, channels) if channels % _MULTIPLE else value
+        narrow = add_slice(editor, value, value, [1], 0, channels) if channels % MULTIPLE else value
         editor.replace(node.outputs[0], narrow)
         if narrow is not value:
             wide[narrow] = value, channels
