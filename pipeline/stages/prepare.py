@@ -12,7 +12,7 @@ from pipeline import files
 from pipeline.checks.cases import samples_for_ranges
 from pipeline.config import QUANTIZED
 from pipeline.errors import InputError, choices
-from pipeline.graph import cpu, interface, padding, rewrites, shapes
+from pipeline.graph import cpu, interface, padding, rewrites, scans, shapes
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, all_nodes
 from pipeline.graph.images import ImageInput
 from pipeline.graph.normalize import at_opset
@@ -94,6 +94,7 @@ def prepare(
         facts["kept_fp32"] = mixed.narrow(model, low, reasons, io)
     for name, image in pixel_inputs(job, source).items():
         interface.take_pixels(model, name, image)
+    scans.shield_slices(model)
     return model, facts
 
 
