@@ -28,10 +28,18 @@ class InputError(PipelineError):
     """Bad config, model file, data or environment."""
 
 
+class GraphRefusedError(InputError):
+    """TensorRT has no implementation of some nodes."""
+
+
 class BuildError(PipelineError):
     """TensorRT failed, ran out of time, or its process died."""
 
     exit_code = 3
+
+
+class UnbuildableError(BuildError):
+    """TensorRT failed on the graph itself, not for want of memory, time or a cache."""
 
 
 class VerificationError(PipelineError):

@@ -12,7 +12,7 @@ from pipeline import environment, files, options
 from pipeline.advice import from_run, layers, rules
 from pipeline.config import Settings
 from pipeline.cuda.devices import find_driver
-from pipeline.errors import InputError, expected
+from pipeline.errors import GraphRefusedError, InputError, UnbuildableError, expected
 from pipeline.process import Child
 from pipeline.report import run_page
 from pipeline.sources import Progress
@@ -131,7 +131,15 @@ def _stages(job: Job, record: Record) -> None:
 
 def _build(job: Job, source: Source, record: Record) -> tuple[Job, build.Built, Result]:
     record.data["runtime"] = runtime_facts(job)
-    job, built, result = workaround.build_round_faults(job, source)
+    try:
+        job, built, result = workaround.build_round_faults(job, source)
+    except (GraphRefusedError, UnbuildableError) as error:
+        # A failure to quantize is the back end's, whichever the nodes.
+        if not job.settings.verify.repair_budget_s or job.settings.precision not in ("fp16", "bf16"):
+            raise
+        from pipeline.stages import unbuildable
+
+        raise unbuildable.explain(job, source, error) from None
     if job.settings.tune:
         from pipeline.stages import tune
 

@@ -1,6 +1,7 @@
 """Where the graph is right and TensorRT is wrong: its parser's reading of padding, and faulty kernels."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -105,3 +106,30 @@ def test_the_trained_segmenters_deconvolution_can_be_rewritten(cli):
     run = cli(model, "precision=fp16", "tuning.rewrites=[deconv_as_shuffle]").ok()
     assert run["verify"]["graph"]["status"] == "passed"
     assert "ConvTranspose" not in {node.op_type for node in ir.load(run["build"]["onnx"]).graph}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("read", ["Relu(row)", "Reshape(row, same)"])
+def test_a_scan_builds_in_low_precision(cli, precision, read):
+    text = f"""g (float[4,16] first, float[5,4,16] x) => (float[4,16] y, float[5,4,16] z) {{
+        y, z = Scan<num_scan_inputs=1, body=step (float[4,16] h, float[4,16] row) => (float[4,16] n, float[4,16] s)
+            {{ r = {read} m = MatMul(h, w) a = Add(m, r) n = Tanh(a) s = Relu(a) }}>(first, x) }}"""
+    run = cli(f"model.onnx={support.save(Path('m.onnx'), text, w=(16, 16), same=[4, 16])}", f"precision={precision}")
+    assert (run.ok()["verify"]["graph"]["status"], run["build"]["kept_fp32"]) == ("passed", [])
+
+
+def test_a_node_that_builds_only_in_fp32_is_found(cli):
+    """TensorRT updates a cache in place, so no Cast may come between it and the network's input."""
+    text = """g (float[2,1,4,8] cache, float[2,1,1,8] x) => (float[2,1,4,8] y, float[2,1,1,8] z) {
+        a = MatMul(x, w) b = Tanh(a) y = TensorScatter(cache, b, at) c = MatMul(b, w) z = Relu(c) }"""
+    model = (f"model.onnx={support.save(Path('m.onnx'), text, opset=24, w=(8, 8), at=[1, 2])}", "precision=fp16")
+    failed = cli(*model).refused("network input", "it builds with 1 node kept in fp32", "keep_nodes=[make_y]", code=3)
+    repaired = cli("--config-dir", failed.folder / "conf", "+experiment=repaired").ok()
+    assert repaired["build"]["multiply_adds"] == {"fp16": 1}
+    assert "it builds" not in cli(*model, "verify.repair_budget_s=0").refused(code=3).err
+
+
+def test_a_node_that_builds_in_no_precision_keeps_its_own_fix(cli):
+    text = "g (float[1,4,4] b, float[1,1,4] s) => (int64[n,3] y) { t = Tanh(s) y = NonMaxSuppression(b, t, most) }"
+    run = cli(f"model.onnx={support.save(Path('m.onnx'), text, most=[3])}", "precision=fp16")
+    assert "it builds" not in run.refused("NonMaxSuppression 'make_y'", "Use classic TensorRT").err

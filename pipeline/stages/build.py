@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline import files
 from pipeline.config import Builder
@@ -17,6 +19,9 @@ from pipeline.stages.job import NOT_SELECTED, Job, Result, skipped
 from pipeline.stages.source import Source
 from pipeline.store import plans, timing_caches
 from pipeline.store.shelf import Entry
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,22 @@ def _make(job: Job, source: Source, order: _Order, folder: Path, facts: dict[str
     made = compile_plan.build_with_caches(job, request)
     facts["timing_cache"] = made.pop("timing_cache")
     return {"recipe": order.recipe, "about": order.about, "graph_key": order.graph.key, **made}
+
+
+@contextlib.contextmanager
+def trial_plan(job: Job, source: Source, model: ir.Model) -> Iterator[Path]:
+    """An engine for a search to look at, which is not stored."""
+    from pipeline.graph import load
+    from pipeline.stages import compile_plan
+
+    with files.scratch_folder() as folder:
+        path, plan = folder / graphs.FILE, folder / plans.PLAN
+        load.save(model, path)
+        options = targets.effective_options(job, graphs.effective_precision(job, source))
+        compile_plan.build_with_caches(
+            job, compile_plan.request(job, options, path, plan, engine_profiles(job, source))
+        )
+        yield plan
 
 
 def _stored_facts(order: _Order, entry: Entry) -> dict[str, Any]:

@@ -13,19 +13,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline import files, system
+from pipeline import files
 from pipeline.checks import locate
 from pipeline.checks.compare import compare_all
 from pipeline.errors import PipelineError, VerificationError
-from pipeline.graph import cpu, load
+from pipeline.graph import cpu
 from pipeline.graph.edit import DT, all_nodes, is_random
 from pipeline.graph.interface import expose
 from pipeline.graph.normalize import load_normalized
 from pipeline.graph.precision.retype import retype
 from pipeline.graph.precision.simulate import simulation
 from pipeline.graph.synthetic import Arrays
-from pipeline.overrides import override
-from pipeline.stages import build, compile_plan, graphs, loaded, prepare, targets, workaround
+from pipeline.stages import build, graphs, loaded, pins, prepare, workaround
 from pipeline.stages.build import Built
 from pipeline.stages.graphs import Graph
 from pipeline.stages.job import Job
@@ -34,7 +33,6 @@ from pipeline.stages.source import Source
 from pipeline.trt import remote
 
 log = logging.getLogger(__name__)
-_MOST_PINS_SHOWN = 12
 
 
 def explain(
@@ -75,9 +73,7 @@ def explain(
     elif node and graph["status"] == "passed" and "build" not in job.settings.stages:
         fix = f"add build to stages=, so that exact rewrites of that node are tried; or {fix}"
     if found := facts.get("repair"):
-        count = len(found["keep_nodes"])
-        how = f"add {system.shell_quote(found['override'])}, or run" if count <= _MOST_PINS_SHOWN else "run"
-        fix = f"it passes with {count} node{'s' * (count > 1)} kept in fp32: {how}\n       {found['command']}"
+        fix = f"it passes {found.advice()}"
     return facts, VerificationError(message, fix)
 
 
@@ -110,10 +106,8 @@ class _Search:
         may_rewrite = graph_is_right and "build" in job.settings.stages
         if may_rewrite and (found := workaround.search(job, source, node, self._deadline)):
             facts["workaround"] = found
-        elif graphs.effective_precision(job, source) not in ("fp32", "tf32") and (pins := self._pins(node)):
-            keep = [*job.settings.casting.keep_nodes, *pins]
-            command = job.changed({"casting.keep_nodes": keep}).save_as_experiment("repaired")
-            facts["repair"] = {"keep_nodes": pins, "override": override("casting.keep_nodes", keep), "command": command}
+        elif graphs.effective_precision(job, source) not in ("fp32", "tf32") and (kept := self._pins(node)):
+            facts["repair"] = kept
 
     def _execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Any]:
         return _as_engine(self._job, self._source, model) if self._on_gpu else cpu.open_model(simulation(model))
@@ -138,28 +132,18 @@ class _Search:
             return None
         return next((node for node in self._base.graph if node.name == culprit.name), self._base.graph[-1])
 
-    def _pins(self, start: ir.Node) -> list[str] | None:
-        def passes(pins: list[str]) -> bool:
-            self._job.progress(f"trying {len(pins)} nodes in fp32", 0, None)
-            with self._execute(prepare.prepare(self._job, self._source, self._graph.calibrated, pins)[0]) as run:
+    def _pins(self, start: ir.Node) -> pins.Pins | None:
+        def passes(names: list[str]) -> bool:
+            self._job.progress(f"trying {len(names)} nodes in fp32", 0, None)
+            with self._execute(prepare.prepare(self._job, self._source, self._graph.calibrated, names)[0]) as run:
                 return check(self._reference, run, stop_early=True)["status"] == "passed"
 
         suspects = locate.by_distance(self._base, start)
-        pins = locate.smallest_passing(suspects, passes, self._deadline)
-        few = pins and len(pins) <= max(_MOST_PINS_SHOWN, len(suspects) // 2)  # more than that is simply fp32
-        return pins if few else None
+        return pins.save(self._job, locate.smallest_passing(suspects, passes, self._deadline), suspects)
 
 
 @contextlib.contextmanager
 def _as_engine(job: Job, source: Source, model: ir.Model) -> Iterator[Any]:
-    """A trial engine, which is not stored."""
-    with files.scratch_folder() as folder:
-        path, plan = folder / "model.onnx", folder / "engine.plan"
-        load.save(model, path)
-        options = targets.effective_options(job, graphs.effective_precision(job, source))
-        compile_plan.build_with_caches(
-            job, compile_plan.request(job, options, path, plan, build.engine_profiles(job, source))
-        )
-        with job.gpu_alone(), loaded.engine(job, plan, ""):
-            yield lambda feeds: job.child.call(remote.run, plan, feeds)
-            job.child.call(remote.unload, plan)
+    with build.trial_plan(job, source, model) as plan, job.gpu_alone(), loaded.engine(job, plan, ""):
+        yield lambda feeds: job.child.call(remote.run, plan, feeds)
+        job.child.call(remote.unload, plan)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline import process
 from pipeline.config import Builder
-from pipeline.errors import BuildError, InputError
+from pipeline.errors import BuildError, InputError, UnbuildableError
 from pipeline.graph.shapes import Profile
 from pipeline.trt import library, parser, timing_cache
 from pipeline.trt.library import Library, Target
@@ -160,14 +160,17 @@ def _raise_for_failure(lib: Library, target: Target, request: Request, *, built:
             f"builder.version_compatible needs TensorRT's lean runtime, which this {target.backend} lacks.",
             "install it (pip install tensorrt-lean, for classic TensorRT), or leave the setting out.",
         )
-    fix = "the log has TensorRT's messages; builder.verbose=true adds more."
+    message = f"TensorRT could not build the engine: {errors}"
     if request.strict:
-        fix = "cache.strict=true fails on any timing-cache miss: build once without it to fill the cache."
-    elif re.search(r"workspace|out of memory", errors, re.IGNORECASE):
-        fix = "raise workspace=, or use smaller shapes."
-    elif re.search(r"\b(int8|i8|fp8|e4m3|bf16)", errors, re.IGNORECASE):
+        raise BuildError(
+            message, "cache.strict=true fails on any timing-cache miss: build once without it to fill the cache."
+        )
+    if re.search(r"workspace|out of memory", errors, re.IGNORECASE):
+        raise BuildError(message, "raise workspace=, or use smaller shapes.")
+    fix = "the log has TensorRT's messages; builder.verbose=true adds more."
+    if re.search(r"\b(int8|i8|fp8|e4m3|bf16)", errors, re.IGNORECASE):
         fix = f"{target.backend} {lib.trt.__version__} may lack this precision here: upgrade it, or use precision=fp16."
-    raise BuildError(f"TensorRT could not build the engine: {errors}", fix)
+    raise UnbuildableError(message, fix)
 
 
 def _unimplemented(graph: Path, layer: str) -> parser.Refusal:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import InputError
+from pipeline.errors import GraphRefusedError
 from pipeline.trt import library
 from pipeline.trt.library import Library, Target
 
@@ -75,7 +75,7 @@ def check(target: Target, path: Path) -> Parsed:
     return Parsed(network.refusals, tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor))
 
 
-def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) -> InputError:
+def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) -> GraphRefusedError:
     groups: dict[tuple[str, str], dict[str, None]] = {}
     for item in refusals:
         groups.setdefault((item.op, item.reason), {})[f"'{item.node}'"] = None
@@ -91,4 +91,4 @@ def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) 
             "TensorRT-RTX has no operators whose output size depends on the data. Use classic TensorRT "
             "(pip install tensorrt, then backend=tensorrt), or export the model without them and do that step outside."
         )
-    return InputError(f"{backend} cannot take these parts of the model:{lines}", fix)
+    return GraphRefusedError(f"{backend} cannot take these parts of the model:{lines}", fix)
