@@ -118,6 +118,19 @@ def test_a_scan_builds_in_low_precision(cli, precision, read):
     assert (run.ok()["verify"]["graph"]["status"], run["build"]["kept_fp32"]) == ("passed", [])
 
 
+def test_operators_that_tensorrt_lacks_in_bf16_stay_in_fp32(cli):
+    text = """g (float[1,8,6,6] x) => (float[?,?,?,?] y) {
+        c = Conv(x, w) a = HardSwish(c) m = Mish(a) u = ConvTranspose(m, w) n = LpNormalization<axis=1>(u)
+        p = LpPool<kernel_shape=[2, 2]>(n) rows = Reshape(p, steps) y = GRU<hidden_size=8>(rows, into, back) }"""
+    model = support.save(
+        Path("m.onnx"), text, opset=22, w=(8, 8, 1, 1), steps=[25, 1, 8], back=(1, 24, 8), into=(1, 24, 8)
+    )
+    run = cli(f"model.onnx={model}", "precision=bf16").ok()
+    kept = [item["op"] for item in run["build"]["kept_fp32"] if item["reason"] == "TensorRT has no bf16 form of it"]
+    assert kept == ["HardSwish", "Mish", "ConvTranspose", "LpNormalization", "LpPool", "GRU"]
+    assert run["build"]["multiply_adds"]["bf16"] > 0
+
+
 def test_a_node_that_builds_only_in_fp32_is_found(cli):
     """TensorRT updates a cache in place, so no Cast may come between it and the network's input."""
     text = """g (float[2,1,4,8] cache, float[2,1,1,8] x) => (float[2,1,4,8] y, float[2,1,1,8] z) {

@@ -125,13 +125,19 @@ def at_opset(model: ir.Model, opset: int, purpose: str) -> ir.Model:
     current = model.opset_imports.get("", 0)
     if current >= opset:
         return model
+
+    def refusal(reason: object) -> InputError:
+        return InputError(
+            f"{purpose} needs opset {opset}, and this opset {current} model cannot be upgraded: {reason}",
+            f"export the model at opset {opset} or later.",
+        )
+
+    if current < 9 and any(node.op_type == "Scan" for node in all_nodes(model.graph)):
+        raise refusal("its Scan would lose the batch dimension.")
     try:
         proto = onnx.version_converter.convert_version(skeleton(model), opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise InputError(
-            f"{purpose} needs opset {opset}, and this opset {current} model cannot be upgraded: {error}",
-            f"export the model at opset {opset} or later.",
-        ) from error
+        raise refusal(error) from error
     upgraded = ir.serde.deserialize_model(proto)
     upgraded.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
     for value in upgraded.graph.inputs:

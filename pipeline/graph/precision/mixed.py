@@ -16,6 +16,11 @@ from pipeline.graph.precision.retype import own_type, retype, supports
 
 # Exact in any precision, so between fp32 neighbours they are not worth two casts.
 _FOLLOWERS = MOVEMENT_OPS | {"Cast", "ConstantOfShape", "Relu", "MaxPool"}
+# ONNX allows these, but TensorRT-RTX 1.7 does not build them. Found by building ONNX's own operator tests.
+_TENSORRT_LACKS = {
+    DT.FLOAT16: frozenset({"Celu"}),
+    DT.BFLOAT16: frozenset({"Celu", "ConvTranspose", "GRU", "HardSwish", "LpNormalization", "LpPool", "Mish"}),
+}
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -63,9 +68,12 @@ def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataTyp
     """Convert in place. Returns the nodes left in fp32."""
     nodes = [node for node in all_nodes(model.graph) if own_type(node) and not subgraphs(node)]
     kept = {node: reasons[node] for node in nodes if node in reasons}
+    name = Limits.of(dtype).name
     for node in nodes:
         if own_type(node) != dtype and not supports(model, node, dtype):
-            kept.setdefault(node, f"ONNX has no {Limits.of(dtype).name} form of it, or its types are unknown")
+            kept.setdefault(node, f"ONNX has no {name} form of it, or its types are unknown")
+        elif node.op_type in _TENSORRT_LACKS[dtype]:
+            kept.setdefault(node, f"TensorRT has no {name} form of it")
     kept |= dict.fromkeys(_followers(nodes, kept, io), "only moves data between fp32 neighbours")
     chosen = {node: DT.FLOAT if node in kept else dtype for node in nodes}
     retype(model, chosen.get, io=io)
