@@ -103,6 +103,7 @@ class Calibration:
     percentile: float = option(99.999, number(50, 100), "Share of values that `percentile` keeps unclipped")
     batches: int = option(512, whole(1), "Most batches to read")
     ranges: Path | None = option(None, existing_path, "A `ranges.json` from an earlier run, in place of data")
+    skip_nodes: tuple[str, ...] = option((), many(text), "Node names to leave unquantized, in fp16; with wildcards")
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def test_overflow_fails_as_the_simulation_predicts_and_protection_or_the_repair_
     for run, status in ((unprotected, "failed"), (protected, "passed")):
         assert (run["verify"]["graph"]["status"], run["verify"]["engine"]["status"]) == (status, status)
     assert unprotected["verify"]["first_divergence"]["node"] == "Pow_3"
-    assert "Pow_3" in unprotected["verify"]["repair"]["keep_nodes"]
+    assert "Pow_3" in unprotected["verify"]["repair"]["nodes"]
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from pipeline.checks import locate
 from pipeline.checks.compare import TOLERANCES, compare_all
 from pipeline.config import Builder
-from pipeline.graph import load
+from pipeline.graph import load, normalize
 from pipeline.graph.edit import DT, all_nodes
-from pipeline.graph.precision import calibrate, hazards, mixed, ranges
+from pipeline.graph.precision import calibrate, hazards, mixed, noise, ranges
 from pipeline.graph.precision.retype import own_type
 from pipeline.graph.precision.simulate import simulation
 from pipeline.trt import builder, library
@@ -176,11 +176,13 @@ def test_a_file_converted_elsewhere_fails_with_no_gpu_and_the_saved_repair_passe
     )
     failed = cli(f"model.onnx={elsewhere['build']['onnx']}").refused("first diverges at Pow 'Pow_3'", code=4)
     found = failed["verify"]
-    assert set(found["repair"]["keep_nodes"]) == {"Pow_3", "ReduceMean_4", "Add_5", "Sqrt_6"}
+    assert set(found["repair"]["nodes"]) == {"Pow_3", "ReduceMean_4", "Add_5", "Sqrt_6"}
     assert np.load(found["failing_inputs"])["x"].shape == (2, 32)
     cli(f"model.onnx={elsewhere['build']['onnx']}", found["repair"]["override"]).ok()
     cli(*shlex.split(found["repair"]["command"])[3:]).ok()
     cli("export", failed.folder, "--to", "out").refused("failed verification", code=4)
+    hurried = cli(f"model.onnx={elsewhere['build']['onnx']}", "verify.repair_budget_s=0.000001")
+    hurried.refused("raise verify.repair_budget_s", code=4)
 
 
 def test_bisection_needs_few_probes_and_exposes_few_tensors():
@@ -240,3 +242,24 @@ def test_quantized_graphs_build_and_another_host_needs_only_the_ranges(cli, prec
 
 def test_a_quantized_model_passes_through_without_data(cli, case_folder):
     assert "quantized already" in cli(f"model.onnx={case_folder / 'qdq_symmetric.onnx'}", "precision=int8").ok().notes
+
+
+@builds_quantized
+def test_the_node_that_quantization_breaks_is_found_and_runs_in_fp16(cli):
+    """One input channel of the third product is huge and unused, so its scale rounds the other channels to zero."""
+    text = """g (float[4,16] x) => (float[4,16] y) {
+        a = MatMul(x, w) b = MatMul(a, w) big = Mul(b, gain) c = MatMul(big, deaf) y = MatMul(c, w) }"""
+    gain, deaf = np.array([2000] + [1] * 15, f32), np.diag([0] + [1] * 15).astype(f32)
+    np.save("data.npy", np.random.default_rng(0).uniform(-2, 2, (16, 16)))
+    path = support.save(Path("m.onnx"), text, w=(16, 16), gain=gain, deaf=deaf)
+    model = (f"model.onnx={path}", "precision=int8", "calibration.data=data.npy")
+    failed = cli(*model).refused("1 node left unquantized", "calibration.skip_nodes=[make_c]", code=4)
+    assert cli(*model, failed["verify"]["repair"]["override"]).ok()["build"]["multiply_adds"] == {
+        "fp16": 0.25,
+        "int8": 0.75,
+    }
+    cli(*model, "calibration.skip_nodes=[nothing]").refused("calibration.skip_nodes: no node matches")
+
+    loaded, feeds = normalize.load_normalized(path), {"x": np.load("data.npy")[:4]}
+    measured = support.read_json(failed.folder / "ranges.json")["ranges"]
+    assert noise.ranked(loaded, [f"make_{name}" for name in "abcy"], "int8", measured, feeds)[0] == "make_c"

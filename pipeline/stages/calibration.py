@@ -20,7 +20,7 @@ def ranges_for(job: Job, source: Source) -> dict[str, float] | None:
     """None where nothing is to be quantized."""
     settings = job.settings
     if settings.precision not in QUANTIZED or source.info.precision in QUANTIZED:
-        if settings.calibration.data or settings.calibration.ranges:
+        if settings.calibration.data or settings.calibration.ranges or settings.calibration.skip_nodes:
             job.note("nothing is calibrated: that is only for precision=int8 or fp8 on a float model.")
         return None
     path = settings.calibration.ranges or _stored(job, source) / FILE

@@ -54,7 +54,7 @@ def obtain(job: Job, source: Source, *, unread: bool = False) -> Graph:
             settings.tuning.rewrites and [settings.tuning.rewrites, source.profiles],
             settings.casting.uint8_inputs and source.preprocess,
             measures and source.cases_key,
-            calibrated,
+            calibrated and [calibrated, settings.calibration.skip_nodes],
         ]
     )
 

@@ -1,32 +1,41 @@
-"""Nodes that a search has found to need fp32, as overrides to reuse."""
+"""Nodes that a search has found to need more precision, as overrides to reuse."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from pipeline import system
 from pipeline.overrides import override
 from pipeline.stages.job import Job
 
+FP32 = "casting.keep_nodes"
+UNQUANTIZED = "calibration.skip_nodes"
+_WORDS = {FP32: "kept in fp32", UNQUANTIZED: "left unquantized"}
 _MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
 class Pins:
-    keep_nodes: list[str]
+    setting: str
+    nodes: list[str]
     override: str
     command: str
 
     def advice(self) -> str:
-        count = len(self.keep_nodes)
+        count = len(self.nodes)
         how = f"add {system.shell_quote(self.override)}, or run" if count <= _MOST_SHOWN else "run"
-        return f"with {count} node{'s' * (count > 1)} kept in fp32: {how}\n       {self.command}"
+        return f"with {count} node{'s' * (count > 1)} {_WORDS[self.setting]}: {how}\n       {self.command}"
 
 
-def save(job: Job, found: list[str] | None, suspects: list[str]) -> Pins | None:
-    """None if there are none, or so many that they are simply fp32."""
+def added(job: Job, setting: str, names: list[str]) -> Job:
+    return job.changed({setting: [*attrgetter(setting)(job.settings), *names]})
+
+
+def save(job: Job, setting: str, found: list[str] | None, suspects: list[str]) -> Pins | None:
+    """None if there are none, or so many that they are simply the wider precision."""
     if not found or len(found) > max(_MOST_SHOWN, len(suspects) // 2):
         return None
-    keep = [*job.settings.casting.keep_nodes, *found]
-    command = job.changed({"casting.keep_nodes": keep}).save_as_experiment("repaired")
-    return Pins(found, override("casting.keep_nodes", keep), command)
+    repaired = added(job, setting, found)
+    text = override(setting, list(attrgetter(setting)(repaired.settings)))
+    return Pins(setting, found, text, repaired.save_as_experiment("repaired"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -60,15 +59,13 @@ def pixel_inputs(job: Job, source: Source) -> dict[str, ImageInput]:
     }
 
 
-def prepare(
-    job: Job, source: Source, calibrated: dict[str, float] | None, also_keep: Sequence[str] = ()
-) -> tuple[ir.Model, dict[str, Any]]:
+def prepare(job: Job, source: Source, calibrated: dict[str, float] | None) -> tuple[ir.Model, dict[str, Any]]:
     """The graph, and what was done to it."""
     precision, casting = job.settings.precision, job.settings.casting
     model = quantization_base(job, source) if calibrated is not None else rewritten(job, source)
     if precision == "bf16":
         model = at_opset(model, _BF16_OPSET, "precision=bf16")
-    pins = mixed.pinned(model, [*casting.keep_nodes, *also_keep], casting.keep_ops)
+    pins = mixed.pinned(model, casting.keep_nodes, casting.keep_ops)
     io = _TYPES[casting.io] if casting.io else None
     low = DT.BFLOAT16 if precision == "bf16" else DT.FLOAT16
     facts: dict[str, Any] = {}
@@ -128,7 +125,8 @@ def _measure(source: Source, model: ir.Model) -> dict[str, float]:
 
 def _quantize(job: Job, model: ir.Model, reasons: hazards.Reasons, calibrated: dict[str, float]) -> list[str]:
     precision = job.settings.precision
-    nodes = quantize.quantizable(model, precision, reasons)
+    skipped = mixed.named(model, job.settings.calibration.skip_nodes, "calibration.skip_nodes")
+    nodes = quantize.quantizable(model, precision, {*reasons, *skipped})
     if missing := [name for name in quantize.activations(nodes) if name not in calibrated]:
         raise InputError(
             f"the calibration ranges have no entry for '{missing[0]}'; they belong to another model or other rewrites.",

@@ -21,6 +21,7 @@ from pipeline.graph import cpu
 from pipeline.graph.edit import DT, all_nodes, is_random
 from pipeline.graph.interface import expose
 from pipeline.graph.normalize import load_normalized
+from pipeline.graph.precision import noise
 from pipeline.graph.precision.retype import retype
 from pipeline.graph.precision.simulate import simulation
 from pipeline.graph.synthetic import Arrays
@@ -64,6 +65,8 @@ def explain(
         try:
             search = _Search(job, source, built.graph, reference, on_gpu=which == "engine")
             search.run(failure["failing_case"], facts, graph_is_right=graph["status"] == "passed")
+            if search.out_of_time():
+                fix = f"raise verify.repair_budget_s, as the search for a repair ran out of time; or {fix}"
         except PipelineError as error:  # the verdict stands, whatever happens to the search
             log.info("The search for the cause stopped: %s", error)
     if node := facts.get("first_divergence"):
@@ -97,6 +100,9 @@ class _Search:
         self._deadline = time.monotonic() + job.settings.verify.repair_budget_s
         self._base = prepare.rewritten(self._job, source)
 
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
+
     def run(self, case: int, facts: dict[str, Any], *, graph_is_right: bool) -> None:
         """Adds each finding to `facts` as it comes, since a later step may raise."""
         job, source = self._job, self._source
@@ -106,7 +112,7 @@ class _Search:
         may_rewrite = graph_is_right and "build" in job.settings.stages
         if may_rewrite and (found := workaround.search(job, source, node, self._deadline)):
             facts["workaround"] = found
-        elif graphs.effective_precision(job, source) not in ("fp32", "tf32") and (kept := self._pins(node)):
+        elif graphs.effective_precision(job, source) not in ("fp32", "tf32") and (kept := self._pins(node, case)):
             facts["repair"] = kept
 
     def _execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Any]:
@@ -132,14 +138,25 @@ class _Search:
             return None
         return next((node for node in self._base.graph if node.name == culprit.name), self._base.graph[-1])
 
-    def _pins(self, start: ir.Node) -> pins.Pins | None:
+    def _pins(self, start: ir.Node, case: int) -> pins.Pins | None:
+        """A quantized graph first gives up its noisiest nodes, which then run in fp16."""
+        if quantized := self._graph.facts.get("quantized"):
+            assert self._graph.calibrated is not None
+            model, feeds = prepare.quantization_base(self._job, self._source), self._reference.cases[case].feeds
+            noisiest = noise.ranked(model, quantized, self._job.settings.precision, self._graph.calibrated, feeds)
+            # Skipping all of them would simply be fp16.
+            if (found := self._smallest(pins.UNQUANTIZED, noisiest[:-1] or noisiest)) or self.out_of_time():
+                return found
+        return self._smallest(pins.FP32, locate.by_distance(self._base, start))
+
+    def _smallest(self, setting: str, suspects: list[str]) -> pins.Pins | None:
         def passes(names: list[str]) -> bool:
-            self._job.progress(f"trying {len(names)} nodes in fp32", 0, None)
-            with self._execute(prepare.prepare(self._job, self._source, self._graph.calibrated, names)[0]) as run:
+            self._job.progress(f"trying {len(names)} nodes in a wider precision", 0, None)
+            trial = pins.added(self._job, setting, names)
+            with self._execute(prepare.prepare(trial, self._source, self._graph.calibrated)[0]) as run:
                 return check(self._reference, run, stop_early=True)["status"] == "passed"
 
-        suspects = locate.by_distance(self._base, start)
-        return pins.save(self._job, locate.smallest_passing(suspects, passes, self._deadline), suspects)
+        return pins.save(self._job, setting, locate.smallest_passing(suspects, passes, self._deadline), suspects)
 
 
 @contextlib.contextmanager

@@ -25,9 +25,9 @@ def explain(job: Job, source: Source, error: PipelineError) -> PipelineError:
 
     def builds(names: list[str]) -> bool:
         job.progress(f"trying to build with {len(names)} nodes in fp32", 0, None)
-        trial = job.changed({"builder.timeout_s": max(1.0, deadline - time.monotonic())})
+        trial = pins.added(job, pins.FP32, names).changed({"builder.timeout_s": max(1.0, deadline - time.monotonic())})
         try:
-            with build.trial_plan(trial, source, prepare.prepare(trial, source, graph.calibrated, names)[0]):
+            with build.trial_plan(trial, source, prepare.prepare(trial, source, graph.calibrated)[0]):
                 return True
         except PipelineError as failure:
             log.info("It does not build with %d nodes in fp32: %s", len(names), failure.message)
@@ -37,6 +37,6 @@ def explain(job: Job, source: Source, error: PipelineError) -> PipelineError:
     suspects = sorted(names, key=lambda name: name not in error.message)
     if not builds(suspects):
         return error
-    found = pins.save(job, locate.smallest_passing(suspects, builds, deadline), suspects)
+    found = pins.save(job, pins.FP32, locate.smallest_passing(suspects, builds, deadline), suspects)
     fix = f"it builds {found.advice()}" if found else f"it builds with precision=tf32. Otherwise: {error.fix}"
     return type(error)(error.message, fix)

@@ -31,20 +31,24 @@ class Kept:
     reason: str
 
 
-def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reasons:
-    """The nodes that the user keeps in fp32. A pin that matches nothing is a mistake, so it is refused."""
-    nodes = list(all_nodes(model.graph))
-    by_name = {node.name: node for node in nodes}
-    reasons: Reasons = {}
+def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Node]:
+    """A pattern that matches nothing is a mistake, so it is refused."""
+    by_name = {str(node.name): node for node in all_nodes(model.graph)}
+    nodes = []
     for pattern in patterns:
         glob = pattern.replace("[", "[[]")
-        found = (
-            [by_name[pattern]] if pattern in by_name else [n for n in nodes if fnmatch.fnmatchcase(str(n.name), glob)]
-        )
-        if not found:
-            examples = ", ".join(str(node.name) for node in nodes[:5])
-            raise InputError(f"casting.keep_nodes: no node matches '{pattern}'.", f"node names look like: {examples}.")
-        reasons |= dict.fromkeys(found, "pinned by casting.keep_nodes")
+        names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, glob)]
+        if not names:
+            examples = ", ".join(list(by_name)[:5])
+            raise InputError(f"{setting}: no node matches '{pattern}'.", f"node names look like: {examples}.")
+        nodes += [by_name[name] for name in names]
+    return nodes
+
+
+def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reasons:
+    """The nodes that the user keeps in fp32."""
+    nodes = list(all_nodes(model.graph))
+    reasons = dict.fromkeys(named(model, patterns, "casting.keep_nodes"), "pinned by casting.keep_nodes")
     for op in ops:
         found = [node for node in nodes if node.op_type.lower() == op.lower()]
         if not found:
