@@ -45,7 +45,7 @@ def test_keys_and_links_exist(path):
     text, keys = path.read_text(encoding="utf-8"), {key for key, _ in options.walk(Settings)}
     groups = "model|builder|casting|calibration|cache|verify|benchmark|tuning|gate"
     named = set(re.findall(rf"(?<![\w./])(?:{groups})\.[a-z_0-9.]*[a-z_0-9]", text))
-    assert named - keys - {"model.preprocess", "model.plan"} == set()
+    assert named - keys - {"model.preprocess", "model.plan", "tuning.md"} == set()
     assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (path.parent / link).exists()] == []
 
 

@@ -121,9 +121,10 @@ def test_the_gate_allows_for_noise_and_never_compares_times_across_gpus(cli, con
     cli(conv, *QUICK, edit(first, timed(1e-7, 1e12)), env=double()).ok()
 
 
-def test_a_baseline_is_checked_first_and_never_overwritten(cli, conv, tmp_path):
+@pytest.mark.parametrize("spelling", [str, lambda folder: folder.name.upper(), lambda folder: folder / "run.json"])
+def test_a_baseline_is_checked_first_and_never_overwritten(cli, conv, tmp_path, spelling):
     assert cli(conv, "baseline=.").refused("not a run folder")["parse"]["status"] == "skipped"
     first = cli(conv, "stages=[build]").ok()
-    again = ["-m", "pipeline", conv, f"baseline={first.folder}", f"hydra.run.dir={first.folder}"]
+    again = ["-m", "pipeline", conv, f"baseline={spelling(first.folder)}", f"hydra.run.dir={first.folder}"]
     support.finish(support.start(again, tmp_path)).refused("would be overwritten")
     assert first.record["status"] == "passed"
