@@ -162,6 +162,19 @@ def test_arrays_are_regrouped_into_batches(shape):
     assert [batch["x"][:, 0, 0, 0].tolist() for batch in batches("d.npy", 2)] == [[0, 1], [2, 2]]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(), (7,), (3, 400), (2, 64, 64), (1, 3, 32, 32)])
+@pytest.mark.parametrize("density", [0, 0.001, 0.3, 1])
+@pytest.mark.parametrize("size", [1e-42, 1e-6, 1, 1e30])
+def test_no_reference_makes_the_comparison_blind(shape, density, size):
+    rng = np.random.default_rng(0)
+    expected = np.asarray(rng.standard_normal(shape) * (rng.random(shape) < density) * size, np.float32)
+    wrong = expected.copy()
+    wrong.flat[0] += 3 * (np.abs(expected).max() or 1)
+    assert compare("y", expected, expected.copy(), TOLERANCES["int8"]).problem is None
+    assert compare("y", expected, wrong, TOLERANCES["int8"]).problem
+
+
 def test_a_model_that_draws_random_numbers_is_told_so(cli, double):
     text = (
         "g (float[4,8] x) => (float[4,8] y, float[4,8] z) { noise = RandomNormalLike(x) y = Add(x, noise) z = Tanh(x) }"

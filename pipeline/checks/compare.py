@@ -80,12 +80,12 @@ def compare(name: str, expected: np.ndarray, actual: np.ndarray, tolerance: Tole
     # A mean over a handful of elements averages nothing out, so its limit widens towards that of one element.
     max_limit, rms_limit = slack * tolerance.max_error, slack * tolerance.rms_error * (1 + 3 / expected.size**0.5)
     problem = None
-    if max_error > max_limit:
+    if not max_error <= max_limit:  # so that an error that cannot be computed fails
         problem = (
             f"is {actual[worst]:.4g} instead of {expected[worst]:.4g} at {list(worst)}: "
             f"error {max_error:.3g}, limit {max_limit:.3g}"
         )
-    elif rms_error > rms_limit:
+    elif not rms_error <= rms_limit:
         problem = f"has an RMS error of {rms_error:.3g}, limit {rms_limit:.3g}"
     cosine = _dot(expected, actual) / norms if norms else float(not difference.any())
     return Comparison(name, problem, max_error, rms_error, float(difference.max()), cosine, metrics)
@@ -103,7 +103,7 @@ def scales(expected: np.ndarray) -> np.ndarray:
     sizes = np.abs(expected)
     largest = sizes.max() or np.float32(1)
     scale = np.full([1] * sizes.ndim, largest, np.float32)
-    for axis, count in enumerate(sizes.shape):
+    for axis, count in enumerate(sizes.shape if sizes.any() else ()):
         if count > 1 and sizes.size // count >= _LEAST_SLICE:
             others = tuple(index for index in range(sizes.ndim) if index != axis)
             own = sizes.max(axis=others, keepdims=True)

@@ -37,7 +37,7 @@ def iou(expected: np.ndarray, actual: np.ndarray) -> float:
 
 def _picture(expected: np.ndarray, actual: np.ndarray) -> dict[str, float]:
     low, high = float(expected.min()), float(expected.max())
-    error = float(np.mean(np.square(actual - expected), dtype=np.float64))
+    error = float(np.mean(np.square(actual - expected, dtype=np.float64)))
     probabilities = low >= 0 and high <= 1
     peak = 1.0 if probabilities else (high - low) or 1.0
     found = {"psnr_db": min(200.0, 10 * math.log10(peak**2 / error)) if 0 < error < math.inf else 200.0 * (not error)}
