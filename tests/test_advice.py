@@ -125,6 +125,7 @@ def test_warnings_are_sorted_into_harmless_and_serious(facts, level):
     [
         ("Conv", "a", "[pad_channels]", "sequence"),
         ("MatMul", "a", "[pad_products]", "sequence"),
+        ("MatMul", ["a", "tied_out"], "[pad_products]", "sequence"),
         ("MatMul", "ab", "sequence length", "padding"),
     ],
 )
@@ -132,7 +133,8 @@ def test_warnings_are_sorted_into_harmless_and_serious(facts, level):
 def test_misalignment_gets_the_remedy_that_fits_the_operator(op, reads, said, unsaid, timed):
     odd = node("odd", op, channels=[64, 1500]) | {"reads": dict.fromkeys(reads, 1)}
     measured = [Layer("odd", 1.0, precision="fp16", nodes=["odd"], channels=(64, 1500))] * timed
-    (finding,) = (item for item in advise(evidence(nodes=[odd], layers=measured)) if item.rule == "misaligned")
+    nodes = [node("tied", "Transpose", flops=0, channels=None) | {"reads": {}}, odd]
+    (finding,) = (item for item in advise(evidence(nodes=nodes, layers=measured)) if item.rule == "misaligned")
     assert said in finding.action
     assert unsaid not in finding.action
 

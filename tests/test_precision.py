@@ -263,3 +263,13 @@ def test_the_node_that_quantization_breaks_is_found_and_runs_in_fp16(cli):
     loaded, feeds = normalize.load_normalized(path), {"x": np.load("data.npy")[:4]}
     measured = support.read_json(failed.folder / "ranges.json")["ranges"]
     assert noise.ranked(loaded, [f"make_{name}" for name in "abcy"], "int8", measured, feeds)[0] == "make_c"
+
+
+@builds_quantized
+def test_tied_weights_behind_a_transpose_are_quantized(cli):
+    text = "g (float[4,16] x) => (float[4,16] y) { a = MatMul(x, w) t = Transpose(w) y = MatMul(a, t) }"
+    np.save("data.npy", np.random.default_rng(0).uniform(-2, 2, (16, 16)))
+    run = cli(
+        f"model.onnx={support.save(Path('m.onnx'), text, w=(16, 32))}", "precision=int8", "calibration.data=data.npy"
+    )
+    assert run.ok()["build"]["multiply_adds"] == {"int8": 1}

@@ -136,6 +136,8 @@ def test_pad_products_aligns_both_sides_of_a_stack_and_leaves_other_products():
     costs = cost.node_costs(result, static.propagate(result, {"x": (2, 3, 8)}))
     assert [item.channels for item in costs if item.flops] == [(8, 16), (16, 16)]
     assert rewritten("pad_products", "t = Transpose(x) y = MatMul(x, t)", (3, 5), "float[?,?] y") is None
+    tied = "t = Transpose(w) i = Identity(t) y = MatMul(x, i)"
+    assert rewritten("pad_products", tied, (3, 5), "float[?,?] y", w=(7, 5)) == ["MatMul", "Slice"]
     widening = "p = MatMul(x, w) y = Add(p, b)"
     assert rewritten("pad_products", widening, (3, 5), "float[?,?] y", w=(5, 1), b=(4,)) == ["MatMul", "Slice", "Add"]
 

@@ -127,21 +127,26 @@ def misaligned(evidence: Evidence) -> Finding | None:
         assert worst.channels
         numbers = f"{_slowest(slow)}: {share:.0%} of the time. The slowest has channels {worst.channels}, in and out."
         names = {name for layer in slow for name in layer.nodes}
-        action = _how_to_align([node for node in evidence.nodes if node["name"] in names and node["channels"]])
+        action = _how_to_align(
+            evidence, [node for node in evidence.nodes if node["name"] in names and node["channels"]]
+        )
         return Finding(
             title, numbers, action, _ms(slow) - sum(min(layer.roof_ms or 0, layer.ms or 0) for layer in slow)
         )
     nodes = [node for node in evidence.nodes if is_off(node["channels"], node["precision"])]
     if (share := _flop_share(evidence, nodes)) >= 0.2 and not _ms(evidence.layers):
         numbers = f"{_named(node['name'] for node in nodes)}: {share:.0%} of the multiply-adds."
-        return Finding(title, numbers, _how_to_align(nodes))
+        return Finding(title, numbers, _how_to_align(evidence, nodes))
     return None
 
 
-def _how_to_align(nodes: list[dict[str, Any]]) -> str:
+def _how_to_align(evidence: Evidence, nodes: list[dict[str, Any]]) -> str:
     """Weights can be padded. A product of two activations takes its sizes from the input. A log names no nodes."""
     action = "Use multiples of 8 (16 for int8 and fp8)."
-    weighted = [node["op"] for node in nodes if len(node["reads"]) < 2]
+    fixed: set[str] = set()  # computed from weights alone
+    for node in evidence.nodes:
+        fixed.update(node["writes"] if fixed >= set(node["reads"]) else ())
+    weighted = [node["op"] for node in nodes if len(set(node["reads"]) - fixed) < 2]
     if names := sorted({_PADS[op] for op in weighted if op in _PADS}):
         action += f" tune=true tries padding the weights, as tuning.rewrites=[{','.join(names)}]."
     elif weighted or not nodes:

@@ -64,6 +64,15 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def weights_of(value: ir.Value | None) -> np.ndarray | None:
+    """A constant, also from behind the Transposes and Identities that exporters leave on large or shared weights."""
+    node = value.producer() if value else None
+    if node is None or node.domain or node.op_type not in ("Transpose", "Identity"):
+        return constant(value)
+    inner = weights_of(node.inputs[0])
+    return inner if inner is None or node.op_type == "Identity" else inner.transpose(attribute(node, "perm"))
+
+
 def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         return (training := constant(operand(node, 2))) is not None and bool(training.any())

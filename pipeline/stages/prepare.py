@@ -45,6 +45,7 @@ def rewritten(job: Job, source: Source) -> ir.Model:
 def quantization_base(job: Job, source: Source) -> ir.Model:
     model = rewritten(job, source)
     retype(model, lambda node: DT.FLOAT)
+    quantize.expose_weights(model)
     return at_opset(model, quantize.OPSET, f"precision={job.settings.precision}")
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.checks.cases import Case
 
 # Part of the key of everything that the store derives from a model. Raise it when such a result would change.
-REVISION = 3
+REVISION = 4
 _ALWAYS_FITS_BYTES = 256 << 20
 
 

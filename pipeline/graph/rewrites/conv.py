@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Editor, attribute, constant, operand
+from pipeline.graph.edit import Editor, attribute, operand, weights_of
 
 # Elementwise, with no second operand, and finite at 0.
 ACTIVATIONS = frozenset(
@@ -40,7 +40,7 @@ class Conv:
 def view(node: ir.Node | None, op: str = "Conv") -> Conv | None:
     if node is None or node.op_type != op or node.domain or attribute(node, "group", 1) != 1:
         return None
-    source, weights, bias = node.inputs[0], constant(node.inputs[1]), constant(operand(node, 2))
+    source, weights, bias = node.inputs[0], weights_of(node.inputs[1]), weights_of(operand(node, 2))
     if source is None or weights is None or weights.ndim != 4 or (bias is None and operand(node, 2) is not None):
         return None
     if attribute(node, "dilations", [1, 1]) != [1, 1] or attribute(node, "output_shape"):

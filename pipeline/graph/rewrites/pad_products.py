@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Editor, attribute, constant, is_float, operand, set_attribute
+from pipeline.graph.edit import Editor, attribute, constant, is_float, operand, set_attribute, weights_of
 from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, add_slice, padded
 from pipeline.graph.static import Facts
 
@@ -20,7 +20,7 @@ def _weights(node: ir.Node) -> np.ndarray | None:
     """As inputs by outputs, if the node is a product that can be padded."""
     if node.op_type not in ("MatMul", "Gemm") or node.domain or attribute(node, "transA"):
         return None
-    weights, bias = constant(node.inputs[1]), operand(node, 2)
+    weights, bias = weights_of(node.inputs[1]), operand(node, 2)
     if weights is None or weights.ndim != 2 or not is_float(node.inputs[1]) or (bias and constant(bias) is None):
         return None
     return weights.T if attribute(node, "transB") else weights
