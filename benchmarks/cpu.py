@@ -16,7 +16,8 @@ from pipeline import files, zoo
 
 PIPELINE = ("-m", "pipeline")
 CONVERT = """
-import sys, time, pathlib, psutil, numpy as np
+import gc, sys, time, pathlib, psutil, numpy as np
+gc.set_threshold(200_000)  # as the command does
 from pipeline.graph import load, normalize
 from pipeline.graph.edit import DT
 from pipeline.graph.precision import hazards, mixed, ranges
@@ -77,24 +78,20 @@ def reuse(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 
 
 def conversion(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    def convert(name: str, layers: int, width: int) -> tuple[float, float, float]:
-        path, runs = _chain(scratch / f"{name}.onnx", layers, width), []
-        for _ in range(3):
-            runs.append(
-                (footprint("-c", CONVERT, path)[1], float(path.with_suffix(".seconds").read_text(encoding="utf-8")))
-            )
-        return (
-            statistics.median(seconds for _, seconds in runs),
-            max(peak for peak, _ in runs),
-            path.stat().st_size / 2**20,
-        )
-
+    sizes = {"few": (250, 32), "many": (2500, 32), "light": (40, 512), "heavy": (40, 1619)}
+    paths = {name: _chain(scratch / f"{name}.onnx", *size) for name, size in sizes.items()}
+    times: dict[str, list[float]] = {name: [] for name in paths}
+    peaks = dict.fromkeys(paths, 0.0)
+    for _ in range(7):
+        for name, path in paths.items():
+            peaks[name] = max(peaks[name], footprint("-c", CONVERT, path)[1])
+            times[name].append(float(path.with_suffix(".seconds").read_text(encoding="utf-8")))
+    few, many, light, heavy = map(statistics.median, times.values())
     idle = footprint("-c", CONVERT + "time.sleep(0.2)", scratch / "none")[1]
-    few, many = convert("few", 250, 32), convert("many", 2500, 32)
-    light, heavy = convert("light", 40, 512), convert("heavy", 40, 1619)
-    yield Row("Ranges and conversion, 5,000 nodes", "10 times that of 500 nodes", many[0], 10 * few[0], "s")
-    yield Row("The same, 400 MiB of weights", "10 times that of 40 MiB", heavy[0], 10 * light[0], "s")
-    yield Row("Its peak memory above the imports'", "4 times the file", heavy[1] - idle, 4 * heavy[2], "MiB")
+    file_mib = paths["heavy"].stat().st_size / 2**20
+    yield Row("Ranges and conversion, 5,000 nodes", "10 times that of 500 nodes", many, 10 * few, "s")
+    yield Row("The same, 400 MiB of weights", "10 times that of 40 MiB", heavy, 10 * light, "s")
+    yield Row("Its peak memory above the imports'", "4 times the file", peaks["heavy"] - idle, 4 * file_mib, "MiB")
 
 
 def logs(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:

@@ -122,7 +122,7 @@ def altered_constants(model: ir.Model, dtype: ir.DataType, reasons: Reasons) -> 
     for tensor in used.values():
         data = tensor.numpy().reshape(-1)
         for start in range(0, data.size, 1 << 20):
-            sizes = np.abs(data[start : start + (1 << 20)].astype(np.float32))
+            sizes = np.abs(data[start : start + (1 << 20)].astype(np.float32, copy=False))
             zeroed += int(np.count_nonzero((sizes > 0) & (sizes <= vanishes)))
             infinite += int(np.count_nonzero(np.isfinite(sizes) & (sizes > limits.largest)))
     return zeroed, infinite
