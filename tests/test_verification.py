@@ -192,6 +192,7 @@ def test_bad_data_is_refused_with_the_cause():
     np.save("objects.npy", np.array([{}]))
     np.savez("missing.npz", x=np.zeros((1, 3, 8, 8)))
     np.savez("floats.npz", x=np.zeros((1, 3, 8, 8)), ids=np.zeros((1, 4)))
+    np.save("large.npy", np.array([[1, 2, 3, 70_000]]))
     Path("broken.jpg").write_bytes(b"\xff\xd8")
     Path("empty").mkdir()
     for name, inputs, words in [
@@ -199,6 +200,8 @@ def test_bad_data_is_refused_with_the_cause():
         ("objects.npy", IMAGES, "Python objects"),
         ("missing.npz", two, "no data for: ids"),
         ("floats.npz", two, "holds float64"),
+        ("large.npy", [TensorInfo("ids", "uint8", ("n", 4))], "holds 70000, which its type uint8"),
+        ("large.npy", [TensorInfo("ids", "float16", ("n", 4))], "holds 70000, which its type float16"),
         ("broken.jpg", IMAGES, "cannot read the image"),
         ("empty", IMAGES, "holds no data"),
     ]:

@@ -63,7 +63,18 @@ def _samples(item: Arrays, path: Path) -> Iterator[Arrays]:
 
 
 def _typed(item: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
-    return {tensor.name: np.array(item[tensor.name], tensor.dtype, order="C") for tensor in inputs}
+    with np.errstate(over="ignore"):
+        typed = {tensor.name: np.array(item[tensor.name], tensor.dtype, order="C") for tensor in inputs}
+    for name, array in typed.items():
+        given = item[name]
+        if given.dtype != array.dtype and array.dtype != bool:
+            lost = array != given if array.dtype.kind in "iu" else np.isinf(array) & np.isfinite(given)
+            if lost.any():
+                raise InputError(
+                    f"the data for input '{name}' holds {given[lost].flat[0]:g}, which its type {array.dtype} cannot.",
+                    "scale the data as the model expects it.",
+                )
+    return typed
 
 
 def _read(file: Path, inputs: Sequence[TensorInfo], point: Point, preprocess: Preprocess) -> Arrays:
