@@ -46,7 +46,7 @@ def test_keys_and_links_exist(path):
     groups = "model|builder|casting|calibration|cache|verify|benchmark|tuning|gate"
     named = set(re.findall(rf"(?<![\w./])(?:{groups})\.[a-z_0-9.]*[a-z_0-9]", text))
     assert named - keys - {"model.preprocess", "model.plan", "tuning.md"} == set()
-    assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (path.parent / link).exists()] == []
+    assert [link for link in re.findall(r"\]\((?!https:)([^)#]+)", text) if not (path.parent / link).exists()] == []
 
 
 def test_lists_are_whole():

@@ -234,6 +234,7 @@ def test_quantized_graphs_build_and_another_host_needs_only_the_ranges(cli, prec
     assert (first["build"]["multiply_adds"], ops(quantized).count("QuantizeLinear")) == ({precision: 1}, 4)
     assert next(node for node in quantized.graph if node.op_type == "Tanh").outputs[0].dtype == DT.FLOAT16
     assert 1e-3 < first["verify"]["graph"]["rms_error"] < 0.1
+    assert ("fp8 convolutions have crashed" in first.notes) == (precision == "fp8")
     Path("data.npy").unlink()
     assert cli(*model, "batch=2").ok()["build"]["reused"]
     elsewhere = cli(*model, "batch=2", "engines_dir=other", f"calibration.ranges={first.folder / 'ranges.json'}").ok()

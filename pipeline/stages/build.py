@@ -68,6 +68,11 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
         outcome = skipped(f"classic TensorRT cannot build with {job.host.no_gpu}", wants_gpu=True)
         return Built(graph, None, cannot_run=outcome), Result(outcome | facts)
 
+    if job.is_rtx and any(node["op"] == "Conv" and node["precision"] == "fp8" for node in costs["nodes"]):
+        job.note(
+            "fp8 convolutions have crashed when run on TensorRT-RTX 1.4 and 1.5. If this engine does, upgrade it, or "
+            "use backend=tensorrt or precision=int8."
+        )
     order = _order(job, source, options, graph)
     if "build" in job.settings.stages:
         entry, reused = job.store.obtain("plans", order.key, lambda folder: _make(job, source, order, folder, facts))
