@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import contextlib
 import os
 import statistics
@@ -94,6 +95,7 @@ def main(sections: Sequence[Section], parser: argparse.ArgumentParser, name: str
     parser.add_argument("--only", nargs="+", choices=list(by_name), default=list(by_name))
     parser.add_argument("--out", type=Path, default=Path("outputs") / f"benchmark-{name}", help="for results and runs")
     given = parser.parse_args()
+    compileall.compile_dir(Path(files.__file__).parent, quiet=1)  # as pip has done for the peers
     host, rows = environment.find_host("auto", None, None).describe(), []
     stem = "results" if len(given.only) == len(by_name) else "-".join(given.only)
     for chosen in given.only:

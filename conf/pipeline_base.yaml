@@ -10,6 +10,8 @@ defaults:
   - benchmark: null
   - tuning: null
   - gate: null
+  - override hydra/help: null
+  - override hydra/hydra_help: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -57,7 +57,7 @@ def schema(kind: type) -> type:
         else:
             inherit = field.metadata["inherit"]
             twins.append((field.name, Any, inherit or field.default))
-    return dataclasses.make_dataclass(kind.__name__, twins)
+    return dataclasses.make_dataclass(kind.__name__, twins, repr=False, eq=False)
 
 
 def walk(kind: type, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:

@@ -13,7 +13,7 @@ from pipeline.graph.shapes import Profile
 from pipeline.stages import loaded
 from pipeline.stages.job import Job, Result
 from pipeline.stages.source import REVISION, GraphFile, Source, check_fits
-from pipeline.trt import library, parser
+from pipeline.trt import library
 from pipeline.units import format_shape
 
 _MOST_PARSER_ROUNDS = 25
@@ -86,6 +86,7 @@ def _ask_parser(job: Job, file: GraphFile, info: ModelInfo) -> tuple[str, ...]:
     """The shape-tensor inputs. The parser stops at many a refused node, so those are cut out and it is asked again."""
     from pipeline.graph import interface, load
     from pipeline.graph.edit import all_nodes
+    from pipeline.trt import parser
 
     model = interface.expose(file.copy(), job.settings.model.outputs or [item.name for item in info.outputs])
     refusals: list[parser.Refusal] = []
