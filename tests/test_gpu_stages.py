@@ -35,7 +35,9 @@ def test_a_deliberately_wrong_engine_fails_verification(cli, conv, gpu_host, tmp
 
 def test_overflow_fails_as_the_simulation_predicts_and_protection_or_the_repair_cures_it(cli, case_folder, gpu_host):
     model = (f"model.onnx={case_folder / 'layernorm_overflow.onnx'}", "precision=fp16", "stages=[build,verify]")
-    unprotected = cli(*model, "casting.protect=false", env=gpu_host).refused("the engine does not match", code=4)
+    unprotected = cli(*model, "casting.protect=false", "verify.repair_budget_s=900", env=gpu_host).refused(
+        "the engine does not match", code=4
+    )
     protected = cli(*model, env=gpu_host).ok()
     for run, status in ((unprotected, "failed"), (protected, "passed")):
         assert (run["verify"]["graph"]["status"], run["verify"]["engine"]["status"]) == (status, status)

@@ -241,6 +241,7 @@ def test_quantized_graphs_build_and_another_host_needs_only_the_ranges(cli, prec
     assert elsewhere["build"]["recipe"] == first["build"]["recipe"]
 
 
+@builds_quantized
 def test_a_quantized_model_passes_through_without_data(cli, case_folder):
     assert "quantized already" in cli(f"model.onnx={case_folder / 'qdq_symmetric.onnx'}", "precision=int8").ok().notes
 

@@ -180,7 +180,7 @@ def test_a_model_that_draws_random_numbers_is_told_so(cli, double):
         "g (float[4,8] x) => (float[4,8] y, float[4,8] z) { noise = RandomNormalLike(x) y = Add(x, noise) z = Tanh(x) }"
     )
     model = f"model.onnx={support.save(Path('m.onnx'), text)}"
-    cli(model, "precision=fp16", env=double()).refused(
+    cli(model, "precision=fp16", "casting.keep_nodes=[make_noise]", env=double()).refused(
         "random numbers at RandomNormalLike 'make_noise'", "as an input", code=4
     )
     assert cli(model, "model.outputs=[z]").ok()["verify"]["graph"]["status"] == "passed"

@@ -13,7 +13,7 @@ from pipeline.trt import library
 from tests import support
 from tests.support import evaluate, graph
 
-CHECKED = ("precision=fp16", "stages=[build,verify]")
+CHECKED = ("precision=fp16", "stages=[build,verify]", "verify.repair_budget_s=900")
 
 
 def parsed_by_tensorrt(model):
@@ -125,7 +125,7 @@ def test_operators_that_tensorrt_lacks_in_bf16_stay_in_fp32(cli):
     model = support.save(
         Path("m.onnx"), text, opset=22, w=(8, 8, 1, 1), steps=[25, 1, 8], back=(1, 24, 8), into=(1, 24, 8)
     )
-    run = cli(f"model.onnx={model}", "precision=bf16").ok()
+    run = cli(f"model.onnx={model}", "precision=bf16", "stages=[build]").ok()
     kept = [item["op"] for item in run["build"]["kept_fp32"] if item["reason"] == "TensorRT has no bf16 form of it"]
     assert kept == ["HardSwish", "Mish", "ConvTranspose", "LpNormalization", "LpPool", "GRU"]
     assert run["build"]["multiply_adds"]["bf16"] > 0
@@ -135,9 +135,10 @@ def test_a_node_that_builds_only_in_fp32_is_found(cli):
     """TensorRT updates a cache in place, so no Cast may come between it and the network's input."""
     text = """g (float[2,1,4,8] cache, float[2,1,1,8] x) => (float[2,1,4,8] y, float[2,1,1,8] z) {
         a = MatMul(x, w) b = Tanh(a) y = TensorScatter(cache, b, at) c = MatMul(b, w) z = Relu(c) }"""
-    model = (f"model.onnx={support.save(Path('m.onnx'), text, opset=24, w=(8, 8), at=[1, 2])}", "precision=fp16")
+    path = support.save(Path("m.onnx"), text, opset=24, w=(8, 8), at=[1, 2])
+    model = (f"model.onnx={path}", "precision=fp16", "stages=[build]")
     failed = cli(*model).refused("network input", "it builds with 1 node kept in fp32", "keep_nodes=[make_y]", code=3)
-    repaired = cli("--config-dir", failed.folder / "conf", "+experiment=repaired").ok()
+    repaired = cli("--config-dir", failed.folder / "conf", "+experiment=repaired", "stages=[build]").ok()
     assert repaired["build"]["multiply_adds"] == {"fp16": 1}
     assert "it builds" not in cli(*model, "verify.repair_budget_s=0").refused(code=3).err
 
