@@ -134,9 +134,6 @@ def _build(job: Job, source: Source, record: Record) -> tuple[Job, build.Built, 
     try:
         job, built, result = workaround.build_round_faults(job, source)
     except (GraphRefusedError, UnbuildableError) as error:
-        # A failure to quantize is the back end's, whichever the nodes.
-        if not job.settings.verify.repair_budget_s or job.settings.precision not in ("fp16", "bf16"):
-            raise
         from pipeline.stages import unbuildable
 
         raise unbuildable.explain(job, source, error) from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, attribute, floats, only_consumer
+from pipeline.graph.edit import DT, PRODUCT_OPS, attribute, floats, only_consumer
 from pipeline.graph.static import Facts
 
 _PRECISIONS = {
@@ -69,7 +69,7 @@ def _precision(node: ir.Node) -> str:
 
 
 def _channels(node: ir.Node, facts: Facts) -> tuple[int, int] | None:
-    if node.op_type not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or attribute(node, "group", 1) != 1:
+    if node.op_type not in PRODUCT_OPS or attribute(node, "group", 1) != 1:
         return None
     weights = facts.get(node.inputs[1]) if node.inputs[1] else None
     if weights is None or len(weights.shape) < 2:

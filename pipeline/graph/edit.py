@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 DT = ir.DataType
 FLOATS = (DT.FLOAT, DT.FLOAT16, DT.BFLOAT16, DT.DOUBLE)
-MULTIPLY_ADD_OPS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"})
+PRODUCT_OPS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm"})  # data first, weights second
+MULTIPLY_ADD_OPS = PRODUCT_OPS | {"Einsum", "LSTM", "GRU", "RNN", "Attention"}
 # These copy or pick elements, so they round nothing.
 MOVEMENT_OPS = frozenset(
     """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice SpaceToDepth Split
@@ -180,6 +181,11 @@ class Editor:
             graph = place.graph
             graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
         return output
+
+    def repeat(self, node: ir.Node, inputs: Sequence[ir.Value | None], place: ir.Node | ir.Value) -> ir.Value:
+        """The same operation on other inputs."""
+        attributes = {name: item.value for name, item in node.attributes.items()}
+        return self.add(node.op_type, inputs, place, name=str(node.name), **attributes)
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.add(

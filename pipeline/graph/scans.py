@@ -17,7 +17,5 @@ def shield_slices(model: ir.Model) -> None:
         body = attribute(scan, "body")
         if any(node.op_type == "Cast" for node in all_nodes(body)):
             for value in floats(list(body.inputs)[-attribute(scan, "num_scan_inputs") :]):
-                users = list(value.uses())
                 shielded = editor.add("Identity", [value], value)
-                for user, index in users:
-                    user.replace_input_with(index, shielded)
+                editor.replace(value, shielded, keep=shielded.producer())

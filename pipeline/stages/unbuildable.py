@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 def explain(job: Job, source: Source, error: PipelineError) -> PipelineError:
     """The error with a better fix, or as it was."""
+    # A failure to quantize is the back end's, whichever the nodes.
+    if not job.settings.verify.repair_budget_s or job.settings.precision not in ("fp16", "bf16"):
+        return error
     graph = graphs.obtain(job, source)
     if "constants" not in graph.facts:  # it was not converted
         return error

@@ -26,9 +26,11 @@ def run(job: Job, source: Source, built: Built) -> Result:
         return Result(skipped(NOT_SELECTED))
     from pipeline.stages import reference as references
 
-    # Loading an engine can take seconds of compiling, so it runs while this thread makes the reference.
-    feeds = [references.engine_feeds(job, source, case.feeds)[1] for case in source.cases]
-    engine_results = None if built.cannot_run else in_background(run_engine, job, built, feeds)
+    engine_results = None
+    if not built.cannot_run:
+        # Loading an engine can take seconds of compiling, so it runs while this thread makes the reference.
+        feeds = [references.engine_feeds(job, source, case.feeds)[1] for case in source.cases]
+        engine_results = in_background(run_engine, job, built, feeds)
     reference = references.obtain(job, source)
     for warning in reference.weak:
         job.warn(warning)

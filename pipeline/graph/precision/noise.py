@@ -23,8 +23,7 @@ def ranked(
     editor, twins, probes = Editor(model), [], {}
     for node in [node for node in model.graph if node.name in names]:
         exact = node.outputs[0]
-        attributes = {name: item.value for name, item in node.attributes.items()}
-        rounded = editor.add(node.op_type, node.inputs, exact, **attributes)
+        rounded = editor.repeat(node, node.inputs, exact)
         error = editor.add("Sub", [rounded, exact], rounded)
         twins.append(rounded.producer())
         probes[str(node.name)] = [editor.add("ReduceSumSquare", [value], value, keepdims=0) for value in (error, exact)]

@@ -11,10 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.errors import InputError
-from pipeline.graph.edit import DT, Editor, all_nodes, attribute, constant, operand, prune, weights_of
+from pipeline.graph.edit import DT, PRODUCT_OPS, Editor, all_nodes, attribute, constant, operand, prune, weights_of
 
 OPSET = 19  # the first with fp8, and with fp16 scales
-_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _FORMATS = {"int8": (DT.INT8, 127.0), "fp8": (DT.FLOAT8E4M3FN, 448.0)}
 
 
@@ -28,7 +27,7 @@ def expose_weights(model: ir.Model) -> None:
     """Give each product its weights directly, as Q/DQ needs them."""
     editor = Editor(model)
     for node in list(model.graph):
-        value = node.inputs[1] if node.op_type in _PRODUCTS else None
+        value = node.inputs[1] if node.op_type in PRODUCT_OPS else None
         if value is not None and value.producer() and (array := weights_of(value)) is not None:
             editor.replace(value, editor.constant(array, f"{value.name}_folded"))
     prune(model)
@@ -38,7 +37,7 @@ def quantizable(model: ir.Model, precision: str, skip: Container[ir.Node]) -> li
     """Main-graph products of an activation and constant weights, for which TensorRT has kernels."""
 
     def suits(node: ir.Node) -> bool:
-        if node.op_type not in _PRODUCTS or node in skip:
+        if node.op_type not in PRODUCT_OPS or node in skip:
             return False
         data, weights = node.inputs[:2]
         if data is None or data.is_initializer() or weights is None or weights.const_value is None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor, attribute, only_consumer
-from pipeline.graph.rewrites.conv import ACTIVATIONS, repeat
+from pipeline.graph.rewrites.conv import ACTIVATIONS
 from pipeline.graph.static import Facts
 
 
@@ -26,7 +26,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
         inner, outer = attribute(first, "perm"), attribute(last, "perm")
         if inner and outer:
             for node in between:
-                value = repeat(editor, node, [value], last)
+                value = editor.repeat(node, [value], last)
             order = [inner[axis] for axis in outer]
             editor.replace(
                 last.outputs[0], value if order == sorted(order) else editor.add("Transpose", [value], last, perm=order)

@@ -94,9 +94,3 @@ def padded(array: np.ndarray, axis: int) -> np.ndarray:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % MULTIPLE)
     return np.pad(array, widths)
-
-
-def repeat(editor: Editor, node: ir.Node, inputs: list[ir.Value], place: ir.Node | ir.Value) -> ir.Value:
-    """The same operation on other inputs."""
-    attributes = {name: item.value for name, item in node.attributes.items()}
-    return editor.add(node.op_type, inputs, place, name=str(node.name), **attributes)

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor, attribute, only_consumer
-from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs, repeat
+from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs
 from pipeline.graph.static import Facts
 
 # The moved Conv does more arithmetic, which only a narrow one has time to spare for.
@@ -50,7 +50,7 @@ def _move(editor: Editor, conv: Conv, offset: bool) -> bool:
     source = shuffle.inputs[0]
     assert source is not None
     if activation:
-        source = repeat(editor, activation, [source], conv.node)
+        source = editor.repeat(activation, [source], conv.node)
     pads = (before,) * 2 + (after + bool(shift),) * 2
     value = add_conv(editor, conv, source, weights, np.tile(conv.bias, block**2), pads)
     value = editor.add("DepthToSpace", [value], value, blocksize=block, mode="DCR")

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor, attribute, only_consumer
-from pipeline.graph.rewrites.conv import ACTIVATIONS, add_conv, convs, repeat
+from pipeline.graph.rewrites.conv import ACTIVATIONS, add_conv, convs
 from pipeline.graph.static import Facts
 
 
@@ -35,7 +35,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
         weights, bias = weights.reshape(-1, *weights.shape[3:]), np.tile(conv.bias, stride**2)
         value, old = add_conv(editor, conv, conv.source, weights, bias, (top, left, bottom, right)), conv.result
         if (user := only_consumer(old)) and user.op_type in ACTIVATIONS:  # before the shuffle, it fuses with the Conv
-            value, old = repeat(editor, user, [value], value), user.outputs[0]
+            value, old = editor.repeat(user, [value], value), user.outputs[0]
         editor.replace(old, editor.add("DepthToSpace", [value], value, blocksize=stride, mode="DCR"))
         changed = True
     return changed

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor, only_consumer
-from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs, repeat
+from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs
 from pipeline.graph.static import Facts
 
 
@@ -43,7 +43,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
         assert source is not None
         value = wide = add_conv(editor, first, source, weights, bias, first.pads, first.strides)
         for node in activation:
-            value = repeat(editor, node, [wide, value] if node.op_type == "Mul" else [value], value)
+            value = editor.repeat(node, [wide, value] if node.op_type == "Mul" else [value], value)
         start = 0
         for conv, nodes in group:
             part = add_slice(editor, value, value, [1], start, start + len(conv.weights))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, add_conv, add_slice, padded, repeat, view
+from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, add_conv, add_slice, padded, view
 from pipeline.graph.static import Facts
 
 
@@ -28,7 +28,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
             and len(twins) == len(node.inputs)
             and twins[0][1] == twins[-1][1]
         ):
-            value, channels = repeat(editor, node, [twin for twin, _ in twins], node), twins[0][1]
+            value, channels = editor.repeat(node, [twin for twin, _ in twins], node), twins[0][1]
         else:
             continue
         narrow = add_slice(editor, value, value, [1], 0, channels) if channels % MULTIPLE else value
