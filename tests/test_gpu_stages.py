@@ -33,6 +33,20 @@ def test_a_deliberately_wrong_engine_fails_verification(cli, conv, gpu_host, tmp
     assert cli(conv, f"engine={right['build']['engine']}", *QUICK, env=gpu_host).ok().record["status"] == "passed"
 
 
+OVERLAPPING = "model.profiles=[{x:{min:1x3x8x8,opt:2x3x8x8,max:4x3x8x8}},{x:{min:2x3x8x8,opt:2x3x8x8,max:4x3x8x8}}]"
+
+
+def test_overlapping_profiles_pass(cli, conv, gpu_host):
+    assert cli(conv, OVERLAPPING, "stages=[build,verify]", env=gpu_host).ok()["verify"]["status"] == "passed"
+
+
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_a_wrong_profile_fails_though_another_takes_all_its_shapes(cli, conv, double, wrong):
+    run = cli(conv, OVERLAPPING, "precision=fp16", "stages=[build,verify]", env=double(wrong_profile=wrong))
+    run.refused(f"run on profile {wrong}", code=4)
+    assert "repair" not in run["verify"]  # trials are checked on every profile too
+
+
 def test_overflow_fails_as_the_simulation_predicts_and_protection_or_the_repair_cures_it(cli, case_folder, gpu_host):
     model = (f"model.onnx={case_folder / 'layernorm_overflow.onnx'}", "precision=fp16", "stages=[build,verify]")
     unprotected = cli(*model, "casting.protect=false", "verify.repair_budget_s=900", env=gpu_host).refused(

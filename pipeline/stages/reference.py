@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +16,17 @@ from pipeline import files
 from pipeline.checks import source as source_checks
 from pipeline.checks import tasks
 from pipeline.checks.cases import Case
-from pipeline.checks.compare import TOLERANCES, Tolerance, compare_all
+from pipeline.checks.compare import TOLERANCES, Comparison, Tolerance, compare_all
 from pipeline.environment import package_version
 from pipeline.graph.synthetic import Arrays
 from pipeline.stages.graphs import effective_precision
 from pipeline.stages.job import Job
 from pipeline.stages.source import Source
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+ByProfile = Mapping[int, Arrays]  # one case's outputs, from each of an engine's profiles that ran it
 
 
 @dataclass(frozen=True)
@@ -101,10 +108,20 @@ def obtain(job: Job, source: Source) -> Reference:
     )
 
 
-def check(reference: Reference, run: Callable[[Arrays], Arrays], *, stop_early: bool = False) -> dict[str, Any]:
-    """Run every case and compare. Returns the worst of each measure for each output."""
+@contextlib.contextmanager
+def simulated(model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
+    """Runs a graph with its rounding, as if it were an engine of one profile."""
+    from pipeline.graph import cpu
+    from pipeline.graph.precision.simulate import simulation
+
+    with cpu.open_model(simulation(model)) as run:
+        yield lambda feeds: {0: run(feeds)}
+
+
+def check(reference: Reference, results: Iterable[ByProfile], *, stop_early: bool = False) -> dict[str, Any]:
+    """Compare the results of each case in turn. Returns the worst of each measure for each output."""
     outputs: dict[str, dict[str, Any]] = {name: {"name": name, "status": "passed"} for name in reference.kept}
-    scores: dict[tuple[str, str], list[float]] = {}
+    scores: dict[tuple[str, str], dict[int, float]] = {}  # by case, from its worst profile
     facts: dict[str, Any] = {"status": "passed"}
 
     def fail(name: str, reason: str, case: int) -> None:
@@ -112,23 +129,30 @@ def check(reference: Reference, run: Callable[[Arrays], Arrays], *, stop_early: 
         if facts["status"] == "passed":
             facts.update(status="failed", reason=f"output '{name}' {reason}", failing_case=case)
 
-    for index, (case, feeds) in enumerate(zip(reference.cases, reference.feeds, strict=True)):
-        for item in compare_all(reference.expected(index), run(feeds), reference.tolerance):
-            row = outputs[item.output]
-            for measure, worst in (("max_error", max), ("rms_error", max), ("max_abs_error", max), ("cosine", min)):
-                if (value := getattr(item, measure)) is not None:
-                    row[measure] = worst(value, row.get(measure, value))
-            for metric, value in item.metrics.items():
-                scores.setdefault((item.output, metric), []).append(value)
-            if item.problem:
-                fail(item.output, f"{item.problem} ({case.label})", index)
+    def note(item: Comparison, case: int, label: str) -> None:
+        row = outputs[item.output]
+        for measure, worst in (("max_error", max), ("rms_error", max), ("max_abs_error", max), ("cosine", min)):
+            if (value := getattr(item, measure)) is not None:
+                row[measure] = worst(value, row.get(measure, value))
+        for metric, value in item.metrics.items():
+            by_case = scores.setdefault((item.output, metric), {})
+            by_case[case] = min(value, by_case.get(case, value))
+        if item.problem:
+            fail(item.output, f"{item.problem} ({label})", case)
+
+    for index, (case, by_profile) in enumerate(zip(reference.cases, results, strict=True)):
+        expected = reference.expected(index)
+        for profile, actual in by_profile.items():
+            for item in compare_all(expected, actual, reference.tolerance):
+                note(item, index, f"{case.label}, run on profile {profile}" if len(by_profile) > 1 else case.label)
         if stop_early and facts["status"] == "failed":
             break
     least = reference.tolerance.min_agreement
-    for (name, metric), values in scores.items():
-        total = outputs[name][metric] = sum(values) if metric == "detections" else sum(values) / len(values)
+    for (name, metric), by_case in scores.items():
+        total = outputs[name][metric] = (sum if metric == "detections" else statistics.fmean)(by_case.values())
         if least is not None and metric in tasks.AGREEMENTS and total < least:
-            fail(name, f"has {metric.replace('_', ' ')} {total:.2f}, under {least:g}", values.index(min(values)))
+            worst_case = min(by_case, key=by_case.__getitem__)
+            fail(name, f"has {metric.replace('_', ' ')} {total:.2f}, under {least:g}", worst_case)
     overall = {
         name: max((row[name] for row in outputs.values() if name in row), default=None)
         for name in ("max_error", "rms_error")

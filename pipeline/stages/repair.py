@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from pipeline import files
 from pipeline.checks import locate
-from pipeline.checks.compare import compare_all
+from pipeline.checks.compare import Tolerance, compare_all
 from pipeline.errors import PipelineError, VerificationError
 from pipeline.graph import cpu
 from pipeline.graph.edit import DT, all_nodes, is_random
@@ -23,13 +23,12 @@ from pipeline.graph.interface import expose
 from pipeline.graph.normalize import load_normalized
 from pipeline.graph.precision import noise
 from pipeline.graph.precision.retype import retype
-from pipeline.graph.precision.simulate import simulation
 from pipeline.graph.synthetic import Arrays
 from pipeline.stages import build, graphs, loaded, pins, prepare, workaround
 from pipeline.stages.build import Built
 from pipeline.stages.graphs import Graph
 from pipeline.stages.job import Job
-from pipeline.stages.reference import Reference, check
+from pipeline.stages.reference import ByProfile, Reference, check, simulated
 from pipeline.stages.source import Source
 from pipeline.trt import remote
 
@@ -93,6 +92,18 @@ def _save(path: Path, feeds: Arrays) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+def _match_where_finite(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> bool:
+    """Inside a graph an infinity can be meant, as in an attention mask."""
+
+    def masked(arrays: Arrays) -> Arrays:
+        return {
+            name: np.where(np.isfinite(expected[name]), array, 0) if array.shape == expected[name].shape else array
+            for name, array in arrays.items()
+        }
+
+    return not any(item.problem for item in compare_all(masked(expected), masked(actual), tolerance))
+
+
 class _Search:
     def __init__(self, job: Job, source: Source, graph: Graph, reference: Reference, *, on_gpu: bool) -> None:
         self._job, self._source, self._graph, self._reference = job.changed({}), source, graph, reference
@@ -115,8 +126,8 @@ class _Search:
         elif graphs.effective_precision(job, source) not in ("fp32", "tf32") and (kept := self._pins(node, case)):
             facts["repair"] = kept
 
-    def _execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Any]:
-        return _as_engine(self._job, self._source, model) if self._on_gpu else cpu.open_model(simulation(model))
+    def _execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Callable[[Arrays], ByProfile]]:
+        return _as_engine(self._job, self._source, model) if self._on_gpu else simulated(model)
 
     def _first_divergence(self, case: int) -> ir.Node | None:
         exact, failing, reference = self._base.clone(), load_normalized(self._graph.path), self._reference
@@ -125,14 +136,8 @@ class _Search:
         def agree(names: list[str]) -> bool:
             self._job.progress("looking for the first node that diverges", 0, None)
             with cpu.open_model(expose(exact, names)) as wanted, self._execute(expose(failing, names)) as got:
-                pair = wanted(reference.cases[case].feeds), got(reference.feeds[case])
-            # Inside a graph an infinity can be meant, as in an attention mask.
-            expected = {name: np.where(np.isfinite(array), array, 0) for name, array in pair[0].items()}
-            actual = {
-                name: np.where(np.isfinite(pair[0][name]), array, 0) if array.shape == expected[name].shape else array
-                for name, array in pair[1].items()
-            }
-            return not any(item.problem for item in compare_all(expected, actual, reference.tolerance))
+                expected, by_profile = wanted(reference.cases[case].feeds), got(reference.feeds[case])
+            return all(_match_where_finite(expected, actual, reference.tolerance) for actual in by_profile.values())
 
         if (culprit := locate.first_divergence(exact, failing, agree, self._deadline)) is None:
             return None
@@ -154,13 +159,13 @@ class _Search:
             self._job.progress(f"trying {len(names)} nodes in a wider precision", 0, None)
             trial = pins.added(self._job, setting, names)
             with self._execute(prepare.prepare(trial, self._source, self._graph.calibrated)[0]) as run:
-                return check(self._reference, run, stop_early=True)["status"] == "passed"
+                return check(self._reference, map(run, self._reference.feeds), stop_early=True)["status"] == "passed"
 
         return pins.save(self._job, setting, locate.smallest_passing(suspects, passes, self._deadline), suspects)
 
 
 @contextlib.contextmanager
-def _as_engine(job: Job, source: Source, model: ir.Model) -> Iterator[Any]:
+def _as_engine(job: Job, source: Source, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
     with build.trial_plan(job, source, model) as plan, job.gpu_alone(), loaded.engine(job, plan, ""):
         yield lambda feeds: job.child.call(remote.run, plan, feeds)
         job.child.call(remote.unload, plan)

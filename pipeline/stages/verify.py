@@ -18,7 +18,7 @@ from pipeline.store import plans
 
 if TYPE_CHECKING:
     from pipeline.graph.synthetic import Arrays
-    from pipeline.stages.reference import Reference
+    from pipeline.stages.reference import ByProfile, Reference
 
 
 def run(job: Job, source: Source, built: Built) -> Result:
@@ -74,21 +74,19 @@ def problem_with(job: Job, source: Source, built: Built) -> str | None:
 
 def check_graph(job: Job, reference: Reference, graph: Graph) -> dict[str, Any]:
     def make(folder: Path) -> dict[str, Any]:
-        from pipeline.graph import cpu
         from pipeline.graph.normalize import load_normalized
-        from pipeline.graph.precision.simulate import simulation
-        from pipeline.stages.reference import check
+        from pipeline.stages.reference import check, simulated
 
         job.progress("checking the graph", 0, None)
-        with cpu.open_model(simulation(load_normalized(graph.path))) as simulated:
-            return check(reference, simulated)
+        with simulated(load_normalized(graph.path)) as execute:
+            return check(reference, map(execute, reference.feeds))
 
     key = files.fingerprint([reference.key, graph.digest, reference.tolerance, reference.kept])
     entry, reused = job.store.obtain("checks", key, make)
     return entry.data | {"method": "simulated rounding on onnxruntime's CPU provider", "reused": reused}
 
 
-def run_engine(job: Job, built: Built, feeds: list[Arrays]) -> tuple[list[Arrays], dict[str, Any]]:
+def run_engine(job: Job, built: Built, feeds: list[Arrays]) -> tuple[list[ByProfile], dict[str, Any]]:
     """The outputs for each case, and what the runtime cache did."""
     from pipeline.trt import remote
 
@@ -97,18 +95,14 @@ def run_engine(job: Job, built: Built, feeds: list[Arrays]) -> tuple[list[Arrays
         return [job.child.call(remote.run, built.plan, item) for item in feeds], cache
 
 
-def check_engine(job: Job, reference: Reference, outputs: list[Arrays], cache: dict[str, Any]) -> dict[str, Any]:
+def check_engine(job: Job, reference: Reference, outputs: list[ByProfile], cache: dict[str, Any]) -> dict[str, Any]:
     from pipeline.checks.compare import TOLERANCES
     from pipeline.stages.reference import check
 
-    def against(wanted: Reference) -> dict[str, Any]:
-        remaining = iter(outputs)
-        return check(wanted, lambda feeds: next(remaining))
-
-    facts = against(reference)
+    facts = check(reference, outputs)
     if facts["status"] == "failed" and job.is_rtx and reference.tolerance is TOLERANCES["fp32"]:
         # Its convolutions have been seen to use TF32 although the flag is cleared. Limits that the user set still hold.
-        relaxed = against(dataclasses.replace(reference, tolerance=TOLERANCES["tf32"]))
+        relaxed = check(dataclasses.replace(reference, tolerance=TOLERANCES["tf32"]), outputs)
         if relaxed["status"] == "passed":
             job.warn(
                 "TensorRT-RTX did not honour TF32 being off: this engine meets tf32's limits, but not fp32's. "

@@ -40,8 +40,8 @@ class Lane:
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
 
-    def context(self, point: Point) -> Context:
-        key = tuple(point.values())
+    def context(self, point: Point, profile: int | None = None) -> Context:
+        key = (profile, *point.values())
         self._calls += 1
         if key in self._own:
             context = self._own.pop(key)[0]
@@ -51,19 +51,25 @@ class Lane:
                 self._own.popitem(last=False)[1][0].close()
             if len(self._own) >= self._max_graphs:
                 self._shared = self._shared or Context(self._session, self._scratch, specialize=False, use_graph=False)
-                self._shared.bind(point, self.stream)
+                self._shared.bind(point, self.stream, profile)
                 return self._shared
             context = Context(self._session, self._scratch, specialize=True, use_graph=self._use_graphs)
         self._own[key] = context, self._calls
-        context.bind(point, self.stream)
+        context.bind(point, self.stream, profile)
         return context
 
     def _oldest_is_stale(self) -> bool:
         return self._calls - next(iter(self._own.values()))[1] > _STALE_CALLS
 
-    def submit(self, arrays: Mapping[str, Array], point: Point, out: Mapping[str, Any] | None = None) -> None:
+    def submit(
+        self,
+        arrays: Mapping[str, Array],
+        point: Point,
+        out: Mapping[str, Any] | None = None,
+        profile: int | None = None,
+    ) -> None:
         """Queue one inference. On return, host inputs that are not pinned may be reused."""
-        context, session = self.context(point), self._session
+        context, session = self.context(point, profile), self._session
         targets = {name: self._target(context, name, value) for name, value in (out or {}).items()}
         borrowed = {name: target.pointer for name, target in targets.items()}
         for name, array in arrays.items():

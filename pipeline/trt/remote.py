@@ -12,8 +12,9 @@ import numpy as np
 from pipeline.config import Benchmark
 from pipeline.cuda import devices
 from pipeline.errors import InputError
-from pipeline.graph.shapes import Profile
+from pipeline.graph.shapes import Profile, all_corners
 from pipeline.trt import inspector, timer
+from pipeline.trt.arrays import read_inputs
 from pipeline.trt.engine import Engine
 from pipeline.trt.library import Target
 from pipeline.trt.session import Session
@@ -49,11 +50,21 @@ def _typed(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
     return {name: feeds[name].astype(tensor.dtype, copy=False) for name, tensor in _engines[plan].inputs.items()}
 
 
-def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The second run's result, since from then on a CUDA graph is what runs."""
-    typed = _typed(plan, feeds)
-    _engines[plan](typed)
-    return _engines[plan](typed)
+def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.ndarray]]:
+    """Outputs by profile: from the one that a call picks, and from each other whose min, opt or max these shapes are.
+
+    Each is the second run's result, since from then on a CUDA graph is what runs.
+    """
+    engine = _engines[plan]
+    arrays, point = read_inputs(engine.inputs, _typed(plan, feeds))
+    picked, results = engine.session.pick_profile(point), {}
+    with engine.lanes(1) as (lane,):
+        for index, profile in enumerate(engine.profiles):
+            if index == picked or point in all_corners([profile]):
+                for _ in range(2):
+                    lane.submit(arrays, point, profile=None if index == picked else index)
+                    results[index] = lane.finish()
+    return results
 
 
 def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu: devices.Gpu | None) -> timer.Timing:

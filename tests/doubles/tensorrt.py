@@ -381,6 +381,7 @@ class IExecutionContext:
     def execute_async_v3(self, stream):
         assert self.device_memory
         addresses, changes, faults = dict(self.addresses), self.changes, self.engine.world.faults
+        gain = -1 if self.profile == faults.get("wrong_profile") else faults.get("gain", 1)
 
         def work():
             assert changes == self.changes, "a CUDA graph was replayed after its context's shapes changed"
@@ -391,7 +392,7 @@ class IExecutionContext:
                     pointer = allocator.reallocate_output(name, 0, array.nbytes, 256)
                     assert pointer
                     allocator.notify_shape(name, array.shape)
-                self._array(name, pointer, array.shape)[...] = array * faults.get("gain", 1)
+                self._array(name, pointer, array.shape)[...] = array * gain
             for node in self.engine.model.graph if self.profiler else ():
                 self.profiler.report_layer_time(node.name, 0.01)
 
