@@ -71,6 +71,7 @@ class Model:
 class Builder:
     optimization_level: int | None = option(None, whole(0, 5), "0 to 5; higher searches longer. TensorRT's own if null")
     aux_streams: int | None = option(None, whole(0, 64), "Most extra streams inside one inference")
+    opt_profile: bool = option(False, flag, "Add a fixed profile at the opt of each range, which can run faster")
     sparsity: bool = option(False, flag, "Use 2:4 sparse kernels where the weights allow")
     hardware_compatibility: str | None = option(
         None, one_of("ampere_plus", "same_compute_capability"), "`ampere_plus` or `same_compute_capability` (classic)"

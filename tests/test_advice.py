@@ -48,6 +48,11 @@ WORKSPACE = ["Some tactics do not have sufficient workspace memory to run."]
 CASES = {
     "gpu_full": ({}, {"batch_curve": curve(100, 190, 200)}, {"batch_curve": curve(100, 190, 350)}),
     "batching_helps": ({"batch": 1}, {"batch_curve": curve(100, 190)}, {"batch_curve": curve(100, 105)}),
+    "slow_range": (
+        {"batch_curve": [point | {"profile": index} for index, point in enumerate(curve(100, 80, 200))]},
+        {"ranged_profiles": [1]},
+        {"ranged_profiles": [2]},
+    ),
     "launch_bound": ({"times_ms": {"compute": 1, "enqueue": 0.9}}, {"cuda_graph": False}, {"cuda_graph": True}),
     "copies": ({}, {"times_ms": {"compute": 1, "copy_out": 2}}, {"times_ms": {"compute": 1, "copy_out": 0.5}}),
     "far_from_opt": ({"opt_shapes": {"x": [2, 8]}}, {"shapes": {"x": [16, 8]}}, {"shapes": {"x": [4, 8]}}),

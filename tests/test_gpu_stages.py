@@ -47,6 +47,18 @@ def test_a_wrong_profile_fails_though_another_takes_all_its_shapes(cli, conv, do
     assert "repair" not in run["verify"]  # trials are checked on every profile too
 
 
+def test_a_fixed_profile_follows_the_users_and_takes_only_its_own_shape(cli, conv, gpu_host):
+    run = cli(conv, OVERLAPPING, "builder.opt_profile=true", "casting.uint8_inputs=[x]", *QUICK, env=gpu_host).ok()
+    assert run.record["status"] == "passed"
+    assert run["build"]["profiles"][2:] == [{"x": {end: [2, 8, 8, 3] for end in ("min", "opt", "max")}}]
+    assert {point["batch"]: point["profile"] for point in run["benchmark"]["batch_curve"]} == {1: 0, 2: 2, 4: 0}
+
+
+def test_a_fixed_profile_is_not_added_twice(cli, conv):
+    first, second = (cli(conv, "stages=[build]", f"builder.opt_profile={on}").ok()["build"] for on in (False, True))
+    assert (second["reused"], second["engine"]) == (True, first["engine"])
+
+
 def test_overflow_fails_as_the_simulation_predicts_and_protection_or_the_repair_cures_it(cli, case_folder, gpu_host):
     model = (f"model.onnx={case_folder / 'layernorm_overflow.onnx'}", "precision=fp16", "stages=[build,verify]")
     unprotected = cli(*model, "casting.protect=false", "verify.repair_budget_s=900", env=gpu_host).refused(

@@ -21,3 +21,4 @@ def test_yolov3_does_not_fill_a_large_gpu_at_batch_1(cli):
     (found,) = explained(cli, EVIDENCE / "yolov3_spp")
     assert "Batch 8 gives 1.90 times" in found["batching_helps"]["numbers"]
     assert "gpu_full" not in found
+    assert found["slow_range"]["title"] == "Batch 2 is slower for each sample than batch 1"

@@ -58,6 +58,17 @@ def test_a_faster_candidate_that_fails_verification_is_dropped(cli, double, tmp_
     assert tuning["trials"][0]["outcome"].startswith("failed verification")
 
 
+def test_a_range_gets_a_fixed_profile_at_its_opt_where_that_is_faster(cli, conv, double):
+    run = cli(conv, "batch=[1,4,4]", *QUICK, *FIXED, env=double(seconds_for_a_range=0.03)).ok()
+    assert run.record["tuning"]["changes"] == {"builder.opt_profile": True}
+    assert run["benchmark"]["profile"] == 1
+
+
+@pytest.mark.parametrize("shapes", [["batch=4"], ["batch=[1,4,4]", "benchmark.shapes=x:2x3x8x8"]])
+def test_no_fixed_profile_is_tried_that_the_timed_shape_would_not_use(cli, conv, double, shapes):
+    assert cli(conv, *shapes, *QUICK, *FIXED, env=double()).ok().record["tuning"]["trials"] == []
+
+
 def test_no_candidate_starts_after_the_budget(cli, conv, double):
     run = cli(conv, *QUICK, "tuning.budget_s=0", env=double()).ok()
     assert (run.record["tuning"]["trials"], run.record["tuning"]["finished"]) == ([], False)

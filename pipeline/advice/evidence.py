@@ -57,6 +57,7 @@ class Evidence:
     cuda_graph: bool | None = None
     batch: int | None = None
     batch_curve: list[dict[str, Any]] = field(default_factory=list)
+    ranged_profiles: list[int] = field(default_factory=list)  # those that take more than one shape
     shapes: dict[str, list[int]] = field(default_factory=dict)
     opt_shapes: dict[str, list[int]] = field(default_factory=dict)
     clocks: dict[str, Any] = field(default_factory=dict)

@@ -40,9 +40,11 @@ def read(folder: Path, record: dict[str, Any]) -> Evidence:
         evidence.batch, evidence.batch_curve, evidence.clocks = timed["batch"], timed["batch_curve"], timed["clocks"]
         profiles = pick(record, "stages.parse.profiles")
         evidence.shapes = timed["shapes"]
-        evidence.opt_shapes = {
-            name: span["opt"] for name, span in profiles[min(timed["profile"], len(profiles) - 1)].items()
-        }
+        if timed["profile"] < len(profiles):  # later ones are the fixed profiles of builder.opt_profile
+            evidence.opt_shapes = {name: span["opt"] for name, span in profiles[timed["profile"]].items()}
+        evidence.ranged_profiles = [
+            index for index, spans in enumerate(profiles) if any(span["min"] != span["max"] for span in spans.values())
+        ]
     if (folder / "costs.json").exists():
         evidence.nodes = files.read_json(folder / "costs.json")["nodes"]
     for name in ("profile.json", "layers.json"):

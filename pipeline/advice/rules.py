@@ -12,6 +12,7 @@ from pipeline.advice.finding import Finding
 RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
     timing_rules.gpu_full,
     timing_rules.batching_helps,
+    timing_rules.slow_range,
     timing_rules.launch_bound,
     timing_rules.copies,
     timing_rules.far_from_opt,

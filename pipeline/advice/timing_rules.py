@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from pipeline.advice.evidence import Evidence
@@ -48,6 +49,27 @@ def batching_helps(evidence: Evidence) -> Finding | None:
         f"a query instead of {format_ms(own['compute_ms'])}.",
         f"If throughput matters more than latency, use batch={best['batch']}.",
         own["compute_ms"] * (1 - 1 / gain),
+    )
+
+
+def slow_range(evidence: Evidence) -> Finding | None:
+    ranged = evidence.ranged_profiles
+    pairs = [
+        (small["samples_per_s"] / large["samples_per_s"], small, large)
+        for small, large in itertools.combinations(evidence.batch_curve, 2)
+        if large.get("profile") in ranged and small.get("profile") not in ranged
+    ]
+    if not pairs:
+        return None
+    loss, small, large = max(pairs, key=lambda pair: pair[0])
+    if loss < _FLAT:
+        return None
+    return Finding(
+        f"Batch {large['batch']} is slower for each sample than batch {small['batch']}",
+        f"{large['samples_per_s']:,.0f} samples/s on a profile with a range of shapes, against "
+        f"{small['samples_per_s']:,.0f} on a fixed one. A range rules out kernels that need one shape.",
+        f"If you run batch {large['batch']} often, add a fixed profile for it to model.profiles.",
+        large["compute_ms"] * (1 - 1 / loss) if large["batch"] == evidence.batch else None,
     )
 
 

@@ -42,6 +42,16 @@ def holds(profile: Profile, point: Mapping[str, Sequence[int]]) -> bool:
     return all(span.holds(point[name]) for name, span in profile.items())
 
 
+def is_fixed(profile: Profile) -> bool:
+    return all(span.min == span.max for span in profile.values())
+
+
+def missing_opt_profiles(profiles: Sequence[Profile]) -> list[Profile]:
+    """A fixed profile for each opt that has none."""
+    wanted = [{name: Span(*[span.opt] * 3) for name, span in profile.items()} for profile in profiles]
+    return [item for index, item in enumerate(wanted) if item not in (*profiles, *wanted[:index])]
+
+
 def describe(point: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name}:{format_shape(shape)}" for name, shape in point.items())
 

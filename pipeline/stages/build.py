@@ -173,8 +173,11 @@ def _describe(profile: Profile) -> str:
 
 
 def engine_profiles(job: Job, source: Source) -> tuple[Profile, ...]:
+    """The user's come first, so that they keep their numbers."""
+
     def convert(profile: Profile) -> Profile:
         points = [graphs.engine_point(job, source, shapes.corner(profile, which)) for which in shapes.CORNERS]
         return {name: Span(*(point[name] for point in points)) for name in profile}
 
-    return tuple(map(convert, source.profiles))
+    added = shapes.missing_opt_profiles(source.profiles) if job.settings.builder.opt_profile else []
+    return tuple(map(convert, (*source.profiles, *added)))

@@ -13,7 +13,8 @@ from pipeline.errors import InputError
 from pipeline.stages.job import Job
 
 _LEAST_CAPABILITY = {"bf16": ("8.0", "Ampere"), "fp8": ("8.9", "Ada")}
-_NOT_IN_THE_PLAN = ("device", "timeout_s", "verbose", "platform", "plugins")
+_NOT_IN_THE_PLAN = ("device", "timeout_s", "verbose")
+_KEYED_BY_EFFECT = ("platform", "plugins", "opt_profile")
 
 
 def effective_options(job: Job, precision: str) -> Builder:
@@ -77,7 +78,7 @@ def recipe(job: Job, options: Builder, graph_digest: str, profiles: Any) -> dict
         "plugins": [files.sha256_of(item) for item in options.plugins] or None,
     }
     for name, value in vars(options).items():
-        if name not in _NOT_IN_THE_PLAN and value != getattr(plain, name):
+        if name not in _NOT_IN_THE_PLAN + _KEYED_BY_EFFECT and value != getattr(plain, name):
             found[name] = value
     if gpu and not job.is_rtx:
         machine = platform.machine().lower().replace("amd64", "x86_64")

@@ -62,7 +62,7 @@ def search(job: Job, source: Source) -> tuple[Job, dict[str, Any]]:
         return job, skipped(f"the plain build does not verify: {problem}")
     trials: list[dict[str, Any]] = []
     seen, finished = {plain.identity}, True
-    for move in _moves(job):
+    for move in _moves(job, source):
         if time.monotonic() > deadline:
             finished = False
             break
@@ -89,9 +89,12 @@ def search(job: Job, source: Source) -> tuple[Job, dict[str, Any]]:
     return winner, facts | {"command": winner.save_as_experiment("tuned"), "finished": finished, "trials": trials}
 
 
-def _moves(job: Job) -> Iterator[Changes]:
+def _moves(job: Job, source: Source) -> Iterator[Changes]:
     settings = job.settings
     yield from ({"precision": name} for name in settings.tuning.precisions if name != settings.precision)
+    untried = [] if settings.builder.opt_profile else shapes.missing_opt_profiles(source.profiles)
+    if benchmark.point_to_time(job, source) in shapes.all_corners(untried):
+        yield {"builder.opt_profile": True}
     yield from ({"tuning.rewrites": list(names)} for names in _COMBINATIONS)
     if settings.tuning.objective == "throughput":
         yield from ({"benchmark.streams": count} for count in (2, 4, 8) if count != settings.benchmark.streams)

@@ -84,7 +84,7 @@ class Session:
         return {name: span(tensor) for name, tensor in self.inputs.items()}
 
     def pick_profile(self, point: Point) -> int:
-        """Of the profiles that allow these shapes, the one tuned for the nearest."""
+        """Of the profiles that allow these shapes, the one tuned for the nearest; of equals, a fixed one."""
 
         def distance(index: int) -> float:
             pairs = (zip(point[name], span.opt, strict=True) for name, span in self.profiles[index].items())
@@ -95,7 +95,7 @@ class Session:
             ends = ([shapes.describe(shapes.corner(item, end)) for end in ("min", "max")] for item in self.profiles)
             allowed = "; or ".join(" to ".join(dict.fromkeys(pair)) for pair in ends)
             raise InputError(f"the engine does not take {shapes.describe(point)}.", f"give it {allowed}.")
-        return min(fitting, key=distance)
+        return min(fitting, key=lambda index: (distance(index), not shapes.is_fixed(self.profiles[index])))
 
     def create_context(self, *, specialize: bool) -> Any:
         with self._lock:

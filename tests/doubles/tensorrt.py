@@ -382,10 +382,12 @@ class IExecutionContext:
         assert self.device_memory
         addresses, changes, faults = dict(self.addresses), self.changes, self.engine.world.faults
         gain = -1 if self.profile == faults.get("wrong_profile") else faults.get("gain", 1)
+        spans = self.engine.profiles[self.profile].values() if self.engine.profiles else ()
+        for_range = faults.get("seconds_for_a_range", 0) * any(low != high for low, _, high in spans)
 
         def work():
             assert changes == self.changes, "a CUDA graph was replayed after its context's shapes changed"
-            time.sleep(faults.get("seconds_per_node", 0) * len(self.engine.model.graph))
+            time.sleep(faults.get("seconds_per_node", 0) * len(self.engine.model.graph) + for_range)
             for name, array in self._run(addresses).items():
                 pointer = addresses.get(name)
                 if allocator := self.allocators.get(name):
