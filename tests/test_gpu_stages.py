@@ -97,6 +97,28 @@ def test_pixel_inputs_and_fp16_outputs_pass(cli, conv, gpu_host):
     assert cli(conv, "precision=fp16", *interface, *QUICK, env=gpu_host).ok().record["status"] == "passed"
 
 
+@pytest.fixture
+def products(tmp_path):
+    """Makes the override for two matrix products with `width` columns between them."""
+    text = "g (float[16,64] x) => (float[16,32] y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, v) }"
+    return lambda width: f"model.onnx={support.save(tmp_path / 'products.onnx', text, w=(64, width), v=(width, 32))}"
+
+
+def test_padded_products_pass(cli, products, gpu_host):
+    run = cli(products(50), "precision=fp16", "tuning.rewrites=[pad_products]", *QUICK, env=gpu_host).ok()
+    assert (run.record["status"], run["build"]["rewrites"]) == ("passed", ["pad_products"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_quantized_products_pass(cli, products, precision):
+    np.save("data.npy", np.random.default_rng(0).random((128, 64), np.float32))
+    run = cli(products(128), f"precision={precision}", "calibration.data=data.npy", *QUICK)
+    if f"has no {precision}" in run.err:
+        pytest.skip(f"this GPU has no {precision}")
+    assert (run.ok().record["status"], run["build"]["multiply_adds"]) == ("passed", {precision: 1})
+
+
 def test_the_runtime_cache_is_saved_beside_a_timing_cache_file_and_taken_next_time(cli, conv, gpu_host, tmp_path):
     (tmp_path / "trtexec.cache").write_bytes(b"precious")
     runs = [

@@ -110,12 +110,14 @@ def test_the_trained_segmenters_deconvolution_can_be_rewritten(cli):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize("read", ["Relu(row)", "Reshape(row, same)"])
-def test_a_scan_builds_in_low_precision(cli, precision, read):
+def test_a_scan_passes_in_low_precision(cli, gpu_host, precision, read):
     text = f"""g (float[4,16] first, float[5,4,16] x) => (float[4,16] y, float[5,4,16] z) {{
         y, z = Scan<num_scan_inputs=1, body=step (float[4,16] h, float[4,16] row) => (float[4,16] n, float[4,16] s)
             {{ r = {read} m = MatMul(h, w) a = Add(m, r) n = Tanh(a) s = Relu(a) }}>(first, x) }}"""
-    run = cli(f"model.onnx={support.save(Path('m.onnx'), text, w=(16, 16), same=[4, 16])}", f"precision={precision}")
-    assert (run.ok()["verify"]["graph"]["status"], run["build"]["kept_fp32"]) == ("passed", [])
+    model = support.save(Path("m.onnx"), text, w=(16, 16), same=[4, 16])
+    run = cli(f"model.onnx={model}", f"precision={precision}", "stages=[build,verify]", env=gpu_host).ok()
+    assert (run["verify"]["graph"]["status"], run["verify"]["engine"]["status"]) == ("passed", "passed")
+    assert run["build"]["kept_fp32"] == []
 
 
 def test_operators_that_tensorrt_lacks_in_bf16_stay_in_fp32(cli):
