@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnx
 import psutil
 
 import pipeline
@@ -43,8 +44,13 @@ def _streamed(engine: pipeline.Engine, array: np.ndarray, calls: int) -> None:
     collections.deque(engine.stream(itertools.repeat(array, calls)), maxlen=0)
 
 
+def _parts_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> dict[str, float]:
+    timing = timer.measure(engine, feeds, Benchmark(duration_s=0.2, warmup_ms=20))
+    return {part: float(np.median(timing.column(part))) for part in ("copy_in_ms", "compute_ms", "copy_out_ms")}
+
+
 def _compute_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> float:
-    return float(np.median(timer.measure(engine, feeds, Benchmark(duration_s=0.2, warmup_ms=20)).column("compute_ms")))
+    return _parts_ms(engine, feeds)["compute_ms"]
 
 
 def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
@@ -59,7 +65,7 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         pinned[name][...] = array
         for key, theirs in runner.infer({name: array}).items():
             np.testing.assert_allclose(engine(array)[key], theirs, rtol=0.02, atol=0.02)
-        stage_ms: list[float] = []
+        turns: list[dict[str, float]] = []
         ms = interleave(
             {
                 "polygraphy": repeat(lambda: runner.infer({name: array}), calls),
@@ -67,18 +73,23 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
                 "through pinned buffers": repeat(lambda: engine(pinned), calls),
                 "streamed, host to host": lambda: _streamed(engine, array, calls),
                 "bare": lambda: bare.replay(calls),
-                "stage": lambda: stage_ms.append(_compute_ms(engine, {name: array})),
+                "stage": lambda: turns.append(_parts_ms(engine, {name: array})),
             },
             calls,
         )
         bare.close()
     for way in ("numpy in and out", "through pinned buffers", "streamed, host to host"):
         yield Row(f"YOLOv5n, {way}", "Polygraphy `TrtRunner.infer`", ms[way], ms["polygraphy"])
+    parts = {part: statistics.median(turn[part] for turn in turns) for part in turns[0]}
     yield Row(
-        "YOLOv5n, compute as the benchmark stage reports it",
-        "a bare CUDA-graph loop",
-        statistics.median(stage_ms),
-        ms["bare"],
+        "YOLOv5n, through pinned buffers",
+        "its copy in, compute and copy out, as the GPU times them",
+        ms["through pinned buffers"],
+        sum(parts.values()),
+        details=parts,
+    )
+    yield Row(
+        "YOLOv5n, compute as the benchmark stage reports it", "a bare CUDA-graph loop", parts["compute_ms"], ms["bare"]
     )
 
 
@@ -144,6 +155,39 @@ def tuning(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
             details=record["tuning"],
         )
     yield Row("Geometric mean of those", "the plain build", 1, statistics.geometric_mean(speedups), "")
+
+
+def _vocabulary_head(path: Path) -> Path:
+    """The last layer of a language model with BERT's 30,522 words, which is no multiple of 8."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> head (float[128,256] x) => (float[128,30522] y) { y = MatMul(x, w) }'
+    )
+    weights = np.random.default_rng(0).standard_normal((256, 30522), np.float32) / 16
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, path)
+    return path
+
+
+def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+    """Moves of the tuner that no built-in model calls for at batch 1."""
+    head = override("model.onnx", str(_vocabulary_head(scratch / "head.onnx")))
+    for index, (work, model, move) in enumerate(
+        (
+            ("dual_input fp16, batch 8 of 1 to 16", ("model=dual_input", "batch=[1,8,16]"), "builder.opt_profile=true"),
+            ("A 128x256 by 256x30522 product in fp16", (head,), "tuning.rewrites=[pad_products]"),
+        )
+    ):
+        runs = [
+            _run(given, f"option{index}-{name}", *model, "precision=fp16", PARSE_TO_VERIFY, *more)
+            for name, more in (("plain", ()), ("changed", (move,)))
+        ]
+        with pipeline.open_engine(runs[0].folder) as plain, pipeline.open_engine(runs[1].folder) as changed:
+            feeds, rng = plain.pinned_inputs(), np.random.default_rng(0)
+            for array in feeds.values():
+                array[...] = rng.random(array.shape, np.float32)
+            turns = [(_compute_ms(changed, feeds), _compute_ms(plain, feeds)) for _ in range(7)]
+        ours, theirs = np.median(turns, axis=0).tolist()
+        yield Row(f"{work}, with `{move}`, compute", "the plain build", ours, theirs)
 
 
 def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
@@ -238,4 +282,4 @@ if __name__ == "__main__":
     )
     parser.add_argument("--budget", type=float, default=120, help="seconds to tune each built-in model")
     parser.add_argument("--rounds", type=int, default=3, help="how often to time whole commands")
-    harness.main([runtime, superres, tuning, whole_run, memory, sweep], parser, "gpu")
+    harness.main([runtime, superres, tuning, options, whole_run, memory, sweep], parser, "gpu")
