@@ -33,7 +33,7 @@ class Lane:
         self.stream = self._cuda.create_stream()
         self._event = self._cuda.create_event()
         self._scratch = DeviceBuffer(self._cuda)
-        self._own: OrderedDict[object, tuple[Context, int]] = OrderedDict()
+        self._own: OrderedDict[object, tuple[Context, int, int]] = OrderedDict()  # with its profile and last call
         self._shared: Context | None = None
         self._calls = 0
         self.streaming = False
@@ -41,12 +41,14 @@ class Lane:
         self._results: dict[str, Any] = {}
 
     def context(self, point: Point, profile: int | None = None) -> Context:
+        """`profile` is one to use instead of the best for these shapes."""
         key = (profile, *point.values())
         self._calls += 1
         if key in self._own:
-            context = self._own.pop(key)[0]
+            context, profile, _ = self._own.pop(key)
         else:
-            self._session.pick_profile(point)  # refuse a bad shape before anything is made for it
+            best = self._session.pick_profile(point)  # refuses a bad shape before anything is made for it
+            profile = best if profile is None else profile
             if self._own and len(self._own) >= self._max_graphs and self._oldest_is_stale():
                 self._own.popitem(last=False)[1][0].close()
             if len(self._own) >= self._max_graphs:
@@ -54,12 +56,12 @@ class Lane:
                 self._shared.bind(point, self.stream, profile)
                 return self._shared
             context = Context(self._session, self._scratch, specialize=True, use_graph=self._use_graphs)
-        self._own[key] = context, self._calls
+        self._own[key] = context, profile, self._calls
         context.bind(point, self.stream, profile)
         return context
 
     def _oldest_is_stale(self) -> bool:
-        return self._calls - next(iter(self._own.values()))[1] > _STALE_CALLS
+        return self._calls - next(iter(self._own.values()))[-1] > _STALE_CALLS
 
     def submit(
         self,
@@ -159,7 +161,7 @@ class Lane:
 
     def close(self) -> None:
         self.finish()
-        for context in [item for item, _ in self._own.values()] + ([self._shared] if self._shared else []):
+        for context in [item for item, *_ in self._own.values()] + ([self._shared] if self._shared else []):
             context.close()
         self._own.clear()
         self._shared = None

@@ -132,20 +132,17 @@ class Context:
         self.shapes: dict[str, Shape] = {}
         self.point: Point | None = None
         self.profile = 0
-        self._forced: int | None = None
         self.data_dependent: list[str] = []
         self.graph: int | None = None
         self._use_graph, self._warm = use_graph, False
         self._addresses: dict[str, int] = {}
         self._allocator = _output_allocator(session.lib.trt, self.buffers, self.shapes)
 
-    def bind(self, point: Point, stream: int, forced: int | None = None) -> None:
-        """`forced` is a profile to use instead of the best for these shapes."""
-        if point == self.point and forced == self._forced:
+    def bind(self, point: Point, stream: int, profile: int) -> None:
+        if point == self.point and profile == self.profile:
             return
         session, native = self._session, self.native
-        profile = session.pick_profile(point) if forced is None else forced
-        self.point, self._forced = None, forced
+        self.point = None
         self._drop_graph()
         session.lib.messages.clear()
         if profile != self.profile and not native.set_optimization_profile_async(profile, stream):
