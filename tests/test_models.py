@@ -85,10 +85,8 @@ def test_dual_input_variants(variant, inputs, outputs):
 
 @pytest.mark.parametrize("on_gpu", HOSTS)
 @pytest.mark.parametrize("name", REAL)
-def test_real_models_pass_in_fp16_with_only_shapes_given(cli, name, on_gpu, request):
+def test_real_models_pass_in_fp16_with_only_shapes_given(cli, name, on_gpu):
     path = support.shared(f"models/{name}.onnx")
-    if on_gpu and name == "mediapipe":
-        request.applymarker(known_on_rtx_1_4("the engine diverges at its ConvTranspose"))
     assert_passes_in_fp16(cli(f"model.onnx={path}", "precision=fp16", *REAL[name], QUICK), on_gpu)
 
 

@@ -160,6 +160,15 @@ def test_chain_pools(size, reaches):
     assert rewritten("chain_pools", body, (size[0], 2, 3 * size[1], 3 * size[2])).count("MaxPool") == len(reaches)
 
 
+@quick
+@given(sizes, st.floats(-2, 2, width=32), st.floats(-2, 2, width=32))
+def test_split_clips(size, low, high):
+    bounds = {"low": np.float32(low), "high": np.float32(high)}
+    found = rewritten("split_clips", "y = Clip(x, low, high)", size, "float[?,?,?] y", **bounds)
+    assert found == (["Min", "Max"] if low <= high else None)
+    assert rewritten("split_clips", "y = Clip(x, low)", size, "float[?,?,?] y", low=bounds["low"]) is None
+
+
 FOLDABLE = """s = Shape(x) n = Gather(s, first) to = Concat<axis=0>(n, rest) r = Reshape(x, to)
     t = Transpose(w) y = MatMul(r, t)"""
 

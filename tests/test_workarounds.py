@@ -101,11 +101,35 @@ def test_a_wrong_kernel_that_no_rewrite_avoids_fails(cli, upsampler, double):
     assert (run["verify"]["graph"]["status"], run["build"]["rewrites"]) == ("passed", [])
 
 
-def test_the_trained_segmenters_deconvolution_can_be_rewritten(cli):
+@pytest.fixture
+def residual(tmp_path):
+    """A MobileNet-style block. Its Clip is two steps before the first node whose result is seen to be wrong."""
+    text = """g (float[1,16,24,32] x) => (float[1,2,48,64] y) {
+        a = Conv(x, w) c = Conv<group=16, pads=[1,1,1,1]>(a, v) r = Clip(c, low, high) s = Add(a, r)
+        y = ConvTranspose<strides=[2,2]>(s, u) }"""
+    weights = {"w": (16, 16, 1, 1), "v": (16, 1, 3, 3), "u": (16, 2, 2, 2), "low": np.float32(0), "high": np.float32(1)}
+    return f"model.onnx={support.save(tmp_path / 'residual.onnx', text, **weights)}"
+
+
+def test_a_wrong_fusion_is_avoided_by_rewriting_a_node_before_the_one_that_diverges(cli, residual, double):
+    run = cli(residual, *CHECKED, env=double(fuses_clips_wrongly=True)).ok()
+    (found,) = run["build"]["workarounds"]
+    assert (run.record["status"], found["node"], found["rewrite"]) == ("passed", "make_y", "split_clips")
+
+
+@pytest.mark.gpu
+def test_a_clip_in_a_residual_block_keeps_its_bound(cli, residual):
+    run = cli(residual, *CHECKED).ok()
+    assert run.record["status"] == "passed"
+    if trt.__version__.startswith("1.4."):  # the fault that the double imitates
+        assert run["build"]["rewrites"] == ["split_clips"]
+
+
+def test_the_trained_segmenter_can_be_rewritten(cli):
     model = f"model.onnx={support.shared('models/mediapipe.onnx')}"
-    run = cli(model, "precision=fp16", "tuning.rewrites=[deconv_as_shuffle]").ok()
+    run = cli(model, "precision=fp16", "tuning.rewrites=[deconv_as_shuffle,split_clips]").ok()
     assert run["verify"]["graph"]["status"] == "passed"
-    assert "ConvTranspose" not in {node.op_type for node in ir.load(run["build"]["onnx"]).graph}
+    assert not {"ConvTranspose", "Clip"} & {node.op_type for node in ir.load(run["build"]["onnx"]).graph}
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -35,6 +35,15 @@ def first_divergence(
     return nodes[bad] if nodes else None
 
 
+def upstream(start: ir.Node, steps: int) -> list[ir.Node]:
+    """`start` and the nodes that feed it within so many steps, nearest first."""
+    found, front = {start: None}, [start]
+    for _ in range(steps):
+        front = list(dict.fromkeys(other for node in front for other in node.predecessors() if other not in found))
+        found |= dict.fromkeys(front)
+    return list(found)
+
+
 def by_distance(model: ir.Model, start: ir.Node) -> list[str]:
     """Names of the float nodes, nearest to `start` first."""
     order, seen = [start], {start}

@@ -1,7 +1,7 @@
 """Gets round a fault of TensorRT's own: the graph is right, yet its engine is wrong.
 
-An exact rewrite of the node that diverges gives TensorRT other kernels to run. One that verifies is recorded beside the
-wrong engine, so later runs, on hosts with no GPU too, go straight to the right one.
+An exact rewrite near the node that diverges gives TensorRT other kernels to run. One that verifies is recorded beside
+the wrong engine, so later runs, on hosts with no GPU too, go straight to the right one.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 log = logging.getLogger(__name__)
+# Exposing a tensor stops it being fused away, so a faulty fusion shows only at a node after it.
+_FUSION_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -40,19 +42,16 @@ class Workaround:
 
 
 def search(job: Job, source: Source, node: ir.Node, deadline: float) -> Workaround | None:
-    """The first rewrite that replaces `node` and whose engine verifies."""
-    from pipeline.graph.rewrites import REWRITES
-    from pipeline.stages import prepare, verify
+    """The first rewrite at or shortly before `node` whose engine verifies."""
+    from pipeline.stages import verify
 
     assert job.host.gpu
-    for name in (name for name in REWRITES if name not in job.settings.tuning.rewrites):
+    for name in _rewrites_near(job, source, node, deadline):
         if time.monotonic() > deadline:
             break
         found = Workaround(name, str(node.name), node.op_type, job.host.gpu.name)
         trial = job.changed({"tuning.rewrites": found.rewrites(job)})
         try:
-            if _form(node) in map(_form, prepare.rewritten(trial, source).graph):
-                continue
             job.progress(f"trying the rewrite {name}", 0, None)
             problem = verify.problem_with(trial, source, build.run(trial, source)[0])
         except PipelineError as error:
@@ -64,10 +63,31 @@ def search(job: Job, source: Source, node: ir.Node, deadline: float) -> Workarou
     return None
 
 
-def _form(node: ir.Node) -> object:
+def _rewrites_near(job: Job, source: Source, node: ir.Node, deadline: float) -> list[str]:
+    """Those that replace `node` or one that it may be fused with, nearest first."""
+    from pipeline.checks.locate import upstream
+    from pipeline.graph.rewrites import REWRITES
+    from pipeline.stages import prepare
+
+    near, applied = list(map(_form, upstream(node, _FUSION_STEPS))), job.settings.tuning.rewrites
+    ranks = {}
+    for name in (name for name in REWRITES if name not in applied):
+        if time.monotonic() > deadline:
+            break
+        try:
+            left = set(map(_form, prepare.rewritten(job.changed({"tuning.rewrites": [*applied, name]}), source).graph))
+        except PipelineError as error:
+            log.info("The rewrite %s cannot be applied: %s", name, error.message)
+            continue
+        if replaced := [rank for rank, form in enumerate(near) if form not in left]:
+            ranks[name] = replaced[0]
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _form(node: ir.Node) -> tuple[object, ...]:
     """What decides a node's kernel. A rewrite hands the node's name on to what replaces it."""
     weights = [value.const_value.shape.numpy() for value in node.inputs if value and value.const_value is not None]
-    return node.name, node.op_type, weights[:1]
+    return node.name, node.op_type, *weights[:1]
 
 
 def build_round_faults(job: Job, source: Source) -> tuple[Job, build.Built, Result]:

@@ -256,6 +256,14 @@ def _spoil(model, ops):
         editor.replace(value, wrong, keep=wrong.producer())
 
 
+def _unbound_fused_clips(model):
+    """As TensorRT-RTX 1.4 does: a Clip before an Add loses its upper bound, unless it or the sum is an output."""
+    for node in [node for node in model.graph if node.op_type == "Clip" and not node.outputs[0].is_graph_output()]:
+        for total in (user.outputs[0] for user in node.successors() if user.op_type == "Add"):
+            if not total.is_graph_output() and any(user.op_type.startswith("Conv") for user in total.consumers()):
+                node.resize_inputs(2)
+
+
 class ICudaEngine:
     device_memory_size = device_memory_size_v2 = 1024
 
@@ -274,6 +282,8 @@ class ICudaEngine:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
+        if world.faults.get("fuses_clips_wrongly"):
+            _unbound_fused_clips(self.model)
         simulated = simulation(self.model)
         _spoil(simulated, world.faults.get("wrong_ops", ()))
         self.session = onnxruntime.InferenceSession(ir.to_proto(simulated).SerializeToString(), options)

@@ -24,6 +24,7 @@ from pipeline.graph.rewrites import (
     pad_channels,
     pad_products,
     pixel_shuffle,
+    split_clips,
 )
 from pipeline.graph.shapes import Point
 
@@ -43,6 +44,7 @@ REWRITES: dict[str, Rewrite] = {
     "chain_pools": chain_pools.rewrite,
     "pad_channels": pad_channels.rewrite,
     "pad_products": pad_products.rewrite,
+    "split_clips": split_clips.rewrite,
 }
 _OPSET = 11  # Slice takes inputs, and DepthToSpace has a mode
 

@@ -1,0 +1,27 @@
+"""A Clip with two constant bounds becomes a Min, then a Max.
+
+TensorRT can take Clip(0, 6) for a plain Relu when it fuses it with its neighbours. It does the same to a Max followed
+by a Min, so the upper bound must come first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from pipeline.graph.edit import Editor, constant, operand
+from pipeline.graph.static import Facts
+
+
+def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    editor, changed = Editor(model), False
+    for node in [node for node in model.graph if node.op_type == "Clip" and not node.domain]:
+        source, low, high = (operand(node, index) for index in range(3))
+        least, most = constant(low), constant(high)
+        if least is None or most is None or least.ndim or most.ndim or not least <= most:
+            continue
+        capped = editor.add("Min", [source, high], node)
+        editor.replace(node.outputs[0], editor.add("Max", [capped, low], node, name=f"{node.name}/Max"))
+        changed = True
+    return changed
