@@ -117,6 +117,15 @@ def test_a_wrong_fusion_is_avoided_by_rewriting_a_node_before_the_one_that_diver
     assert (run.record["status"], found["node"], found["rewrite"]) == ("passed", "make_y", "split_clips")
 
 
+def test_trial_engines_start_from_the_kernels_of_the_one_that_failed(cli, residual, double, tmp_path):
+    cli(residual, *CHECKED, env=double(wrong_ops=["Add"])).refused("first diverges at Add", code=4)
+    builds, compiles = (
+        (tmp_path / "double" / name).read_text(encoding="utf-8").splitlines() for name in ("builds.log", "compiles.log")
+    )
+    assert len(builds) > 5
+    assert len(compiles) == 2  # the plain engine, and the one with split_clips, which has a stored cache of its own
+
+
 @pytest.mark.gpu
 def test_a_clip_in_a_residual_block_keeps_its_bound(cli, residual):
     run = cli(residual, *CHECKED).ok()

@@ -24,7 +24,7 @@ from pipeline.graph.normalize import load_normalized
 from pipeline.graph.precision import noise
 from pipeline.graph.precision.retype import retype
 from pipeline.graph.synthetic import Arrays
-from pipeline.stages import build, graphs, loaded, pins, prepare, workaround
+from pipeline.stages import build, graphs, pins, prepare, workaround
 from pipeline.stages.build import Built
 from pipeline.stages.graphs import Graph
 from pipeline.stages.job import Job
@@ -62,7 +62,7 @@ def explain(
         )
     if job.settings.verify.repair_budget_s:
         try:
-            search = _Search(job, source, built.graph, reference, on_gpu=which == "engine")
+            search = _Search(job, source, built.graph, reference, built.plan if which == "engine" else None)
             search.run(failure["failing_case"], facts, graph_is_right=graph["status"] == "passed")
             if search.out_of_time():
                 fix = f"raise verify.repair_budget_s, as the search for a repair ran out of time; or {fix}"
@@ -105,9 +105,11 @@ def _match_where_finite(expected: Arrays, actual: Arrays, tolerance: Tolerance) 
 
 
 class _Search:
-    def __init__(self, job: Job, source: Source, graph: Graph, reference: Reference, *, on_gpu: bool) -> None:
+    def __init__(self, job: Job, source: Source, graph: Graph, reference: Reference, plan: Path | None) -> None:
+        """`plan` is the engine that failed, still loaded. Without one, trials are simulated."""
         self._job, self._source, self._graph, self._reference = job.changed({}), source, graph, reference
-        self._on_gpu = on_gpu
+        self._on_gpu = plan is not None
+        self._kernels = job.child.call(remote.runtime_cache, plan)[0] if plan else None
         self._deadline = time.monotonic() + job.settings.verify.repair_budget_s
         self._base = prepare.rewritten(self._job, source)
 
@@ -127,7 +129,17 @@ class _Search:
             facts["repair"] = kept
 
     def _execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Callable[[Arrays], ByProfile]]:
-        return _as_engine(self._job, self._source, model) if self._on_gpu else simulated(model)
+        return self._as_engine(model) if self._on_gpu else simulated(model)
+
+    @contextlib.contextmanager
+    def _as_engine(self, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
+        """Trials have most kernels in common, so each takes the runtime cache that the one before it left."""
+        job = self._job
+        with build.trial_plan(job, self._source, model) as plan, job.gpu_alone():
+            job.child.call(remote.load, job.target(gpu=True), plan, self._kernels)
+            yield lambda feeds: job.child.call(remote.run, plan, feeds)
+            self._kernels = job.child.call(remote.runtime_cache, plan)[0]
+            job.child.call(remote.unload, plan)
 
     def _first_divergence(self, case: int) -> ir.Node | None:
         exact, failing, reference = self._base.clone(), load_normalized(self._graph.path), self._reference
@@ -162,10 +174,3 @@ class _Search:
                 return check(self._reference, map(run, self._reference.feeds), stop_early=True)["status"] == "passed"
 
         return pins.save(self._job, setting, locate.smallest_passing(suspects, passes, self._deadline), suspects)
-
-
-@contextlib.contextmanager
-def _as_engine(job: Job, source: Source, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
-    with build.trial_plan(job, source, model) as plan, job.gpu_alone(), loaded.engine(job, plan, ""):
-        yield lambda feeds: job.child.call(remote.run, plan, feeds)
-        job.child.call(remote.unload, plan)

@@ -326,6 +326,8 @@ class ICudaEngine:
     def create_execution_context(self, config=None):
         if isinstance(config, IRuntimeConfig) and not config.cache.kernels:
             config.cache.kernels = b"kernels;"
+            with (self.world.state / "compiles.log").open("a", encoding="utf-8") as log:
+                log.write("cold\n")
         return IExecutionContext(self)
 
     def create_engine_inspector(self):
