@@ -111,6 +111,23 @@ def test_strided_and_wider_arrays_are_converted(opener):
         assert right(feeds, engine(feeds))
 
 
+def test_read_only_and_unaligned_arrays_are_taken(opener):
+    feeds = inputs(2)
+    feeds["x"] = np.frombuffer(b"." + feeds["x"].tobytes(), np.float32, offset=1).reshape(2, 8)
+    with opener() as engine:
+        assert right(feeds, engine(feeds))
+
+
+@pytest.mark.parametrize("layer", ["double"], indirect=True)
+def test_only_a_lone_call_leaves_staging_to_the_driver(opener, driver_double):
+    with opener() as engine:
+        assert right(inputs(2), engine(inputs(2)))
+        assert driver_double.pageable_copies == 2
+        for _ in engine.stream([inputs(2)] * 2):
+            assert right(inputs(2, start=3), engine(inputs(2, start=3)))
+        assert driver_double.pageable_copies == 2
+
+
 def test_large_inputs_are_staged_whole_by_two_threads():
     source = np.random.default_rng(0).random((7, 100_003))
     copy_into(target := np.zeros(source.shape, np.float16), source, shared=True)

@@ -37,6 +37,7 @@ class Lane:
         self._shared: Context | None = None
         self._calls = 0
         self.streaming = False
+        self.alone = False  # no other lane is at work, and the caller waits for the result
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
 
@@ -70,7 +71,7 @@ class Lane:
         out: Mapping[str, Any] | None = None,
         profile: int | None = None,
     ) -> None:
-        """Queue one inference. On return, host inputs that are not pinned may be reused."""
+        """Queue one inference. On return, host inputs that are not pinned may be reused, unless the lane is alone."""
         context, session = self.context(point, profile), self._session
         targets = {name: self._target(context, name, value) for name, value in (out or {}).items()}
         borrowed = {name: target.pointer for name, target in targets.items()}
@@ -109,7 +110,8 @@ class Lane:
         if tensor.on_host:
             context.host[tensor.name][...] = array.reshape(context.shapes[tensor.name])
             return
-        if not (array.dtype == tensor.dtype and array.flags.c_contiguous and is_pinned(array)):
+        # The driver stages ordinary memory in pieces while it sends them, which is quicker but can hold up other lanes.
+        if not (array.dtype == tensor.dtype and array.flags.c_contiguous and (self.alone or is_pinned(array))):
             array = self._staged(tensor, array)
         self._in_flight.append(array)
         if array.size:

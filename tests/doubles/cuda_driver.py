@@ -35,7 +35,7 @@ class Driver:
     def __init__(self, gpus, name, capability, card):
         self.gpus, self.name, self.capability, self.card = gpus, name, capability, card
         self.device_memory, self.pinned_memory, self.streams, self.events, self.graphs = {}, {}, {}, {}, {}
-        self.captures, self.launches, self.device = {}, 0, 0
+        self.captures, self.launches, self.pageable_copies, self.device = {}, 0, 0, 0
         self._handles = itertools.count(100)
 
     def live(self):
@@ -136,7 +136,13 @@ class Driver:
 
     @call
     def cuMemcpyHtoDAsync(self, device, host, size, stream):
-        self._copy(self.device_memory, device, self.pinned_memory, host, size, stream)
+        if any(start <= host < start + item[1] for start, item in list(self.pinned_memory.items())):
+            self._copy(self.device_memory, device, self.pinned_memory, host, size, stream)
+            return
+        self._inside(self.device_memory, device, size)
+        self.pageable_copies += 1
+        staged = ctypes.string_at(host, size)  # ordinary memory is read before the call returns
+        self.submit(stream, lambda: ctypes.memmove(device, staged, size))
 
     @call
     def cuMemcpyDtoHAsync(self, host, device, size, stream):
