@@ -33,6 +33,12 @@ def test_a_deliberately_wrong_engine_fails_verification(cli, conv, gpu_host, tmp
     assert cli(conv, f"engine={right['build']['engine']}", *QUICK, env=gpu_host).ok().record["status"] == "passed"
 
 
+def test_an_engine_that_crashes_fails_its_check_and_the_graph_check_stands(cli, conv, double):
+    run = cli(conv, env=double(kernel_crashes=True)).refused("a kernel crashed", "another precision", code=3)
+    assert (run["verify"]["graph"]["status"], run["verify"]["engine"]["status"]) == ("passed", "failed")
+    assert "ILLEGAL_ADDRESS" in (run.folder / "report.html").read_text(encoding="utf-8")
+
+
 OVERLAPPING = "model.profiles=[{x:{min:1x3x8x8,opt:2x3x8x8,max:4x3x8x8}},{x:{min:2x3x8x8,opt:2x3x8x8,max:4x3x8x8}}]"
 
 

@@ -10,11 +10,21 @@ from cuda.bindings import driver
 from pipeline.cuda import out_of_memory
 from pipeline.errors import BuildError
 
+_KERNEL_FAULTS = {
+    f"CUDA_ERROR_{name}" for name in ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LAUNCH_FAILED")
+}
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise out_of_memory()
+        if result[0].name in _KERNEL_FAULTS:
+            raise BuildError(
+                f"a kernel crashed on the GPU ({result[0].name}).",
+                "try another precision, or another release of TensorRT. If there are plugins, or GPU arrays of your "
+                "own, check those first.",
+            )
         raise BuildError(f"CUDA failed with {result[0].name}.", "run `python -m pipeline doctor`.")
     return result[1] if len(result) == 2 else result[1:]
 

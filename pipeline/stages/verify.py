@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import files
-from pipeline.errors import VerificationError
+from pipeline.errors import BuildError, VerificationError
 from pipeline.process import in_background
 from pipeline.stages import loaded
 from pipeline.stages.build import Built
@@ -37,7 +37,11 @@ def run(job: Job, source: Source, built: Built) -> Result:
     graph = (
         check_graph(job, reference, built.graph) if built.graph else skipped("the graph behind engine= is not known")
     )
-    engine = check_engine(job, reference, *engine_results()) if engine_results else built.cannot_run or {}
+    crash = None
+    try:
+        engine = check_engine(job, reference, *engine_results()) if engine_results else built.cannot_run or {}
+    except BuildError as fault:
+        engine, crash = {"status": "failed", "reason": fault.message}, fault
     facts = {
         "inputs": "real" if source.verify.data else "synthetic",
         "cases": [{"label": case.label, "shapes": case.point, "real": case.real} for case in reference.cases],
@@ -46,6 +50,8 @@ def run(job: Job, source: Source, built: Built) -> Result:
         "graph": graph,
         "engine": engine,
     }
+    if crash:  # the host may be to blame, so the engine gets no verdict
+        return Result(facts, crash)
     _record_verdict(job, built, facts)
     if "failed" in (graph["status"], engine["status"]):
         from pipeline.stages import repair

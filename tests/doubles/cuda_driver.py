@@ -14,6 +14,10 @@ OK = real.CUresult.CUDA_SUCCESS
 MEMORY_BYTES = 8 << 30
 
 
+class KernelFaultError(Exception):
+    """Raised by queued work, and reported by the call that waits for it."""
+
+
 def call(function):
     """Checks the name and the number of arguments against the real bindings."""
     signature = getattr(real, function.__name__).__doc__.strip().splitlines()[0]
@@ -22,7 +26,10 @@ def call(function):
 
     @functools.wraps(function)
     def checked(*arguments):
-        result = function(*arguments)
+        try:
+            result = function(*arguments)
+        except KernelFaultError:
+            return (real.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS,)
         return (OK,) if result is None else (OK, *result) if isinstance(result, tuple) else (OK, result)
 
     return checked

@@ -17,6 +17,7 @@ import types
 import tensorrt_rtx as real
 
 from tests.doubles import strict
+from tests.doubles.cuda_driver import KernelFaultError
 
 _INTERFACES = ("ILogger", "IProgressMonitor", "IOutputAllocator", "IProfiler")
 _RTX_ONLY = ("IRuntimeConfig", "IRuntimeCache", "ComputeCapability")
@@ -399,6 +400,8 @@ class IExecutionContext:
 
         def work():
             assert changes == self.changes, "a CUDA graph was replayed after its context's shapes changed"
+            if faults.get("kernel_crashes"):
+                raise KernelFaultError
             time.sleep(faults.get("seconds_per_node", 0) * len(self.engine.model.graph) + for_range)
             for name, array in self._run(addresses).items():
                 pointer = addresses.get(name)
