@@ -16,7 +16,7 @@ from pipeline.checks.compare import TOLERANCES, compare_all
 from pipeline.config import Builder
 from pipeline.graph import load, normalize
 from pipeline.graph.edit import DT, all_nodes
-from pipeline.graph.precision import calibrate, hazards, mixed, noise, ranges
+from pipeline.graph.precision import calibrate, hazards, mixed, noise, quantize, ranges
 from pipeline.graph.precision.retype import own_type
 from pipeline.graph.precision.simulate import simulation
 from pipeline.trt import builder, library
@@ -239,6 +239,38 @@ def test_quantized_graphs_build_and_another_host_needs_only_the_ranges(cli, prec
     assert cli(*model, "batch=2").ok()["build"]["reused"]
     elsewhere = cli(*model, "batch=2", "engines_dir=other", f"calibration.ranges={first.folder / 'ranges.json'}").ok()
     assert elsewhere["build"]["recipe"] == first["build"]["recipe"]
+
+
+@builds_quantized
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_matrix_product_has_one_scale_for_its_weights(cli, precision):
+    text = "g (float[4,16] x) => (float[4,32] y) { a = MatMul(x, w) y = Gemm<transB=1>(a, v, b) }"
+    np.save("data.npy", np.random.default_rng(0).uniform(-2, 2, (16, 16)))
+    path = support.save(Path("m.onnx"), text, w=(16, 32), v=(32, 32), b=(32,))
+    run = cli(f"model.onnx={path}", f"precision={precision}", "calibration.data=data.npy").ok()
+    assert_valid(model := ir.load(run["build"]["onnx"]))
+    assert [node.inputs[1].const_value.size for node in model.graph if node.op_type == "DequantizeLinear"] == [1] * 4
+    assert (run["build"]["multiply_adds"], run["build"]["kept_fp32"]) == ({precision: 1}, [])
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(["MatMul(x, w)", "Gemm(x, w, b)", "Gemm<alpha=0.5, beta=2.0, transB=1>(x, t, b)"]),
+    st.lists(st.sampled_from([0, 1e-4, 0.01, 1, 100]), min_size=6, max_size=6),
+    st.booleans(),
+)
+def test_int8_is_as_exact_in_a_small_channel_as_in_a_large_one(product, sizes, is_output):
+    rng = np.random.default_rng(0)
+    x, w = rng.uniform(-1, 1, (64, 16)).astype(f32), (rng.standard_normal((16, 6)) * sizes).astype(f32)
+    text = f"g (float[64,16] x) => (float[64,6] {'p' if is_output else 'y'}) {{ p = {product} y = Neg(p) }}"
+    model = graph(text, opset=19, w=w, t=w.T.copy(), b=w[0].copy())
+    (expected,) = evaluate(model, x=x).values()
+    quantize.quantize(model, quantize.quantizable(model, "int8", ()), "int8", {"x": 1.0})
+    assert_valid(model)
+    (actual,) = evaluate(simulation(model), x=x).values()
+    assert ops(model).count("QuantizeLinear") == 2
+    assert np.all(np.abs(actual - expected).max(axis=0) <= 0.02 * np.abs(expected).max(axis=0))
+    assert (model.graph.outputs[0] if is_output else model.graph[-1].inputs[0]).name == "p"
 
 
 @builds_quantized

@@ -15,6 +15,7 @@ from pipeline.stages.job import Job
 from pipeline.stages.source import REVISION, Source
 
 FILE = "model.onnx"
+_QUANTIZATION_REVISION = 1  # as REVISION, for quantized graphs alone
 _LOSSINESS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 
 
@@ -54,7 +55,7 @@ def obtain(job: Job, source: Source, *, unread: bool = False) -> Graph:
             settings.tuning.rewrites and [settings.tuning.rewrites, source.profiles],
             settings.casting.uint8_inputs and source.preprocess,
             measures and source.cases_key,
-            calibrated and [calibrated, settings.calibration.skip_nodes],
+            calibrated and [calibrated, settings.calibration.skip_nodes, _QUANTIZATION_REVISION],
         ]
     )
 

@@ -1,6 +1,9 @@
 """Explicit int8 and fp8: a symmetric Q/DQ pair on both operands of each convolution and matrix product.
 
 Outputs and biases stay in floating point, which is the form that TensorRT fuses into low-precision kernels.
+
+TensorRT-RTX 1.4 gets a matrix product wrong if its weights have an fp16 scale for each channel. fp8 has range enough
+for one scale. int8 has not, so there a Mul scales the channels; fp32 scales would be right too, but are slower.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from pipeline.graph.edit import DT, PRODUCT_OPS, Editor, all_nodes, attribute, c
 
 OPSET = 19  # the first with fp8, and with fp16 scales
 _FORMATS = {"int8": (DT.INT8, 127.0), "fp8": (DT.FLOAT8E4M3FN, 448.0)}
+_LARGEST_GAIN = 2.0**14  # well within fp16
 
 
 def _output_axis(node: ir.Node, rank: int) -> int:
@@ -66,6 +70,35 @@ def _scale(largest: np.ndarray | float, top: float) -> np.ndarray:
     return np.where(rounded < wanted, np.nextafter(rounded, np.float16(np.inf)), rounded).astype(np.float32)
 
 
+def _largest_by_channel(array: np.ndarray, axis: int) -> np.ndarray:
+    return np.abs(array).max(axis=tuple(index for index in range(array.ndim) if index != axis))
+
+
+def _level_channels(editor: Editor, node: ir.Node) -> None:
+    """Give a matrix product's output channels weights of one size, and put their differences into a Mul after it."""
+    weights, product = node.inputs[1], node.outputs[0]
+    array = constant(weights)
+    assert weights is not None and array is not None
+    axis = _output_axis(node, array.ndim)
+    largest = _largest_by_channel(array, axis)
+    if not largest.any():
+        return
+    # At the median the product stays about as large as it was, so it does not overflow.
+    gains = _scale(largest, max(float(np.median(largest[largest > 0])), float(largest.max()) / _LARGEST_GAIN))
+    levelled = array / gains.reshape([-1 if index == axis else 1 for index in range(array.ndim)])
+    node.replace_input_with(1, editor.constant(levelled, f"{weights.name}_levelled"))
+    result = editor.add("Mul", [product, editor.constant(gains, f"{weights.name}_gains")], product)
+    restoring = result.producer()
+    if (bias := operand(node, 2)) is not None:
+        node.resize_inputs(2)
+        if (beta := attribute(node, "beta", 1.0)) != 1:
+            bias = editor.add("Mul", [bias, editor.constant(np.array(beta, np.float32), f"{node.name}_beta")], node)
+        result = editor.add("Add", [result, bias], result)
+    if not product.is_graph_output():  # ranges, and the search for a fault, find a tensor by its name
+        product.name, result.name = result.name, product.name
+    editor.replace(product, result, keep=restoring)
+
+
 def quantize(model: ir.Model, nodes: list[ir.Node], precision: str, ranges: Mapping[str, float]) -> None:
     editor = Editor(model)
     stored, top = _FORMATS[precision]
@@ -81,15 +114,20 @@ def quantize(model: ir.Model, nodes: list[ir.Node], precision: str, ranges: Mapp
 
     shared: dict[ir.Value, ir.Value] = {}
     for node in nodes:
+        is_matrix = node.op_type in ("MatMul", "Gemm")
+        if precision == "int8" and is_matrix:
+            _level_channels(editor, node)
         data, weights = node.inputs[:2]
         array = constant(weights)
         assert data is not None and weights is not None and array is not None
         if data not in shared:
             shared[data] = pair(data, _scale(ranges[str(data.name)], top), node)
-        axis = _output_axis(node, array.ndim)
-        largest = np.abs(array).max(axis=tuple(index for index in range(array.ndim) if index != axis))
         node.replace_input_with(0, shared[data])
-        node.replace_input_with(1, pair(weights, _scale(largest, top), node, axis=axis))
+        if precision == "fp8" or is_matrix:
+            node.replace_input_with(1, pair(weights, _scale(np.abs(array).max(), top), node))
+        else:
+            axis = _output_axis(node, array.ndim)
+            node.replace_input_with(1, pair(weights, _scale(_largest_by_channel(array, axis), top), node, axis=axis))
 
 
 def check_importable(model: ir.Model) -> None:
