@@ -119,12 +119,11 @@ def test_read_only_and_unaligned_arrays_are_taken(opener):
 
 
 @pytest.mark.parametrize("layer", ["double"], indirect=True)
-def test_only_a_lone_call_leaves_staging_to_the_driver(opener, driver_double):
+def test_a_call_leaves_staging_to_the_driver_and_a_stream_does_not(opener, driver_double):
     with opener() as engine:
         assert right(inputs(2), engine(inputs(2)))
         assert driver_double.pageable_copies == 2
-        for _ in engine.stream([inputs(2)] * 2):
-            assert right(inputs(2, start=3), engine(inputs(2, start=3)))
+        assert right(inputs(2, start=3), next(engine.stream([inputs(2, start=3)])))
         assert driver_double.pageable_copies == 2
 
 

@@ -58,7 +58,6 @@ class Engine:
         """
         arrays, point = read_inputs(self.inputs, inputs)
         lane = self._take()
-        lane.alone = len(self._lanes) == len(self._idle) + 1
         try:
             lane.submit(arrays, point, out)
             return lane.finish()
@@ -131,7 +130,7 @@ class Engine:
         if not self._closed:
             if lane.busy:  # an error or an abandoned stream left work behind
                 lane.finish()
-            lane.streaming = lane.alone = False
+            lane.streaming = False
             self._idle.append(lane)
 
     def close(self) -> None:

@@ -37,7 +37,6 @@ class Lane:
         self._shared: Context | None = None
         self._calls = 0
         self.streaming = False
-        self.alone = False  # no other lane is at work, and the caller waits for the result
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
 
@@ -71,7 +70,7 @@ class Lane:
         out: Mapping[str, Any] | None = None,
         profile: int | None = None,
     ) -> None:
-        """Queue one inference. On return, host inputs that are not pinned may be reused, unless the lane is alone."""
+        """Queue one inference. While streaming, host inputs that are not pinned may be reused on return."""
         context, session = self.context(point, profile), self._session
         targets = {name: self._target(context, name, value) for name, value in (out or {}).items()}
         borrowed = {name: target.pointer for name, target in targets.items()}
@@ -110,8 +109,10 @@ class Lane:
         if tensor.on_host:
             context.host[tensor.name][...] = array.reshape(context.shapes[tensor.name])
             return
-        # The driver stages ordinary memory in pieces while it sends them, which is quicker but can hold up other lanes.
-        if not (array.dtype == tensor.dtype and array.flags.c_contiguous and (self.alone or is_pinned(array))):
+        # The driver stages ordinary memory in pieces while it sends them, which is quicker than a whole copy first.
+        # A stream cannot leave it to the driver, which would read another library's pinned memory after a refill.
+        must_stage = self.streaming and not is_pinned(array)
+        if must_stage or array.dtype != tensor.dtype or not array.flags.c_contiguous:
             array = self._staged(tensor, array)
         self._in_flight.append(array)
         if array.size:
