@@ -8,7 +8,7 @@ import importlib.util
 import itertools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ import psutil
 import pipeline
 from benchmarks import harness, peers
 from benchmarks.harness import Row, interleave, repeat
-from pipeline import files, zoo
+from pipeline import environment, files, zoo
 from pipeline.config import Benchmark
 from pipeline.overrides import override
 from pipeline.report import summary
@@ -40,8 +40,8 @@ def _images(engine: pipeline.Engine) -> tuple[str, np.ndarray]:
     return name, np.random.default_rng(0).random(pinned.shape, np.float32).astype(pinned.dtype)
 
 
-def _streamed(engine: pipeline.Engine, array: np.ndarray, calls: int) -> None:
-    collections.deque(engine.stream(itertools.repeat(array, calls)), maxlen=0)
+def _streamed(engine: pipeline.Engine, inputs: object, calls: int) -> None:
+    collections.deque(engine.stream(itertools.repeat(inputs, calls)), maxlen=0)
 
 
 def _parts_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> dict[str, float]:
@@ -72,13 +72,15 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
                 "numpy in and out": repeat(lambda: engine(array), calls),
                 "through pinned buffers": repeat(lambda: engine(pinned), calls),
                 "streamed, host to host": lambda: _streamed(engine, array, calls),
+                "streamed from pinned buffers": lambda: _streamed(engine, pinned, calls),
+                "host copy": repeat(lambda: np.copyto(pinned[name], array), calls),
                 "bare": lambda: bare.replay(calls),
                 "stage": lambda: turns.append(_parts_ms(engine, {name: array})),
             },
             calls,
         )
         bare.close()
-    for way in ("numpy in and out", "through pinned buffers", "streamed, host to host"):
+    for way in ("numpy in and out", "through pinned buffers", "streamed, host to host", "streamed from pinned buffers"):
         yield Row(f"YOLOv5n, {way}", "Polygraphy `TrtRunner.infer`", ms[way], ms["polygraphy"])
     parts = {part: statistics.median(turn[part] for turn in turns) for part in turns[0]}
     yield Row(
@@ -87,6 +89,13 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         ms["through pinned buffers"],
         sum(parts.values()),
         details=parts,
+    )
+    yield Row(
+        "YOLOv5n, numpy in and out",
+        "those three, and one copy of the input in host memory",
+        ms["numpy in and out"],
+        sum(parts.values()) + ms["host copy"],
+        details={"host_copy_ms": ms["host copy"]},
     )
     yield Row(
         "YOLOv5n, compute as the benchmark stage reports it", "a bare CUDA-graph loop", parts["compute_ms"], ms["bare"]
@@ -157,24 +166,36 @@ def tuning(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     yield Row("Geometric mean of those", "the plain build", 1, statistics.geometric_mean(speedups), "")
 
 
-def _vocabulary_head(path: Path) -> Path:
-    """The last layer of a language model with BERT's 30,522 words, which is no multiple of 8."""
+def _products(path: Path, rows: int, *widths: int) -> str:
+    """The override for a stack of matrix products with a Relu between each two."""
+    rng, last = np.random.default_rng(0), len(widths) - 1
+    layers = " ".join(f"r{i} = Relu(y{i - 1}) y{i} = MatMul(r{i}, w{i})" for i in range(2, last + 1))
     model = onnx.parser.parse_model(
-        '<ir_version: 9, opset_import: ["": 18]> head (float[128,256] x) => (float[128,30522] y) { y = MatMul(x, w) }'
+        f'<ir_version: 9, opset_import: ["": 18]> products (float[{rows},{widths[0]}] x) '
+        f"=> (float[{rows},{widths[-1]}] y{last}) {{ y1 = MatMul(x, w1) {layers} }}"
     )
-    weights = np.random.default_rng(0).standard_normal((256, 30522), np.float32) / 16
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    for index, shape in enumerate(itertools.pairwise(widths), 1):
+        weights = rng.standard_normal(shape, np.float32) / math.sqrt(shape[0])
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{index}"))
     onnx.save(model, path)
-    return path
+    return override("model.onnx", str(path))
 
 
 def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     """Moves of the tuner that no built-in model calls for at batch 1."""
-    head = override("model.onnx", str(_vocabulary_head(scratch / "head.onnx")))
+    head = _products(scratch / "head.onnx", 128, 256, 30522)  # BERT's vocabulary, which is no multiple of 8
+    np.save(scratch / "rows.npy", np.random.default_rng(0).random((4096, 1024), np.float32))
+    stack = (
+        _products(scratch / "stack.onnx", 4096, 1024, 4096, 1024),
+        override("calibration.data", str(scratch / "rows.npy")),
+    )
+    gpu = environment.find_host("auto", None, None).gpu
+    quantized = ("int8", "fp8") if gpu and environment.version_tuple(gpu.compute_capability) >= (8, 9) else ("int8",)
     for index, (work, model, move) in enumerate(
         (
-            ("dual_input fp16, batch 8 of 1 to 16", ("model=dual_input", "batch=[1,8,16]"), "builder.opt_profile=true"),
-            ("A 128x256 by 256x30522 product in fp16", (head,), "tuning.rewrites=[pad_products]"),
+            ("dual_input, batch 8 of 1 to 16", ("model=dual_input", "batch=[1,8,16]"), "builder.opt_profile=true"),
+            ("A 128x256 by 256x30522 product", (head,), "tuning.rewrites=[pad_products]"),
+            *(("4096 rows through 1024x4096 and 4096x1024", stack, f"precision={name}") for name in quantized),
         )
     ):
         runs = [
@@ -187,7 +208,7 @@ def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
                 array[...] = rng.random(array.shape, np.float32)
             turns = [(_compute_ms(changed, feeds), _compute_ms(plain, feeds)) for _ in range(7)]
         ours, theirs = np.median(turns, axis=0).tolist()
-        yield Row(f"{work}, with `{move}`, compute", "the plain build", ours, theirs)
+        yield Row(f"{work}, with `{move}`, compute", "the plain fp16 build", ours, theirs)
 
 
 def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
@@ -226,6 +247,17 @@ def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         )
 
 
+def _host_mib() -> float:
+    return psutil.Process().memory_info().rss / 2**20
+
+
+def _growth_mib(call: Callable[[np.ndarray], object], images: list[np.ndarray]) -> float:
+    before = _host_mib()
+    for image in images:
+        call(image)
+    return (_host_mib() - before) / len(images)
+
+
 def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     profile = r"model.profiles=[{input\:0:{min:1x8x8x3,opt:1x32x32x3,max:4x64x64x3}}]"
     run = _run(
@@ -237,21 +269,25 @@ def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         profile,
         PARSE_TO_VERIFY,
     )
+    sides = (16, 32, 48, 64)
+    images = [np.zeros((*size, 3), np.float32) for size in itertools.product((1, 2, 3), sides, sides)]
     rng, marks = np.random.default_rng(0), []
     with pipeline.open_engine(run.folder) as engine:
-        for call in range(1, 12_001):
-            engine(np.zeros((rng.integers(1, 5), *(8 * rng.integers(1, 9, 2)), 3), np.float32))
-            if call in (2_000, 12_000):
-                in_use = run.record["environment"]["gpu"]["memory_bytes"] - engine.session.cuda.free_bytes()
-                marks.append((psutil.Process().memory_info().rss / 2**20, in_use / 2**20))
+        for image in images[:16]:  # by now every context exists
+            engine(image)
+        ours = _growth_mib(engine, images[16:])
+        for calls in (1_000, 10_000):
+            for index in rng.integers(len(images), size=calls):
+                engine(images[index])
+            in_use = run.record["environment"]["gpu"]["memory_bytes"] - engine.session.cuda.free_bytes()
+            marks.append((_host_mib(), in_use / 2**20))
+        bare = peers.Bare(engine, images[-1])
+        theirs = _growth_mib(bare.resized, images[16:32])
+        bare.close()
     for index, kind in enumerate(("Host", "Device")):
-        yield Row(
-            f"{kind} memory after 10,000 more calls over 256 shapes",
-            "after the first 2,000",
-            marks[1][index],
-            marks[0][index],
-            "MiB",
-        )
+        work = f"{kind} memory after 10,000 more calls over {len(images)} shapes"
+        yield Row(work, "after the first 1,000", marks[1][index], marks[0][index], "MiB")
+    yield Row("Host memory for each shape not seen before", "a bare TensorRT context", ours, theirs, "MiB")
 
 
 def sweep(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:

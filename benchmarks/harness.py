@@ -109,5 +109,6 @@ def main(sections: Sequence[Section], parser: argparse.ArgumentParser, name: str
 
 
 def _line(row: Row) -> str:
-    figures = f"{row.ours:.4g} {row.unit} | {row.peer:.4g} {row.unit} | {row.peer / row.ours:.2f}"
+    ratio = f"{row.peer / row.ours:.2f}" if row.ours > 0 else "none"  # memory need not grow at all
+    figures = f"{row.ours:.4g} {row.unit} | {row.peer:.4g} {row.unit} | {ratio}"
     return f"| {row.work} | {row.against} | {figures} |"

@@ -23,14 +23,14 @@ def polygraphy_runner(plan: Path, backend: str) -> Any:
 
 
 class Bare:
-    """TensorRT and CUDA called directly, on the engine that we loaded, for one input of a fixed shape."""
+    """TensorRT and CUDA called directly, on the engine that we loaded, for a model with one input."""
 
     def __init__(self, engine: pipeline.Engine, array: np.ndarray) -> None:
         self.context = engine.session.engine.create_execution_context()
         self.stream = checked(driver.cuStreamCreate(1))
         (name,) = engine.inputs
         self.context.set_input_shape(name, array.shape)
-        self.input = array
+        self.name, self.input = name, array
         self.outputs = [
             np.empty(tuple(self.context.get_tensor_shape(key)), item.dtype) for key, item in engine.outputs.items()
         ]
@@ -51,6 +51,12 @@ class Bare:
         checked(driver.cuStreamSynchronize(self.stream))
         for pointer, array in zip(self.pointers[1:], self.outputs, strict=True):
             checked(driver.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes))
+
+    def resized(self, array: np.ndarray) -> None:
+        """Run once at a shape that is no larger than the first."""
+        self.context.set_input_shape(self.name, array.shape)
+        self.context.execute_async_v3(int(self.stream))
+        checked(driver.cuStreamSynchronize(self.stream))
 
     def replay(self, calls: int) -> None:
         if self.graph is None:
