@@ -22,11 +22,6 @@ HOSTS = [pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytes
 QUICK = "benchmark.duration_s=0.3"
 
 
-def known_on_rtx_1_4(fault):
-    """Seen on Hopper, which TensorRT-RTX does not list as supported. docs/support.md has the details."""
-    return pytest.mark.xfail(tensorrt_rtx.__version__.startswith("1.4."), reason=f"on TensorRT-RTX 1.4, {fault}")
-
-
 def assert_passes_in_fp16(run, on_gpu):
     assert run.ok().record["status"] == ("passed" if on_gpu else "incomplete")
     assert run["verify"]["graph"]["status"] == "passed"
@@ -123,8 +118,8 @@ def test_the_trained_yolov5n_engine_finds_the_same_objects(cli, photos):
 
 
 @pytest.mark.gpu
-@known_on_rtx_1_4("the fp8 engine faults or gives NaN")
-def test_fp8_runs_or_is_refused_for_want_of_hardware(cli):
+@pytest.mark.xfail(tensorrt_rtx.__version__.startswith("1.4."), reason="a known fault: see docs/support.md")
+def test_fp8_convolutions_run_or_are_refused_for_want_of_hardware(cli):
     np.save("data.npy", np.random.default_rng(0).random((4, 64, 64, 3), np.float32))
     run = cli("model=superres", "shapes=input:0:1x64x64x3", "precision=fp8", "calibration.data=data.npy", QUICK)
     if "has no fp8" in run.err:
@@ -132,14 +127,12 @@ def test_fp8_runs_or_is_refused_for_want_of_hardware(cli):
     assert run.ok()["build"]["multiply_adds"]["fp8"] > 0.8
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["resnet50", "vit", "bert"])
-def test_models_exported_from_pytorch_pass_in_fp16(cli, name):
+def export_from_pytorch(name, **bert):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     if name == "bert":
         transformers = pytest.importorskip("transformers")
-        model = transformers.BertModel(transformers.BertConfig(return_dict=False))
+        model = transformers.BertModel(transformers.BertConfig(return_dict=False, **bert))
         inputs = {
             "input_ids": torch.ones(2, 128, dtype=torch.int64),
             "attention_mask": torch.ones(2, 128, dtype=torch.int64),
@@ -148,4 +141,23 @@ def test_models_exported_from_pytorch_pass_in_fp16(cli, name):
         model = pytest.importorskip("timm").create_model({"vit": "vit_base_patch16_224"}.get(name, name))
         inputs = {"images": torch.rand(2, 3, 224, 224)}
     torch.onnx.export(model.eval(), tuple(inputs.values()), "model.onnx", input_names=list(inputs), dynamo=True)
-    assert_passes_in_fp16(cli("model.onnx=model.onnx", "precision=fp16", QUICK), on_gpu=True)
+    return "model.onnx=model.onnx"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnet50", "vit", "bert"])
+def test_models_exported_from_pytorch_pass_in_fp16(cli, name):
+    assert_passes_in_fp16(cli(export_from_pytorch(name), "precision=fp16", QUICK), on_gpu=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_an_encoder_passes_quantized(cli, precision):
+    tokens = np.random.default_rng(0).integers(0, 30000, (8, 128))
+    np.savez("data.npz", input_ids=tokens, attention_mask=np.ones_like(tokens))
+    model = export_from_pytorch("bert", num_hidden_layers=4)
+    run = cli(model, f"precision={precision}", "calibration.data=data.npz", QUICK)
+    if f"has no {precision}" in run.err:
+        pytest.skip(f"this GPU has no {precision}")
+    assert run.ok().record["status"] == "passed"
+    assert run["build"]["multiply_adds"][precision] > 0.95
