@@ -1,5 +1,6 @@
 """The public runtime. Most tests run on the double, and again on a real GPU with each CUDA layer."""
 
+import ctypes
 import gc
 import importlib.util
 import itertools
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.trt.staging import copy_into
+from pipeline.trt import staging
 from tests import cases, support
 from tests.doubles import tensorrt
 
@@ -119,21 +120,37 @@ def test_read_only_and_unaligned_arrays_are_taken(opener):
 
 
 @pytest.mark.parametrize("layer", ["double"], indirect=True)
-def test_a_call_leaves_staging_to_the_driver_and_a_stream_does_not(opener, driver_double):
+def test_a_call_leaves_staging_to_the_driver(opener, driver_double):
     with opener() as engine:
         assert right(inputs(2), engine(inputs(2)))
-        assert driver_double.pageable_copies == 2
-        assert right(inputs(2, start=3), next(engine.stream([inputs(2, start=3)])))
-        assert driver_double.pageable_copies == 2
+    assert driver_double.pageable_copies == 2
+
+
+@pytest.mark.parametrize("pinned_elsewhere", [False, True])
+def test_a_large_streamed_input_may_be_refilled_at_once(opener, monkeypatch, pinned_elsewhere):
+    monkeypatch.setattr(staging, "_LEAST_SHARED_BYTES", 1)
+    feeds = [inputs(32, 64, start) for start in range(12)]
+    with opener() as engine:
+        x = np.empty((32, 64), np.float32)
+        if pinned_elsewhere:
+            pointer = engine.session.cuda.malloc_pinned(x.nbytes)
+            x = np.ctypeslib.as_array((ctypes.c_float * x.size).from_address(pointer)).reshape(x.shape)
+
+        def frames():
+            for item in feeds:
+                x[...] = item["x"]
+                yield item | {"x": x}
+
+        assert list(map(right, feeds, engine.stream(frames()))) == [True] * 12
 
 
 def test_large_inputs_are_staged_whole_by_two_threads():
     source = np.random.default_rng(0).random((7, 100_003))
-    copy_into(target := np.zeros(source.shape, np.float16), source, shared=True)
+    staging.copy_into(target := np.zeros(source.shape, np.float16), source, shared=True)
     assert np.array_equal(target, source.astype(np.float16))
     source[-1, -1] = 1e6
     with pytest.raises(FloatingPointError):
-        copy_into(target, source, shared=True)
+        staging.copy_into(target, source, shared=True)
 
 
 def test_wrong_inputs_are_refused_in_words(opener):

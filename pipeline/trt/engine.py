@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.cuda.memory import PinnedPool, is_pinned
+from pipeline.cuda.memory import PinnedPool
 from pipeline.errors import InputError
 from pipeline.graph import shapes
-from pipeline.trt.arrays import GpuArray, read_inputs
+from pipeline.trt.arrays import read_inputs
 from pipeline.trt.lane import Lane
 from pipeline.trt.session import Session, Tensor
 from pipeline.units import GIB
@@ -80,8 +80,7 @@ class Engine:
                 busy.append(free.popleft())
                 busy[-1].streaming = True
                 busy[-1].submit(arrays, point)
-                if any(not isinstance(array, GpuArray) and is_pinned(array) for array in arrays.values()):
-                    busy[-1].wait_for_inputs()
+                busy[-1].wait_for_inputs()
                 if not free:
                     free.append(busy.popleft())
                     yield free[-1].finish()

@@ -11,9 +11,9 @@ import numpy as np
 from pipeline.cuda.memory import DeviceBuffer, PinnedPool, is_pinned
 from pipeline.errors import InputError, choices
 from pipeline.graph.shapes import Point
+from pipeline.trt import staging
 from pipeline.trt.arrays import Array, GpuArray, gpu_array
 from pipeline.trt.session import Context, Session, Tensor
-from pipeline.trt.staging import copy_into
 from pipeline.units import format_shape
 
 _ALIGNMENT_BYTES = 256
@@ -36,7 +36,7 @@ class Lane:
         self._own: OrderedDict[object, tuple[Context, int, int]] = OrderedDict()  # with its profile and last call
         self._shared: Context | None = None
         self._calls = 0
-        self.streaming = False
+        self.streaming = self._reads_callers_memory = False
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
 
@@ -70,7 +70,8 @@ class Lane:
         out: Mapping[str, Any] | None = None,
         profile: int | None = None,
     ) -> None:
-        """Queue one inference. While streaming, host inputs that are not pinned may be reused on return."""
+        """Queue one inference."""
+        self._reads_callers_memory = False
         context, session = self.context(point, profile), self._session
         targets = {name: self._target(context, name, value) for name, value in (out or {}).items()}
         borrowed = {name: target.pointer for name, target in targets.items()}
@@ -94,8 +95,9 @@ class Lane:
         return bool(self._in_flight or self._results)
 
     def wait_for_inputs(self) -> None:
-        """After this, the caller may write to pinned inputs again."""
-        self._cuda.sync_event(self._event)
+        """After this, the caller may write to host inputs again."""
+        if self._reads_callers_memory:
+            self._cuda.sync_event(self._event)
 
     def finish(self) -> dict[str, Any]:
         self._cuda.sync_stream(self.stream)
@@ -109,19 +111,30 @@ class Lane:
         if tensor.on_host:
             context.host[tensor.name][...] = array.reshape(context.shapes[tensor.name])
             return
+        pointer = context.buffers[tensor.name].pointer
+        as_it_is = array.dtype == tensor.dtype and array.flags.c_contiguous
         # The driver stages ordinary memory in pieces while it sends them, which is quicker than a whole copy first.
-        # A stream cannot leave it to the driver, which would read another library's pinned memory after a refill.
-        must_stage = self.streaming and not is_pinned(array)
-        if must_stage or array.dtype != tensor.dtype or not array.flags.c_contiguous:
-            array = self._staged(tensor, array)
+        if as_it_is and (not self.streaming or is_pinned(array)):
+            self._reads_callers_memory = True
+            self._send(pointer, array)
+        elif as_it_is and (cut := staging.helpers_share(array)):
+            self._reads_callers_memory = True  # another library may have pinned it, and then the driver does not wait
+            flat, head = array.reshape(-1), self._pool.empty((cut,), tensor.dtype)
+            with staging.copying(head, flat[:cut]):
+                self._send(pointer + head.nbytes, flat[cut:])
+            self._send(pointer, head)
+        else:
+            self._send(pointer, self._staged(tensor, array))
+
+    def _send(self, pointer: int, array: np.ndarray) -> None:
         self._in_flight.append(array)
         if array.size:
-            self._cuda.copy_in(context.buffers[tensor.name].pointer, array.ctypes.data, array.nbytes, self.stream)
+            self._cuda.copy_in(pointer, array.ctypes.data, array.nbytes, self.stream)
 
     def _staged(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
         staged = self._pool.empty(array.shape, tensor.dtype)
         try:
-            copy_into(staged, array, shared=self.streaming)
+            staging.copy_into(staged, array, shared=self.streaming)
         except FloatingPointError:
             raise InputError(
                 f"input '{tensor.name}' has values that {tensor.dtype} cannot hold.", "scale it."

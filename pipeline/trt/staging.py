@@ -6,7 +6,9 @@ in waking up than they save.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +16,8 @@ import numpy as np
 from pipeline import system
 
 _LEAST_SHARED_BYTES = 512 << 10
+_HELPERS_PART = 0.4  # under a half, since it has to wake up first
+_ALIGNMENT_ELEMENTS = 256
 
 
 @functools.cache
@@ -29,15 +33,30 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
         np.copyto(target, source, casting="unsafe")
 
 
+def helpers_share(source: np.ndarray) -> int:
+    """How many leading elements to leave to the second thread; 0 if that would not pay."""
+    if source.nbytes < _LEAST_SHARED_BYTES or not source.flags.c_contiguous or _helper() is None:
+        return 0
+    return int(source.size * _HELPERS_PART) // _ALIGNMENT_ELEMENTS * _ALIGNMENT_ELEMENTS
+
+
+@contextlib.contextmanager
+def copying(target: np.ndarray, source: np.ndarray) -> Iterator[None]:
+    """The second thread copies while the block runs."""
+    helper = _helper()
+    assert helper
+    done = helper.submit(_copy, target, source)
+    try:
+        yield
+    finally:
+        done.result()
+
+
 def copy_into(target: np.ndarray, source: np.ndarray, *, shared: bool) -> None:
     """Raises FloatingPointError where a value does not fit the target's type."""
-    helper = _helper() if shared and target.nbytes >= _LEAST_SHARED_BYTES and source.flags.c_contiguous else None
-    if helper is None:
+    if not (shared and (cut := helpers_share(source))):
         _copy(target, source)
         return
-    target, source, half = target.reshape(-1), source.reshape(-1), target.size // 2
-    other = helper.submit(_copy, target[half:], source[half:])
-    try:
-        _copy(target[:half], source[:half])
-    finally:
-        other.result()
+    target, source = target.reshape(-1), source.reshape(-1)
+    with copying(target[:cut], source[:cut]):
+        _copy(target[cut:], source[cut:])
