@@ -10,6 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -271,23 +272,37 @@ def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     )
     sides = (16, 32, 48, 64)
     images = [np.zeros((*size, 3), np.float32) for size in itertools.product((1, 2, 3), sides, sides)]
-    rng, marks = np.random.default_rng(0), []
+    work = f"10,000 more calls over {len(images)} shapes"
+
+    def soak(engine: pipeline.Engine, call: Callable[[np.ndarray], object], among: list[np.ndarray]) -> Any:
+        """MiB of host and of device memory in use, after 1,000 calls and after 10,000 more."""
+        rng, marks = np.random.default_rng(0), []
+        for calls in (1_000, 10_000):
+            for index in rng.integers(len(among), size=calls):
+                call(among[index])
+            in_use = run.record["environment"]["gpu"]["memory_bytes"] - engine.session.cuda.free_bytes()
+            marks.append((_host_mib(), in_use / 2**20))
+        return np.transpose(marks).tolist()
+
     with pipeline.open_engine(run.folder) as engine:
         for image in images[:16]:  # by now every context exists
             engine(image)
-        ours = _growth_mib(engine, images[16:])
-        for calls in (1_000, 10_000):
-            for index in rng.integers(len(images), size=calls):
-                engine(images[index])
-            in_use = run.record["environment"]["gpu"]["memory_bytes"] - engine.session.cuda.free_bytes()
-            marks.append((_host_mib(), in_use / 2**20))
-        bare = peers.Bare(engine, images[-1])
-        theirs = _growth_mib(bare.resized, images[16:32])
+        for_a_shape = _growth_mib(engine, images[16:])
+        host, device = soak(engine, engine, images)
+        yield Row(f"Host memory after {work}", "after the first 1,000", host[1], host[0], "MiB")
+        yield Row(f"Device memory after {work}", "after the first 1,000", device[1], device[0], "MiB")
+        bare, among = peers.Bare(engine, images[-1]), images[16:32]
+        theirs = _growth_mib(bare.resized, among)
+        yield Row("Host memory for each shape not seen before", "a bare TensorRT context", for_a_shape, theirs, "MiB")
+        bare_host, _ = soak(engine, bare.resized, among)
         bare.close()
-    for index, kind in enumerate(("Host", "Device")):
-        work = f"{kind} memory after 10,000 more calls over {len(images)} shapes"
-        yield Row(work, "after the first 1,000", marks[1][index], marks[0][index], "MiB")
-    yield Row("Host memory for each shape not seen before", "a bare TensorRT context", ours, theirs, "MiB")
+        gains = (host[1] - host[0], bare_host[1] - bare_host[0])
+        yield Row("Host memory gained in those calls", "a bare TensorRT context", *gains, "MiB")
+    with pipeline.open_engine(run.folder, max_graphs=len(images)) as engine:
+        for kind, (before, after) in zip(("Host", "Device"), soak(engine, engine, images), strict=True):
+            yield Row(
+                f"{kind} memory after {work}, `max_graphs={len(images)}`", "after the first 1,000", after, before, "MiB"
+            )
 
 
 def sweep(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:

@@ -231,6 +231,17 @@ def test_a_shape_that_becomes_frequent_takes_the_graph_of_an_idle_one(opener, dr
     assert 0 < driver_double.launches < 20
 
 
+@pytest.mark.parametrize("layer", ["double"], indirect=True)
+def test_the_context_that_changes_shape_is_renewed_since_tensorrt_leaks_at_each_change(opener, driver_double):
+    feeds = [inputs(1 + step % 2, start=step) for step in range(1200)]
+    with opener(max_graphs=0) as engine:
+        assert all(right(item, engine(item)) for item in feeds)
+        with engine.lanes(1) as (lane,):
+            assert lane.context({"x": (1, 8), "k": (1, 8)}).native.inner.changes <= 2 * 500
+    gc.collect()
+    assert driver_double.live() == 0
+
+
 @pytest.mark.parametrize("case", [cases.nonzero_output, cases.nms_output])
 def test_outputs_whose_size_depends_on_the_data_use_an_allocator(case, driver_double, tmp_path):
     (tmp_path / "classic.plan").write_bytes(b"plan")

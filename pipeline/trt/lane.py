@@ -19,6 +19,8 @@ from pipeline.units import format_shape
 _ALIGNMENT_BYTES = 256
 # A context that has been idle for this many calls gives way to a new shape. Sooner, changing shapes would thrash.
 _STALE_CALLS = 1000
+# TensorRT-RTX 1.4 leaks some kilobytes at each change of a context's shapes, until that context is destroyed.
+_SHARED_CALLS = 500
 
 
 class Lane:
@@ -35,7 +37,7 @@ class Lane:
         self._scratch = DeviceBuffer(self._cuda)
         self._own: OrderedDict[object, tuple[Context, int, int]] = OrderedDict()  # with its profile and last call
         self._shared: Context | None = None
-        self._calls = 0
+        self._calls = self._shared_calls = 0
         self.streaming = self._reads_callers_memory = False
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
@@ -52,13 +54,20 @@ class Lane:
             if self._own and len(self._own) >= self._max_graphs and self._oldest_is_stale():
                 self._own.popitem(last=False)[1][0].close()
             if len(self._own) >= self._max_graphs:
-                self._shared = self._shared or Context(self._session, self._scratch, specialize=False, use_graph=False)
-                self._shared.bind(point, self.stream, profile)
-                return self._shared
+                return self._shared_context(point, profile)
             context = Context(self._session, self._scratch, specialize=True, use_graph=self._use_graphs)
         self._own[key] = context, profile, self._calls
         context.bind(point, self.stream, profile)
         return context
+
+    def _shared_context(self, point: Point, profile: int) -> Context:
+        self._shared_calls += 1
+        if self._shared and self._shared_calls % _SHARED_CALLS == 0:
+            self._shared.close()
+            self._shared = None
+        self._shared = self._shared or Context(self._session, self._scratch, specialize=False, use_graph=False)
+        self._shared.bind(point, self.stream, profile)
+        return self._shared
 
     def _oldest_is_stale(self) -> bool:
         return self._calls - next(iter(self._own.values()))[-1] > _STALE_CALLS
