@@ -70,8 +70,8 @@ def run(job: Job, source: Source) -> tuple[Built, Result]:
 
     if job.is_rtx and any(node["op"] == "Conv" and node["precision"] == "fp8" for node in costs["nodes"]):
         job.note(
-            "fp8 convolutions have crashed when run on TensorRT-RTX 1.4 and 1.5. If this engine does, upgrade it, or "
-            "use backend=tensorrt or precision=int8."
+            "fp8 convolutions have crashed or been wrong on TensorRT-RTX 1.4 and 1.5. If this engine fails, upgrade "
+            "it, or use backend=tensorrt or precision=fp16."
         )
     order = _order(job, source, options, graph)
     if "build" in job.settings.stages:
