@@ -237,7 +237,9 @@ def test_the_context_that_changes_shape_is_renewed_since_tensorrt_leaks_at_each_
     with opener(max_graphs=0) as engine:
         assert all(right(item, engine(item)) for item in feeds)
         with engine.lanes(1) as (lane,):
-            assert lane.context({"x": (1, 8), "k": (1, 8)}).native.inner.changes <= 2 * 500
+            context = lane.context(point := {"x": (1, 8), "k": (1, 8)})
+            assert context.native.inner.changes <= 2 * 500  # two inputs
+            assert all(lane.context(point) is context for _ in range(600))
     gc.collect()
     assert driver_double.live() == 0
 

@@ -20,7 +20,7 @@ _ALIGNMENT_BYTES = 256
 # A context that has been idle for this many calls gives way to a new shape. Sooner, changing shapes would thrash.
 _STALE_CALLS = 1000
 # TensorRT-RTX 1.4 leaks some kilobytes at each change of a context's shapes, until that context is destroyed.
-_SHARED_CALLS = 500
+_CHANGES_PER_CONTEXT = 500
 
 
 class Lane:
@@ -37,7 +37,7 @@ class Lane:
         self._scratch = DeviceBuffer(self._cuda)
         self._own: OrderedDict[object, tuple[Context, int, int]] = OrderedDict()  # with its profile and last call
         self._shared: Context | None = None
-        self._calls = self._shared_calls = 0
+        self._calls = self._changes = 0
         self.streaming = self._reads_callers_memory = False
         self._in_flight: list[object] = []
         self._results: dict[str, Any] = {}
@@ -61,10 +61,11 @@ class Lane:
         return context
 
     def _shared_context(self, point: Point, profile: int) -> Context:
-        self._shared_calls += 1
-        if self._shared and self._shared_calls % _SHARED_CALLS == 0:
-            self._shared.close()
-            self._shared = None
+        if self._shared and self._shared.point != point:
+            self._changes += 1
+            if self._changes % _CHANGES_PER_CONTEXT == 0:
+                self._shared.close()
+                self._shared = None
         self._shared = self._shared or Context(self._session, self._scratch, specialize=False, use_graph=False)
         self._shared.bind(point, self.stream, profile)
         return self._shared
