@@ -232,6 +232,8 @@ def test_quantized_graphs_build_and_another_host_needs_only_the_ranges(cli, prec
     quantized = ir.load(first["build"]["onnx"])
     assert_valid(quantized)
     assert (first["build"]["multiply_adds"], ops(quantized).count("QuantizeLinear")) == ({precision: 1}, 4)
+    scales = [node.inputs[1].const_value.size for node in quantized.graph if node.op_type == "DequantizeLinear"]
+    assert scales == [1, 16, 1, 16]  # with one scale for a convolution's weights, a trained YOLOv5n fails in fp8
     assert next(node for node in quantized.graph if node.op_type == "Tanh").outputs[0].dtype == DT.FLOAT16
     assert 1e-3 < first["verify"]["graph"]["rms_error"] < 0.1
     assert ("fp8 convolutions have crashed" in first.notes) == (precision == "fp8")

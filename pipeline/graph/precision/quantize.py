@@ -3,7 +3,7 @@
 Outputs and biases stay in floating point, which is the form that TensorRT fuses into low-precision kernels.
 
 TensorRT-RTX 1.4 gets a matrix product wrong if its weights have an fp16 scale for each channel. fp8 has range enough
-for one scale. int8 has not, so there a Mul scales the channels; fp32 scales would be right too, but are slower.
+for one scale. int8 has not, so a Mul scales the channels; fp32 scales would be right too, but are slower.
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ def quantize(model: ir.Model, nodes: list[ir.Node], precision: str, ranges: Mapp
         if data not in shared:
             shared[data] = pair(data, _scale(ranges[str(data.name)], top), node)
         node.replace_input_with(0, shared[data])
-        if precision == "fp8" or is_matrix:
+        if is_matrix:
             node.replace_input_with(1, pair(weights, _scale(np.abs(array).max(), top), node))
         else:
             axis = _output_axis(node, array.ndim)
