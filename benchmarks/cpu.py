@@ -13,6 +13,7 @@ import onnx
 from benchmarks import harness
 from benchmarks.harness import Row, footprint
 from pipeline import files, zoo
+from pipeline.units import MIB
 
 PIPELINE = ("-m", "pipeline")
 CONVERT = """
@@ -60,7 +61,7 @@ def main_command(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     half, full = run("fp16"), run("fp32")
     yield Row("`model=yolov5 precision=fp16` from an empty store", "the budget", half[0], 30, "s")
     yield Row("Its peak memory, with its child", "the budget", half[1], 2048, "MiB")
-    yield Row("Its engine", "the fp32 engine", half[2] / 2**20, full[2] / 2**20, "MiB")
+    yield Row("Its engine", "the fp32 engine", half[2] / MIB, full[2] / MIB, "MiB")
 
 
 def reuse(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
@@ -88,7 +89,7 @@ def conversion(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
             times[name].append(float(path.with_suffix(".seconds").read_text(encoding="utf-8")))
     few, many, light, heavy = map(statistics.median, times.values())
     idle = footprint("-c", CONVERT + "time.sleep(0.2)", scratch / "none")[1]
-    file_mib = paths["heavy"].stat().st_size / 2**20
+    file_mib = paths["heavy"].stat().st_size / MIB
     yield Row("Ranges and conversion, 5,000 nodes", "10 times that of 500 nodes", many, 10 * few, "s")
     yield Row("The same, 400 MiB of weights", "10 times that of 40 MiB", heavy, 10 * light, "s")
     yield Row("Its peak memory above the imports'", "4 times the file", peaks["heavy"] - idle, 4 * file_mib, "MiB")

@@ -23,7 +23,9 @@ from pipeline import environment, files, zoo
 from pipeline.config import Benchmark
 from pipeline.overrides import override
 from pipeline.report import summary
+from pipeline.stages import targets
 from pipeline.trt import timer
+from pipeline.units import MIB
 
 QUICK = ("benchmark.duration_s=0.5", "benchmark.batch_curve=false")
 PARSE_TO_VERIFY = "stages=[parse,build,verify]"
@@ -191,7 +193,7 @@ def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         override("calibration.data", str(scratch / "rows.npy")),
     )
     gpu = environment.find_host("auto", None, None).gpu
-    quantized = ("int8", "fp8") if gpu and environment.version_tuple(gpu.compute_capability) >= (8, 9) else ("int8",)
+    quantized = ("int8", "fp8") if gpu and targets.has_precision(gpu.compute_capability, "fp8") else ("int8",)
     for index, (work, model, move) in enumerate(
         (
             ("dual_input, batch 8 of 1 to 16", ("model=dual_input", "batch=[1,8,16]"), "builder.opt_profile=true"),
@@ -249,7 +251,7 @@ def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 
 
 def _host_mib() -> float:
-    return psutil.Process().memory_info().rss / 2**20
+    return psutil.Process().memory_info().rss / MIB
 
 
 def _growth_mib(call: Callable[[np.ndarray], object], images: list[np.ndarray]) -> float:
@@ -281,7 +283,7 @@ def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
             for index in rng.integers(len(among), size=calls):
                 call(among[index])
             in_use = run.record["environment"]["gpu"]["memory_bytes"] - engine.session.cuda.free_bytes()
-            marks.append((_host_mib(), in_use / 2**20))
+            marks.append((_host_mib(), in_use / MIB))
         return np.transpose(marks).tolist()
 
     with pipeline.open_engine(run.folder) as engine:

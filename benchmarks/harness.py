@@ -19,6 +19,7 @@ import psutil
 
 from pipeline import environment, files
 from pipeline.trt.library import RTX
+from pipeline.units import MIB
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def footprint(*arguments: object) -> tuple[float, float]:
         time.sleep(0.02)
     if process.returncode:
         raise RuntimeError(f"{arguments} exited with {process.returncode}")
-    return time.perf_counter() - started, peak / 2**20
+    return time.perf_counter() - started, peak / MIB
 
 
 def main(sections: Sequence[Section], parser: argparse.ArgumentParser, name: str) -> None:

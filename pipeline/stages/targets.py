@@ -17,12 +17,17 @@ _NOT_IN_THE_PLAN = ("device", "timeout_s", "verbose")
 _KEYED_BY_EFFECT = ("platform", "plugins", "opt_profile")
 
 
+def has_precision(capability: str, precision: str) -> bool:
+    least, _ = _LEAST_CAPABILITY.get(precision, ("0", ""))
+    return version_tuple(capability) >= version_tuple(least)
+
+
 def effective_options(job: Job, precision: str) -> Builder:
     """The builder options, less those that this back end has no use for. The run says which those are."""
     options, gpu = job.settings.builder, job.host.gpu
     targets = (options.compute_capabilities if job.is_rtx else ()) or ((gpu.compute_capability,) if gpu else ())
-    least, generation = _LEAST_CAPABILITY.get(precision, ("0", ""))
-    if lacking := [item for item in targets if version_tuple(item) < version_tuple(least)]:
+    if lacking := [item for item in targets if not has_precision(item, precision)]:
+        least, generation = _LEAST_CAPABILITY[precision]
         raise InputError(
             f"a GPU of compute capability {lacking[0]} has no {precision}: that needs {least} ({generation}) or later.",
             "use precision=fp16" + (" or int8." if precision == "fp8" else "."),
