@@ -30,6 +30,8 @@ class Case:
     fresh: int = 1  # how many of them, from the first, count as evidence; the others repeat, or only reach a shape
     origins: tuple[data.Origin, ...] = ()  # of the fresh samples, if they are real
     frames: Arrays = field(default_factory=dict)  # what the engine takes in place of some feeds
+    picked: bool = False  # its real samples were chosen for being extreme or rare, so they are no fair sample
+    stretched: bool = False  # its images are the user's, with their contrast stretched over the whole pixel range
 
 
 @dataclass(frozen=True)
