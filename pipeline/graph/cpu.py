@@ -74,7 +74,7 @@ def open_file(path: Path, *, literal: bool = False) -> Iterator[Runner]:
     with contextlib.ExitStack() as stack:
         if not literal and _needs_editing(load.parse(path)):
             drop_if_stale(model := load.load(path))  # onnxruntime would trust the declared shapes
-            path = stack.enter_context(_saved(saturation.avoided(model)))
+            path = stack.enter_context(_saved(saturation.avoided(normalize(model))))
         try:
             runner = Runner(stack.enter_context(_session(path, literal=literal)))
         except _CannotLoadError as error:

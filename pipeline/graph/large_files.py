@@ -19,6 +19,7 @@ import onnx_ir as ir
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.graph import tensors
 from pipeline.graph.edit import SMALL_BYTES
 
 Piece = bytes | ir.TensorProtocol
@@ -44,13 +45,12 @@ def read(path: Path) -> ir.Model:
                 large.append((item, span))
             else:
                 item.raw_data = data[span]
-    model = ir.serde.deserialize_model(proto)
+    model = tensors.deserialize(proto, path.parent)
     for item, span in large:
         value = model.graph.initializers[item.name]
         assert value.const_value is not None
         value.const_value = _lazy(value.const_value, functools.partial(_fetch, path, stamp, span, item))
         value.const_value.meta["names_its_location"] = item.HasField("data_location")
-    ir.external_data.set_base_dir(model.graph, path.parent)
     return model
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -13,8 +12,9 @@ from google.protobuf.message import DecodeError
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.units import GIB, MIB
-from pipeline.graph import large_files
+from pipeline.graph import large_files, tensors
 from pipeline.graph.edit import DT, all_nodes, all_values, skeleton
+from pipeline.graph.tensors import all_tensors
 from pipeline.signature.info import UNNAMED, ModelInfo, TensorInfo
 
 # Protobuf stops at 2 GiB, so larger weights go in a file beside the graph.
@@ -30,7 +30,7 @@ _LOOKALIKES: dict[bytes | tuple[bytes, ...], tuple[str, str]] = {
 
 
 def parse(path: Path) -> ir.Model:
-    """The graph alone; weights in other files are not looked for."""
+    """Reads the graph alone; weights in other files are not looked for."""
     with path.open("rb") as file:
         head = file.read(64)
     if not head:
@@ -43,7 +43,10 @@ def parse(path: Path) -> ir.Model:
         "export or download it again. A model over 2 GB must be saved with external data.",
     )
     try:
-        model = large_files.read(path) if path.stat().st_size > STREAM_FROM_BYTES else ir.load(path, format="protobuf")
+        if path.stat().st_size > STREAM_FROM_BYTES:
+            model = large_files.read(path)
+        else:
+            model = tensors.deserialize(onnx.load(path, format="protobuf", load_external_data=False), path.parent)
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         raise damaged from error
     if not model.graph.outputs or not model.opset_imports:
@@ -51,29 +54,28 @@ def parse(path: Path) -> ir.Model:
     return model
 
 
-def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    yield from (value.const_value for value in all_values(model.graph) if value.const_value is not None)
-    for node in all_nodes(model.graph):
-        yield from (item.value for item in node.attributes.values() if item.type == ir.AttributeType.TENSOR)
-
-
 def external_files(model: ir.Model) -> tuple[str, ...]:
-    return tuple(sorted({str(item.location) for item in _tensors(model) if isinstance(item, ir.ExternalTensor)}))
+    """Returns the names of all the files that hold the model's weights, relative to its own."""
+    return tuple(sorted({str(tensor.location) for tensor in tensors.external_tensors(model)}))
 
 
 def load(path: Path) -> ir.Model:
-    """The model as saved. Weights in other files are checked now, and read when they are used."""
+    """Reads the model as it was saved. Weights in other files are checked now, and read when they are used."""
     model = parse(path)
-    for tensor in _tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            weights = files.beside(path, str(tensor.location))
-            if weights.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-                raise InputError(f"the weights file '{weights}' is truncated.", "copy or download it again.")
+    for tensor in tensors.external_tensors(model):
+        weights = files.beside(path, str(tensor.location))
+        if weights.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(f"the weights file '{weights}' is truncated.", "copy or download it again.")
+    try:
+        tensors.fill_sparse(model)
+    except (IndexError, ValueError) as error:
+        raise InputError(f"'{path}' has an invalid sparse tensor: {error}.", "export the model again.") from error
     return model
 
 
 def save(model: ir.Model, path: Path, inline_limit_bytes: int = INLINE_LIMIT_BYTES) -> None:
-    size_bytes = sum(tensor.nbytes for tensor in _tensors(model))
+    """Writes a normalized model. onnx-ir would leave the external weights of a local function behind."""
+    size_bytes = sum(tensor.nbytes for tensor in all_tensors(model))
     if size_bytes > inline_limit_bytes:
         ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
     elif size_bytes > STREAM_FROM_BYTES:
@@ -99,7 +101,7 @@ def loose_names(model: ir.Model) -> frozenset[str]:
 
 
 def precision_of(model: ir.Model) -> str:
-    types = {value.dtype for value in all_values(model.graph)} | {tensor.dtype for tensor in _tensors(model)}
+    types = {value.dtype for value in all_values(model.graph)} | {tensor.dtype for tensor in all_tensors(model)}
     types |= {DT(node.attributes.get_int("to", 0)) for node in all_nodes(model.graph) if node.op_type == "Cast"}
     if any(node.op_type == "DequantizeLinear" for node in all_nodes(model.graph)):
         return "fp8" if DT.FLOAT8E4M3FN in types else "int8"
@@ -122,7 +124,7 @@ def describe(model: ir.Model) -> ModelInfo:
         opset=model.opset_imports.get("", 0),
         ir_version=model.ir_version,
         nodes=sum(1 for _ in all_nodes(model.graph)),
-        parameters=sum(item.size for item in _tensors(model) if item.dtype.is_floating_point() or item.size > 64),
+        parameters=sum(x.size for x in all_tensors(model) if x.dtype.is_floating_point() or x.size > 64),
         precision=precision_of(model),
         external_files=external_files(model),
     )

@@ -82,7 +82,7 @@ def _gather_constants(model: ir.Model) -> None:
     for graph in all_graphs(model.graph):
         found = [] if graph is model.graph else [(value, value.const_value) for value in graph.initializers.values()]
         for node in graph:
-            if node.op_type == "Constant" and "sparse_value" not in node.attributes:
+            if node.op_type == "Constant":
                 found.append((node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0])))
         for value, tensor in found:
             assert tensor is not None
