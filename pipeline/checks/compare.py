@@ -34,6 +34,11 @@ class Tolerance:
     max_drop: float | None = None  # in the user's own measure
     asked: tuple[str, ...] = ()  # the limits that the user set
 
+    @property
+    def score_tie(self) -> float:
+        """Returns how far a detection's score may move, as a share of itself, and still be at a threshold."""
+        return _QUANTIZED.rms_error if self.budget else self.tie
+
 
 _COARSE = Tolerance(0.5, 0.12, 0.05, tie=0.08, min_psnr_db=30, min_cosine=0.98, box_iou=0.5, score_kept=0.6)
 # Ties are narrow here, since the budget already allows for changed answers.

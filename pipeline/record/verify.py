@@ -11,6 +11,12 @@ from pipeline.record.caches import RuntimeCacheUse
 from pipeline.record.step import Status
 from pipeline.signature.shapes import Point
 
+# The fix for `VerifyFacts.lacks_evidence`.
+MORE_EVIDENCE = (
+    "set verify.data= to inputs like those that the model will meet, with its objects and classes in them, and raise "
+    "verify.batches if the data has more of them. If the task is wrong, set verify.task."
+)
+
 
 class Limits(Struct, frozen=True):
     max_error: float
@@ -47,6 +53,7 @@ class OutputCheck(Struct, frozen=True, omit_defaults=True):
     min_cosine: float | None = None  # of any one vector
     task: str | None = None
     summary: str | None = None
+    guessed: bool = False  # the task is a guess, so the output was held to the limits of a plain tensor as well
 
 
 class Score(Struct, frozen=True):
@@ -70,13 +77,15 @@ class Check(Struct, frozen=True, omit_defaults=True):
     wants_gpu: bool = False
     summary: str | None = None  # the result in the terms of the model's task
     caveats: tuple[str, ...] = ()  # why a pass proves little, as clauses: "the inputs are synthetic"
+    shortfalls: tuple[str, ...] = ()  # what the inputs had too few of to judge quantization, as clauses
     agreement: float | None = None  # share of the task's answers that are kept, near ties included
     scores: tuple[Score, ...] = ()
     max_error: float | None = None
     rms_error: float | None = None
     outputs: tuple[OutputCheck, ...] = ()
     failing_case: int | None = None
-    limit: str | None = None  # the key of `verify` that it failed, where that is not one of the two error limits
+    worst_case: int | None = None  # the case with the worst result, whether or not it failed
+    limit: str | None = None  # the key of `verify` that it failed; None if no setting would accept the result
     method: str | None = None
     reused: bool | None = None
     tolerance: Limits | None = None  # where it differs from the stage's
@@ -110,6 +119,7 @@ class VerifyFacts(Struct, frozen=True, omit_defaults=True):
     cases: tuple[CaseFacts, ...] = ()
     tolerance: Limits | None = None
     samples_independent: bool | None = None
+    lacks_evidence: str | None = None  # why a model that the pipeline quantized may not be exported, as a clause
     # After a failure
     failing_inputs: str | None = None
     first_divergence: Divergence | None = None
