@@ -7,13 +7,15 @@ import dataclasses
 from collections.abc import Sequence
 
 from pipeline.artifacts.context import Context
-from pipeline.core import files
+from pipeline.core import files, time_limits
 from pipeline.core.errors import BuildError
 from pipeline.core.process import Child, ChildTimeoutError
 from pipeline.record.caches import OfferedCache, TimingCacheUse
 from pipeline.store.timing_caches import Merge, Offer, TimingCaches
 from pipeline.trt import builder, timing_cache
 from pipeline.trt.library import Target
+
+BUILD_LIMIT_S = 6 * time_limits.HOUR_S
 
 
 def build(request: builder.Request, context: Context) -> tuple[builder.Report, TimingCacheUse]:
@@ -46,7 +48,7 @@ def build(request: builder.Request, context: Context) -> tuple[builder.Report, T
 
 
 def _build(request: builder.Request, context: Context) -> builder.Report:
-    limit_s = request.options.timeout_s
+    limit_s = request.options.timeout_s or time_limits.in_force(BUILD_LIMIT_S)
     target = context.target(gpu="current" in request.options.compute_capabilities)
     context.progress("building", 0, None)
     try:

@@ -16,7 +16,7 @@ from pipeline.artifacts import keys
 from pipeline.artifacts.data import Data
 from pipeline.artifacts.model_file import Progress
 from pipeline.config.settings import Settings
-from pipeline.core import system
+from pipeline.core import system, time_limits
 from pipeline.core.errors import BuildError, InputError
 from pipeline.core.process import Child, in_background
 from pipeline.cuda import LayerMissingError
@@ -45,6 +45,7 @@ class Context:
 
     @staticmethod
     def start(settings: Settings, child: Child, progress: Progress) -> Context:
+        time_limits.use_job_limit(settings.job_timeout_s)
         store, options = Store(settings.engines_dir), settings.builder
         host = choose_host(settings, store, child)
         library = Target(host.backend.name, None, options.plugins, options.verbose, settings.benchmark.cuda)

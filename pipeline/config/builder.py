@@ -31,7 +31,7 @@ class Builder:
     platform: str | None = option(None, one_of("windows"), "`windows` builds on Linux for Windows (classic)")
     plugins: tuple[Path, ...] = option((), many(existing_path), "Plugin libraries to load")
     device: int | None = option(None, whole(0), "CUDA device index. If null 0, and a sweep spreads over all")
-    timeout_s: float | None = option(None, number(0.001), "Stop a build that takes longer")
+    timeout_s: float | None = option(None, number(0.001), "Stop a build that takes longer; 6 hours if null")
     verbose: bool = option(False, flag, "Put TensorRT's verbose messages in the log")
 
 

@@ -17,12 +17,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Literal, TypeVar
 
-from pipeline.core import system
+from pipeline.core import system, time_limits
 from pipeline.core.errors import BuildError, expected
 
 T = TypeVar("T")
+Timeout = float | Literal["default"] | None  # None waits for ever
 log = logging.getLogger(__name__)
 
 _START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from pipeline.core.process import serve; serve()"
@@ -72,8 +73,11 @@ class Child:
         function: Callable[..., T],
         *arguments: object,
         on_event: Callable[[Any], None] | None = None,
-        timeout_s: float | None = None,
+        timeout_s: Timeout = "default",
     ) -> T:
+        """Calls the function in the child and waits for it, by default for as long as its own limit allows."""
+        if timeout_s == "default":
+            return self._call_within_default(function, arguments, on_event)
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         try:
             self._request((function, arguments, True))
@@ -84,6 +88,19 @@ class Child:
         if kind == "error":
             raise value
         return value
+
+    def _call_within_default(
+        self, function: Callable[..., T], arguments: tuple[object, ...], on_event: Callable[[Any], None] | None
+    ) -> T:
+        limit = time_limits.limit_of(function)
+        limit_s = time_limits.in_force(limit.seconds(*arguments))
+        try:
+            return self.call(function, *arguments, on_event=on_event, timeout_s=limit_s)
+        except ChildTimeoutError:
+            raise ChildTimeoutError(
+                f"{self._name} was still {limit.activity} after {limit_s:g} s, and was stopped.",
+                f"{limit.fix} {time_limits.LONGER}",
+            ) from None
 
     def close(self) -> None:
         """Kill the child. It holds nothing that needs saving: the parent publishes what it makes."""
@@ -137,8 +154,8 @@ class Child:
                 log.info("%s", line.decode("utf-8", "replace").rstrip())
 
 
-def call_once(name: str, function: Callable[..., T], *arguments: object, timeout_s: float | None = None) -> T:
-    """One call in a child of its own."""
+def call_once(name: str, function: Callable[..., T], *arguments: object, timeout_s: Timeout = "default") -> T:
+    """Makes one call in a child of its own."""
     with contextlib.closing(Child(name)) as child:
         return child.call(function, *arguments, timeout_s=timeout_s)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -14,16 +15,20 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from pipeline.core import files
+from pipeline.core import files, time_limits
 from pipeline.core.errors import InputError
 from pipeline.core.units import MIB
-from pipeline.graph import load, saturation
+from pipeline.graph import exact, load
 from pipeline.graph.declared import drop_if_stale
+from pipeline.graph.edit import all_nodes
 from pipeline.graph.normalize import normalize
 from pipeline.graph.piecewise import NoSubstituteError, Piecewise, Substitute
+from pipeline.graph.tensors import all_tensors
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Mapping[str, np.ndarray]], Arrays]
+LOOP_LIMIT_S = 3 * time_limits.MINUTE_S
+_SECONDS_PER_MIB = 5  # of weights, on top of either limit
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _CHECK_INPUTS = "check that the graph accepts the profile's shapes, or give valid inputs with verify.data=."
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:.*? was false\.|\w+|.*?\)(?: const)?) (?=[A-Z])")
@@ -68,28 +73,55 @@ class Runner:
         return self.call(feeds)
 
 
+class EndlessRunError(InputError):
+    """One inference passed its time limit. Unlike a refusal, this is never worth another try."""
+
+
 @contextlib.contextmanager
-def open_file(path: Path, *, literal: bool = False) -> Iterator[Runner]:
-    """`literal` runs every node as written and in order, which rounding and probes rely on."""
+def open_file(path: Path) -> Iterator[Runner]:
+    """Opens a user's file, with onnxruntime's optimizations. It is edited only where the results would be wrong."""
+    saved = load.parse(path)
+    limit_s = _limit_s(saved)
     with contextlib.ExitStack() as stack:
-        if not literal and _needs_editing(load.parse(path)):
-            drop_if_stale(model := load.load(path))  # onnxruntime would trust the declared shapes
-            path = stack.enter_context(_saved(saturation.avoided(normalize(model))))
-        try:
-            runner = Runner(stack.enter_context(_session(path, literal=literal)))
-        except _CannotLoadError as error:
-            runner = _in_pieces(path, stack, error, literal=literal)
-        yield runner
+        if exact.needs_editing(saved) or drop_if_stale(saved):
+            drop_if_stale(saved := load.load(path))  # onnxruntime would trust the declared shapes
+            path = stack.enter_context(_saved(exact.exact_form(normalize(saved))))
+        del saved  # it holds a copy of the weights
+        yield _open(path, stack, _Options(literal=False, limit_s=limit_s))
 
 
-def _needs_editing(model: ir.Model) -> bool:
-    return saturation.possible(model) or drop_if_stale(model)
+@contextlib.contextmanager
+def open_model(model: ir.Model) -> Iterator[Runner]:
+    """Opens a normalized graph, to run every node as written and in order, which rounding and probes rely on."""
+    with _saved(exact.exact_form(model)) as path, contextlib.ExitStack() as stack:
+        yield _open(path, stack, _Options(literal=True, limit_s=_limit_s(model)))
 
 
-def _in_pieces(path: Path, stack: contextlib.ExitStack, refusal: _CannotLoadError, *, literal: bool) -> Runner:
+@dataclass(frozen=True)
+class _Options:
+    literal: bool
+    limit_s: float | None  # of one inference
+
+
+def _limit_s(model: ir.Model) -> float | None:
+    """Returns how long one inference may take. Only a Loop can run for ever, so it is given up on sooner."""
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    has_loop = any(node.op_type == "Loop" for graph in graphs for node in all_nodes(graph))
+    weights_mib = sum(tensor.nbytes for tensor in all_tensors(model)) // MIB
+    return time_limits.in_force((LOOP_LIMIT_S if has_loop else time_limits.HOUR_S) + _SECONDS_PER_MIB * weights_mib)
+
+
+def _open(path: Path, stack: contextlib.ExitStack, how: _Options) -> Runner:
+    try:
+        return Runner(stack.enter_context(_session(path, how)))
+    except _CannotLoadError as error:
+        return _in_pieces(path, stack, error, how)
+
+
+def _in_pieces(path: Path, stack: contextlib.ExitStack, refusal: _CannotLoadError, how: _Options) -> Runner:
     def try_open(piece: ir.Model) -> Run | None:
         with contextlib.ExitStack() as trial, contextlib.suppress(_CannotLoadError):
-            run = trial.enter_context(_session(trial.enter_context(_saved(piece)), literal=literal))
+            run = trial.enter_context(_session(trial.enter_context(_saved(piece)), how))
             stack.enter_context(trial.pop_all())
             return run
         return None
@@ -108,13 +140,13 @@ def _in_pieces(path: Path, stack: contextlib.ExitStack, refusal: _CannotLoadErro
 
 
 @contextlib.contextmanager
-def _session(path: Path, *, literal: bool) -> Iterator[Run]:
+def _session(path: Path, how: _Options) -> Iterator[Run]:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.enable_mem_pattern = False  # it would reserve a second copy of the peak
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # fused int8 kernels saturate on some CPUs
-    if literal:
+    if how.literal:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_reuse = False
@@ -125,27 +157,34 @@ def _session(path: Path, *, literal: bool) -> Iterator[Run]:
         raise _CannotLoadError(_reason(error)) from error
     try:
         with futures.ThreadPoolExecutor(1) as pool:
-            yield lambda feeds: _run(sessions[0], feeds, pool)
+            yield lambda feeds: _run(sessions[0], feeds, pool, how.limit_s)
     finally:
         sessions.clear()  # Windows cannot delete weights that a session still maps
 
 
-def _typed(given: np.ndarray, kind: str) -> np.ndarray:
+def _typed(array: np.ndarray, kind: str) -> np.ndarray:
     name = kind.removeprefix("tensor(").removesuffix(")")
-    return np.asarray(given, _NUMPY_NAMES.get(name, name)) if kind.startswith("tensor(") else given
+    return np.asarray(array, _NUMPY_NAMES.get(name, name)) if kind.startswith("tensor(") else array
 
 
-def _run(session: ort.InferenceSession, feeds: Mapping[str, np.ndarray], pool: futures.Executor) -> Arrays:
-    typed = {item.name: _typed(feeds[item.name], item.type) for item in session.get_inputs()}
+def _run(
+    session: ort.InferenceSession, feeds: Mapping[str, np.ndarray], pool: futures.Executor, limit_s: float | None
+) -> Arrays:
+    typed = {tensor.name: _typed(feeds[tensor.name], tensor.type) for tensor in session.get_inputs()}
     options = ort.RunOptions()
     options.log_severity_level = 4
-    # On another thread, so that Ctrl-C need not wait for a long inference.
-    future = pool.submit(session.run, None, typed, options)
+    # On another thread, so that neither Ctrl-C nor the time limit need wait for the inference.
+    future, started = pool.submit(session.run, None, typed, options), time.monotonic()
     try:
         while not futures.wait([future], 0.1).done:
-            pass
-        return {item.name: array for item, array in zip(session.get_outputs(), future.result(), strict=True)}
-    except KeyboardInterrupt:
+            if limit_s is not None and time.monotonic() - started > limit_s:
+                raise EndlessRunError(
+                    f"onnxruntime was still running one inference of the model after {limit_s:g} s, and was stopped.",
+                    "if a Loop never ends on these inputs, give it a trip count, or give real inputs with "
+                    f"verify.data=. {time_limits.LONGER}",
+                )
+        return {tensor.name: array for tensor, array in zip(session.get_outputs(), future.result(), strict=True)}
+    except (KeyboardInterrupt, EndlessRunError):
         options.terminate = True
         raise
     except Exception as error:
@@ -160,10 +199,3 @@ def _saved(model: ir.Model) -> Iterator[Path]:
     with files.scratch_folder() as folder:
         load.save(model, path := folder / "model.onnx", inline_limit_bytes=8 * MIB)
         yield path
-
-
-@contextlib.contextmanager
-def open_model(model: ir.Model) -> Iterator[Runner]:
-    """A graph of ours, run literally."""
-    with _saved(saturation.avoided(model)) as path, open_file(path, literal=True) as run:
-        yield run

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx
 import onnx_ir as ir
 
@@ -17,7 +19,7 @@ def drop_if_stale(model: ir.Model) -> bool:
     shapes = [value.shape for value in values]
     for value in values:
         value.shape = None
-    if _free_zeros(model):
+    if free_zeros(model.graph.inputs):
         return True
     inferred = _inferred(model) if values else {}
     is_stale = any(
@@ -30,11 +32,12 @@ def drop_if_stale(model: ir.Model) -> bool:
     return is_stale
 
 
-def _free_zeros(model: ir.Model) -> bool:
-    inputs = [value for value in model.graph.inputs if not value.is_initializer() and 0 in (value.shape or ())]
-    for value in inputs:
+def free_zeros(values: Iterable[ir.Value]) -> bool:
+    """Makes each size of 0 in these inputs or outputs dynamic. Returns whether there was one."""
+    empty = [value for value in values if not value.is_initializer() and 0 in (value.shape or ())]
+    for value in empty:
         value.shape = ir.Shape([None if size == 0 else size for size in value.shape or ()])
-    return bool(inputs)
+    return bool(empty)
 
 
 def _inferred(model: ir.Model) -> dict[str, list[onnx.TensorShapeProto.Dimension]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.config.speed import Benchmark
 from pipeline.core.errors import InputError
+from pipeline.core.time_limits import HOUR_S, MINUTE_S, limited
 from pipeline.cuda import devices
 from pipeline.record.kernels import KernelProfile
 from pipeline.signature.shapes import Profile, all_corners
@@ -20,8 +21,20 @@ from pipeline.trt.library import Target
 from pipeline.trt.session import Session
 
 _engines: dict[Path, Engine] = {}
+RUN_LIMIT_S = 10 * MINUTE_S  # for a few inferences, with the kernels that TensorRT-RTX compiles for their shapes
+_HANGS = "look for a Loop that never ends, or else try another precision or TensorRT release, as a kernel may hang."
 
 
+def _timing_limit_s(plan: Path, feeds: object, options: Benchmark, gpu: object) -> float:
+    return RUN_LIMIT_S + 2 * (options.warmup_ms / 1000 + options.duration_s) + MINUTE_S * options.iterations
+
+
+_loads = limited("loading the engine", lambda *arguments: HOUR_S, "check that the GPU responds, with nvidia-smi.")
+_runs = limited("running the engine", lambda *arguments: RUN_LIMIT_S, _HANGS)
+_profiles_layers = limited("timing the engine's layers", lambda *arguments: HOUR_S, _HANGS)
+
+
+@_loads
 def load(target: Target, plan: Path, runtime_cache: bytes | None) -> bool:
     """Returns whether the runtime cache was taken."""
     if plan in _engines:
@@ -50,6 +63,7 @@ def _typed(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
     return {name: feeds[name].astype(tensor.dtype, copy=False) for name, tensor in _engines[plan].inputs.items()}
 
 
+@_runs
 def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.ndarray]]:
     """Outputs by profile: from the one that a call picks, and from each other whose min, opt or max these shapes are.
 
@@ -67,6 +81,7 @@ def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.n
     return results
 
 
+@limited("timing the engine", _timing_limit_s, _HANGS)
 def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu: devices.Gpu | None) -> timer.Timing:
     """With `gpu`, its clocks and memory use are read too."""
     engine = _engines[plan]
@@ -77,14 +92,17 @@ def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu
     return dataclasses.replace(timing, memory_bytes=timing.memory_bytes | {"device_in_use": in_use})
 
 
+@_profiles_layers
 def layers(plan: Path, feeds: Mapping[str, np.ndarray]) -> inspector.Layers:
     return inspector.profile_layers(_engines[plan], _typed(plan, feeds))
 
 
+@_profiles_layers
 def trace(plan: Path, feeds: Mapping[str, np.ndarray], tactics: Mapping[str, str], cuda_graph: bool) -> KernelProfile:
     return kernels.trace(_engines[plan], _typed(plan, feeds), tactics, cuda_graph)
 
 
+@_loads
 def compile_kernels(plan: Path, feeds: Mapping[str, np.ndarray]) -> None:
     """Make the context for these shapes, which is when TensorRT-RTX compiles. Nothing runs on the GPU."""
     engine = _engines[plan]
