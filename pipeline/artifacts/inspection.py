@@ -37,6 +37,7 @@ class InspectionSpec:
 class Inspection:
     info: ModelInfo
     accepted: bool  # by TensorRT as it is. If not, which inputs are shape tensors is not known yet
+    outputs: tuple[str, ...] = ()  # those that were asked for, with wildcards expanded
 
 
 def inspect(spec: InspectionSpec, context: Context) -> Inspection:
@@ -47,7 +48,7 @@ def _inspect(spec: InspectionSpec, context: Context) -> Inspection:
     if spec.parser:
         context.child.post(library.load, context.target(gpu=False))  # loads while we read the model
     from pipeline.artifacts import refusals
-    from pipeline.graph import adapting, domains, load, lowering, normalize
+    from pipeline.graph import adapting, domains, load, lowering, normalize, wanted_outputs
 
     context.progress("reading the model", 0, None)
     saved = load.load(spec.file.path)
@@ -56,8 +57,10 @@ def _inspect(spec: InspectionSpec, context: Context) -> Inspection:
         str(value.name) for value in saved.graph.outputs if value.is_graph_input() and not value.is_initializer()
     ]
     spec.file.loaded[:] = [normalize.normalize(saved)]
-    model = adapting.adapt(spec.file.copy(), spec.interface)
-    adapted, asked = load.describe(model), spec.interface.outputs or [item.name for item in info.outputs]
+    selected = wanted_outputs.expand(saved, spec.interface.outputs)
+    model = adapting.adapt(spec.file.copy(), dataclasses.replace(spec.interface, outputs=selected))
+    taken = {*(value.name for value in model.graph.inputs), *spec.interface.constants}
+    adapted, asked = load.describe(model), selected or [item.name for item in info.outputs]
     outputs = {item.name: item for item in info.outputs} | dict(zip(asked, adapted.outputs, strict=True))
     claimed = lowering.is_claimed(model)
     parsed = refusals.ask(model, context) if spec.parser and not claimed else None
@@ -74,9 +77,10 @@ def _inspect(spec: InspectionSpec, context: Context) -> Inspection:
         inputs=tuple(inputs),
         outputs=tuple(outputs.values()),
         renamed={name: outputs[name].name for name in returned if outputs[name].name != name},
+        dropped=tuple(tensor.name for tensor in info.inputs if tensor.name not in taken),
         warnings=(f"onnx's checker objects to this model: {complaint}",) if complaint else (),
     )
-    return Inspection(info, not claimed and not (parsed and parsed.refusals))
+    return Inspection(info, not claimed and not (parsed and parsed.refusals), selected)
 
 
 @dataclass(frozen=True)

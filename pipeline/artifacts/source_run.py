@@ -12,27 +12,30 @@ import onnx_ir as ir
 
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.source import Source
-from pipeline.graph import adapting, cpu, free_batch, load
-from pipeline.graph.edit import prune
+from pipeline.graph import adapting, cpu, free_batch, interface, load, wanted_outputs
+from pipeline.graph.declared import free_zeros
 from pipeline.graph.synthetic import Arrays
 from pipeline.signature import shapes
 
 
 @contextlib.contextmanager
 def open_source(source: Source, context: Context) -> Iterator[cpu.Runner]:
-    """Its graph is never rewritten: constants are fed to it, and a fixed batch is run in pieces."""
-    wanted = source.interface
-    saved = load.load(source.file.path) if wanted.outputs or wanted.constants or wanted.free_batch else None
+    """Opens the user's file without our edits: constants are fed to it, and a fixed batch is run in pieces."""
+    wanted, path = source.interface, source.file.path
+    is_adapted = wanted.outputs or wanted.constants or wanted.free_batch or source.info.dropped
+    saved = source.file.copy() if is_adapted else None
+    if saved and (wanted.free_zeros or wanted.free_batch):
+        free_zeros(saved.graph.inputs)
     fixed = adapting.constants(saved, wanted) if saved and wanted.constants else {}
-    cut = saved if saved and _cut(saved, source) else None
-    with cpu.open_model(cut) if cut else cpu.open_file(source.file.path) as runner:
+    cut = _cut(saved, source) if saved else None
+    with cpu.open_model(cut) if cut else cpu.open_file(path) as runner:
 
         def run(feeds: Mapping[str, np.ndarray]) -> Arrays:
-            found = runner({**feeds, **fixed})
-            return {source.info.renamed.get(name, name): array for name, array in found.items()}
+            results = runner({**feeds, **fixed})
+            return {source.info.renamed.get(name, name): results[name] for name in wanted.outputs or results}
 
         if saved and wanted.free_batch:
-            inputs = [item for item in load.describe(saved).inputs if item.name not in fixed]
+            inputs = [tensor for tensor in load.describe(saved).inputs if tensor.name not in fixed]
             yield dataclasses.replace(
                 runner, call=functools.partial(_in_pieces, run, source, *free_batch.saved_batch(inputs))
             )
@@ -40,17 +43,18 @@ def open_source(source: Source, context: Context) -> Iterator[cpu.Runner]:
             yield dataclasses.replace(runner, call=run)
 
 
-def _cut(model: ir.Model, source: Source) -> bool:
-    """Leave out the rest, where outputs are inner tensors or where an input that the engine ignores would be read."""
-    names, declared = source.interface.outputs, {value.name for value in model.graph.outputs}
-    if not names or (declared.issuperset(names) and not any(item.unread for item in source.info.inputs)):
-        return False
-    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(values[name] for name in names)
-    model.graph.sort()
-    prune(model)
-    return True
+def _cut(model: ir.Model, source: Source) -> ir.Model | None:
+    """Returns the part that makes the outputs that were asked for, or None where the whole file serves.
+
+    It does not serve where outputs are inner tensors, or where it would read an input that the engine ignores.
+    """
+    names, declared = source.interface.outputs, [str(value.name) for value in model.graph.outputs]
+    reads_more = bool(names) and any(tensor.unread for tensor in source.info.inputs)
+    if set(names) <= set(declared) and not reads_more and not source.info.dropped:
+        return None
+    part = interface.expose(model, names or declared)
+    wanted_outputs.drop_unread_non_numeric(part)
+    return part
 
 
 def _in_pieces(

@@ -35,12 +35,14 @@ def _constants(value: object) -> dict[str, object]:
 class Model:
     name: str | None = option(None, text, "Shown in reports; the generator's or the file's name if null")
     onnx: str | None = option(None, text, "A path, `hf://owner/repo/file`, or an https URL")
-    sha256: str | None = option(None, _sha256, "The file's checksum; required for a URL")
+    sha256: str | None = option(
+        None, _sha256, "The model's checksum, which covers external weights; required for a URL"
+    )
     generator: str | None = option(None, text, "The untrained built-in graph to use when `model.onnx` is null")
     width: float = option(1.0, number(0.001, 16), "Scales a built-in graph's channels")
     variant: str | None = option(None, text, "For `dual_input`: `single`, `dual`, `shared` or `concat`")
     profiles: tuple[Given, ...] = option((), many(read_profile), "Optimization profiles, all in one engine")
-    outputs: tuple[str, ...] = option((), many(text), "Keep only these outputs, or inner tensors; all if empty")
+    outputs: tuple[str, ...] = option((), many(text), "Keep only these outputs, or inner tensors; wildcards work")
     constants: dict[str, object] | None = option(None, _constants, "Inputs to fix and remove, as in `{sr: 16000}`")
     free_batch: bool = option(False, flag, "Make dynamic a batch size that the file fixes")
     precision: str = option("native", one_of(*PRECISIONS), "This model's default for `precision`")

@@ -7,17 +7,21 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
 from pipeline.core.units import format_shape
-from pipeline.graph import free_batch, interface, load, tails
+from pipeline.graph import free_batch, interface, load, tails, wanted_outputs
+from pipeline.graph.declared import free_zeros
 from pipeline.graph.edit import Editor, prune
 from pipeline.signature.info import Interface
 
 
 def adapt(model: ir.Model, wanted: Interface) -> ir.Model:
-    """`model` is edited, and may be replaced."""
+    """Returns the model with this interface, whose outputs have no wildcards. `model` is edited."""
     model = fix_inputs(model, wanted)
     if wanted.outputs:
-        _declare(model, wanted.outputs)
-        model = interface.expose(model, wanted.outputs)
+        if inner := set(wanted.outputs) - {value.name for value in model.graph.outputs}:
+            tails.declare_shapes(model, inner)
+        model = interface.expose(model, wanted_outputs.expand(model, wanted.outputs))
+    wanted_outputs.drop_unread_non_numeric(model)
+    wanted_outputs.check_interface(model)
     for index, value in enumerate(model.graph.outputs):
         if value.is_graph_input():  # TensorRT would rename the input
             editor = Editor(model)
@@ -27,6 +31,8 @@ def adapt(model: ir.Model, wanted: Interface) -> ir.Model:
 
 
 def fix_inputs(model: ir.Model, wanted: Interface) -> ir.Model:
+    if wanted.free_zeros or wanted.free_batch:
+        free_zeros([*model.graph.inputs, *model.graph.outputs])
     if wanted.constants:
         from pipeline.graph import lowering
 
@@ -50,13 +56,14 @@ def constants(model: ir.Model, wanted: Interface) -> dict[str, np.ndarray]:
     return {name: _as_input(value, inputs[name]) for name, value in wanted.constants.items()}
 
 
-def _as_input(given: object, value: ir.Value) -> np.ndarray:
-    """One number fills a fixed shape."""
-    assert value.dtype
+def _as_input(setting: object, value: ir.Value) -> np.ndarray:
+    """Converts a value of `model.constants` to its input's type. One number fills a fixed shape."""
+    if not (value.dtype and wanted_outputs.is_numeric(value)):
+        raise InputError(f"model.constants: input '{value.name}' is not a numeric tensor.", "leave it out.")
     shape, dtype = load.dimensions(value), value.dtype.numpy()
     fix = f"give {dtype.name} values of shape {format_shape(shape)}, or one for all of them."
     try:
-        data = np.asarray(given)
+        data = np.asarray(setting)
         data = np.full([size if isinstance(size, int) else 1 for size in shape], data) if data.size == 1 else data
         with np.errstate(all="raise"):
             typed = data.astype(dtype)
@@ -64,16 +71,5 @@ def _as_input(given: object, value: ir.Value) -> np.ndarray:
         raise InputError(f"model.constants: the value of '{value.name}' is not valid: {error}.", fix) from error
     fits = data.ndim == len(shape) and all(isinstance(n, str) or n == m for n, m in zip(shape, data.shape, strict=True))
     if not fits or (not value.dtype.is_floating_point() and not np.array_equal(typed, data)):
-        raise InputError(f"model.constants: {str(given)[:80]} does not fit input '{value.name}'.", fix)
+        raise InputError(f"model.constants: {str(setting)[:80]} does not fit input '{value.name}'.", fix)
     return typed
-
-
-def _declare(model: ir.Model, names: tuple[str, ...]) -> None:
-    outputs = [str(value.name) for value in model.graph.outputs]
-    made = [str(value.name) for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
-    for name in (name for name in names if name not in (*outputs, *made)):
-        close = choices(name, made).partition("use one of")[0]
-        fix = f"{close}name an inner tensor, or one of: {', '.join(outputs)}."
-        raise InputError(f"model.outputs: the model has no output '{name}'.", fix)
-    if inner := set(names) - set(outputs):
-        tails.declare_shapes(model, inner)

@@ -87,7 +87,7 @@ def save(model: ir.Model, path: Path, inline_limit_bytes: int = INLINE_LIMIT_BYT
 def dimensions(value: ir.Value, loose: frozenset[str] = frozenset()) -> tuple[int | str, ...]:
     def one(size: int | ir.SymbolicDim) -> int | str:
         if isinstance(size, int):
-            return size if size > 0 else UNNAMED
+            return size if size >= 0 else UNNAMED
         name = size.value or ""
         return UNNAMED if name in loose or _PLACEHOLDER.fullmatch(name) else name
 
@@ -111,16 +111,12 @@ def precision_of(model: ir.Model) -> str:
 def describe(model: ir.Model) -> ModelInfo:
     loose = loose_names(model)
 
-    def tensor(value: ir.Value, *, is_input: bool) -> TensorInfo:
-        if is_input and (not isinstance(value.type, ir.TensorType) or value.dtype in (DT.STRING, DT.UNDEFINED)):
-            raise InputError(f"input '{value.name}' is not a numeric tensor.", "export the model with tensor inputs.")
-        if is_input and value.shape is None:
-            raise InputError(f"input '{value.name}' has no declared rank.", "export the model with input shapes.")
+    def tensor(value: ir.Value) -> TensorInfo:
         return TensorInfo(str(value.name), value.dtype.numpy().name if value.dtype else "?", dimensions(value, loose))
 
     return ModelInfo(
-        inputs=tuple(tensor(value, is_input=True) for value in model.graph.inputs if not value.is_initializer()),
-        outputs=tuple(tensor(value, is_input=False) for value in model.graph.outputs),
+        inputs=tuple(tensor(value) for value in model.graph.inputs if not value.is_initializer()),
+        outputs=tuple(map(tensor, model.graph.outputs)),
         opset=model.opset_imports.get("", 0),
         ir_version=model.ir_version,
         nodes=sum(1 for _ in all_nodes(model.graph)),

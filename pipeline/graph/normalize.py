@@ -17,6 +17,7 @@ from onnx_ir.passes import common as passes
 
 from pipeline.core.errors import InputError
 from pipeline.graph import large_files, load
+from pipeline.graph.declared import free_zeros
 from pipeline.graph.edit import (
     KEEP_FP32,
     Editor,
@@ -29,6 +30,7 @@ from pipeline.graph.edit import (
     subgraphs,
 )
 from pipeline.graph.infer import is_standard, output_types
+from pipeline.graph.tensors import holds_map
 from pipeline.signature.info import UNNAMED
 
 log = logging.getLogger(__name__)
@@ -101,6 +103,8 @@ def _free_dimensions(model: ir.Model) -> None:
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.shape is not None:
             value.shape = ir.Shape([None if size == UNNAMED else size for size in load.dimensions(value, loose)])
+    if not any(0 in (value.shape or ()) for value in model.graph.inputs):
+        free_zeros(model.graph.outputs)  # exporters write 0 for an output's size that they do not know
 
 
 def _typed(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
@@ -126,9 +130,9 @@ def infer_types(model: ir.Model) -> None:
         log.info("Type inference stopped: %s", error)
         return
     values = {value.name: value for value in all_values(model.graph)}
-    for item in _typed(inferred.graph):
-        if item.name in values and values[item.name].type is None:
-            values[item.name].type = ir.serde.deserialize_type_proto_for_type(item.type)
+    for typed in _typed(inferred.graph):
+        if typed.name in values and values[typed.name].type is None and not holds_map(typed.type):
+            values[typed.name].type = ir.serde.deserialize_type_proto_for_type(typed.type)
     _infer_the_rest(model.graph, model.opset_imports)
 
 
@@ -146,10 +150,10 @@ def _infer_the_rest(graph: ir.Graph, opsets: dict[str, int]) -> None:
             for value in inputs:
                 assert value.type is not None
                 ir.serde.serialize_type_into(types[str(value.name)], value.type)
-            found = output_types(node, types, {}, opsets)
+            inferred = output_types(node, types, {}, opsets)
             for value in untyped:
-                if value.name in found:
-                    value.type = ir.serde.deserialize_type_proto_for_type(found[str(value.name)])
+                if value.name in inferred and not holds_map(inferred[str(value.name)]):
+                    value.type = ir.serde.deserialize_type_proto_for_type(inferred[str(value.name)])
 
 
 def _copy_types(targets: Iterable[ir.Value], sources: Iterable[ir.Value | None]) -> None:

@@ -83,7 +83,7 @@ def deserialize(proto: onnx.ModelProto, folder: Path) -> ir.Model:
             message.type = message.TENSOR
             if message.HasField("sparse_tensor"):
                 sparse.append(_make_dense(message.sparse_tensor, message.t))
-        elif isinstance(message, onnx.ValueInfoProto) and _holds_map(message.type):
+        elif isinstance(message, onnx.ValueInfoProto) and holds_map(message.type):
             message.ClearField("type")
         elif isinstance(message, onnx.NodeProto) and message.op_type == "Constant":
             for attribute in message.attribute:
@@ -122,8 +122,9 @@ def _make_dense(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> _Spa
     return _SparseTensor(values, indices, dense)
 
 
-def _holds_map(declared: onnx.TypeProto) -> bool:
+def holds_map(declared: onnx.TypeProto) -> bool:
+    """Tells whether this is a type that onnx-ir cannot read: a map, or a sequence of maps."""
     kind = declared.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
-        return _holds_map(getattr(declared, kind).elem_type)
+        return holds_map(getattr(declared, kind).elem_type)
     return kind == "map_type"

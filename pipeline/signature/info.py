@@ -36,6 +36,7 @@ class Interface:
     outputs: tuple[str, ...] = ()  # all if empty
     constants: dict[str, object] = field(default_factory=dict)
     free_batch: bool = False
+    free_zeros: bool = False  # the sizes that the file declares as 0 stand for unknown ones
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,4 @@ class ModelInfo:
     external_files: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     renamed: dict[str, str] = field(default_factory=dict)  # outputs that had the name of an input
+    dropped: tuple[str, ...] = ()  # inputs that are not numeric, and that no kept output needs

@@ -11,7 +11,7 @@ from pipeline.core.overrides import override
 from pipeline.core.system import shell_quote
 from pipeline.core.units import format_shape, parse_shape
 from pipeline.signature.dims import Dims
-from pipeline.signature.info import UNNAMED, Shape, TensorInfo
+from pipeline.signature.info import UNNAMED, ModelInfo, Shape, TensorInfo
 
 CORNERS = ("min", "opt", "max")
 _MOST_LISTED = 4  # inputs in a suggestion; more are given by the names of their dimensions
@@ -161,7 +161,25 @@ def batch_size(inputs: Sequence[TensorInfo], point: Point) -> int:
     for name, axis in batch_axes(inputs).items():
         return point[name][axis]
     leading = {point[tensor.name][0] for tensor in inputs if len(tensor.shape) > 1}
-    return leading.pop() if len(leading) == 1 else 1
+    return max(leading.pop(), 1) if len(leading) == 1 else 1
+
+
+def zeros_stand_for_unknown(info: ModelInfo, profiles: Sequence[Given], batch: Shape | None) -> bool:
+    """Tells whether the file's input sizes of 0 are placeholders, as some exporters write them, and not real sizes.
+
+    They are if the user gives another size for one, or if a model with weights would have no data to apply them to.
+    """
+    empty = [tensor for tensor in info.inputs if 0 in tensor.shape]
+    if not empty:
+        return False
+    if batch and any(tensor.shape[0] == 0 for tensor in empty):
+        return True
+    for profile in profiles:
+        spans = profile.inputs if isinstance(profile, Named) else profile
+        for tensor in (tensor for tensor in empty if tensor.name in spans):
+            if any(declared == 0 < size for declared, size in zip(tensor.shape, spans[tensor.name].max, strict=False)):
+                return True
+    return info.parameters > 0 and all(tensor in empty for tensor in info.inputs if len(tensor.shape) > 1)
 
 
 def resolve(

@@ -17,6 +17,7 @@ from pipeline.core import files
 from pipeline.export import supplied
 from pipeline.record.parse import LoweredNode, ParseFacts
 from pipeline.record.step import Step
+from pipeline.signature import shapes
 from pipeline.signature.info import Interface, ModelInfo, Shape
 from pipeline.signature.shapes import Given
 from pipeline.stages.result import Result
@@ -31,6 +32,7 @@ class Spec:
     lowering: Lowering
     data: Path | None  # may give the values of shape tensors
     engine: Path | None
+    free_zeros: bool = False  # known once the model has been read
 
     @staticmethod
     def of(settings: Settings) -> Spec:
@@ -40,7 +42,7 @@ class Spec:
 
     @property
     def interface(self) -> Interface:
-        return Interface(self.model.outputs, self.model.constants or {}, self.model.free_batch)
+        return Interface(self.model.outputs, self.model.constants or {}, self.model.free_batch, self.free_zeros)
 
 
 @dataclass(frozen=True)
@@ -52,23 +54,22 @@ class Parsed(Result[ParseFacts]):
 def run(spec: Spec, context: Context) -> Parsed:
     path, sha256 = model_file.fetch(spec.model, context.store, context.progress)
     file, parser = OnnxFile.at(path, sha256, {}), _parser(spec, context)
-    found = inspection.inspect(inspection.InspectionSpec(file, spec.interface, parser), context)
-    for warning in found.info.warnings:
-        context.warn(warning)
-    for old, new in found.info.renamed.items():
-        context.note(f"'{old}' is both an input and an output, so the engine's output is called '{new}'.")
-    if weights := {name: files.sha256_of(files.beside(path, name)) for name in found.info.external_files}:
+    inspected = inspection.inspect(inspection.InspectionSpec(file, spec.interface, parser), context)
+    if shapes.zeros_stand_for_unknown(inspected.info, spec.profiles, spec.batch):
+        spec = dataclasses.replace(spec, free_zeros=True)
+        inspected = inspection.inspect(inspection.InspectionSpec(file, spec.interface, parser), context)
+    spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, outputs=inspected.outputs))
+    _report(inspected.info, context)
+    if weights := {name: files.sha256_of(files.beside(path, name)) for name in inspected.info.external_files}:
         file = dataclasses.replace(OnnxFile.at(path, sha256, weights), loaded=file.loaded)
-    if loose := model_file.pin_warning(spec.model, sha256, weights):
-        context.warn(loose)
     changes: tuple[LoweredNode, ...] = ()
-    if spec.engine or (found.accepted and not spec.lowering.nodes):
-        source = _source(spec, file, found.info, context)
+    if spec.engine or (inspected.accepted and not spec.lowering.nodes):
+        source = _source(spec, file, inspected.info, context)
     else:
-        source, changes = _lowered(spec, file, found.info, parser, context)
+        source, changes = _lowered(spec, file, inspected.info, parser, context)
     peak_bytes, info = inspection.peak_bytes(source, context), source.info
     source = frames.resolve(source, spec.model.postprocess, context)
-    rest = {item.name: item.read_bytes() for item in inspection.remainder(source, context)}
+    rest = {part.name: part.read_bytes() for part in inspection.remainder(source, context)}
     if rest:
         context.note(f"the rest of the model is saved as {inspection.REMAINDER} in the run's folder.")
     described = (info.inputs, info.outputs, info.opset, info.ir_version, info.nodes, info.parameters, info.precision)
@@ -85,6 +86,15 @@ def run(spec: Spec, context: Context) -> Parsed:
         framing=source.framing or None,
     )
     return Parsed(Step("passed", facts), source, peak_bytes, files=rest)
+
+
+def _report(info: ModelInfo, context: Context) -> None:
+    for warning in info.warnings:
+        context.warn(warning)
+    for old, new in info.renamed.items():
+        context.note(f"'{old}' is both an input and an output, so the engine's output is called '{new}'.")
+    for name in info.dropped:
+        context.note(f"input '{name}' is not numeric and no kept output needs it, so the engine does not take it.")
 
 
 def _parser(spec: Spec, context: Context) -> inspection.Parser | None:
