@@ -1,7 +1,7 @@
 """Common architectures as PyTorch exports them, with seeded random weights: python -m benchmarks.architectures DIR
 
-They need torch, torchvision and transformers, and nothing is downloaded. The small forms have the same layers at a
-smaller batch and size, for checking patterns and verdicts on a CPU.
+They need torch, torchvision, timm and transformers, and nothing is downloaded. The small forms have the same layers
+at a smaller batch and size, for checking patterns and verdicts on a CPU.
 """
 
 from __future__ import annotations
@@ -109,6 +109,53 @@ def _gpt2(small: bool) -> Network:
     return Network(transformers.GPT2LMHeadModel(config), _tokens(small, config.vocab_size), field="logits")
 
 
+def _hrnet(small: bool) -> Network:
+    return Network(import_module("timm").create_model("hrnet_w18"), _images(small))
+
+
+def _lraspp(small: bool) -> Network:
+    models = import_module("torchvision.models.segmentation")
+    return Network(models.lraspp_mobilenet_v3_large(weights_backbone=None), _images(small, 512, 1), field="out")
+
+
+def _sam(small: bool) -> Network:
+    """Three blocks of Segment Anything's image encoder. The second attends globally, and the others in windows."""
+    import torch
+
+    transformers, side = import_module("transformers"), 256 if small else 1024
+    # The default initializer range, 1e-10, is meant to be overwritten by a checkpoint.
+    config = transformers.SamVisionConfig(
+        num_hidden_layers=3, global_attn_indexes=[1], image_size=side, initializer_range=0.02
+    )
+    module = transformers.SamVisionModel(config)
+    return Network(module, {"images": torch.rand(1, 3, side, side)}, "features", "last_hidden_state")
+
+
+def _segformer(small: bool) -> Network:
+    transformers = import_module("transformers")
+    module = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=19))
+    return Network(module, _images(small, 512, 1), field="logits")
+
+
+def _whisper_encoder(small: bool) -> Network:
+    import torch
+
+    transformers, frames = import_module("transformers"), 128 if small else 3000
+    config = transformers.WhisperConfig(encoder_layers=2 if small else 4, max_source_positions=frames // 2)
+    module = import_module("transformers.models.whisper.modeling_whisper").WhisperEncoder(config)
+    inputs = {"spectrogram": torch.rand(1, config.num_mel_bins, frames)}
+    return Network(module, inputs, "last_hidden_state", "last_hidden_state")
+
+
+def _wav2vec2(small: bool) -> Network:
+    import torch
+
+    transformers = import_module("transformers")
+    module = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(num_hidden_layers=2 if small else _LAYERS))
+    inputs = {"audio": torch.rand(1, 8000 if small else 160_000)}
+    return Network(module, inputs, "last_hidden_state", "last_hidden_state")
+
+
 _NETWORKS: dict[str, Callable[[bool], Network]] = {
     "resnet50": _classifier("resnet50"),
     "vit": _vit,
@@ -123,17 +170,28 @@ _NETWORKS: dict[str, Callable[[bool], Network]] = {
     "swin": _classifier("swin_t"),
     "googlenet": _classifier("googlenet"),
     "unet": _unet,
+    "hrnet": _hrnet,
+    "sam": _sam,
+    "mobilenet_v2": _classifier("mobilenet_v2"),
+    "resnext": _classifier("resnext50_32x4d"),
+    "squeezenet": _classifier("squeezenet1_1"),
+    "mnasnet": _classifier("mnasnet1_0"),
+    "lraspp": _lraspp,
+    "segformer": _segformer,
+    "whisper_encoder": _whisper_encoder,
+    "wav2vec2": _wav2vec2,
 }
 COMMON = ("resnet50", "vit", "shufflenet_v2", "deeplab_v3", "convnext", "mobilenet_v3", "bert", "gpt2", "yolov5n")
 # These have no target. They show whether the gains carry over.
-OTHERS = tuple(name for name in _NETWORKS if name not in COMMON)
+OTHERS = ("efficientnet", "regnet", "swin", "googlenet", "unet")
+ALL = (*_NETWORKS, "yolov5n")  # for the verdict benchmark
 
 
 def _like_trained(network: Network) -> None:
     """Fresh weights hold zeros, which the exporter merges, and let activations vanish or grow from layer to layer."""
     import torch
 
-    norms = [item for item in network.module.modules() if isinstance(item, torch.nn.BatchNorm2d)]
+    norms = [layer for layer in network.module.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     for parameter in network.module.parameters():
         if parameter.min() == parameter.max():
             parameter.add_(0.05 * torch.randn_like(parameter))
@@ -193,7 +251,7 @@ def _yolov5n() -> onnx.ModelProto:
 
 def export(name: str, folder: Path, *, small: bool = False, dynamo: bool = False) -> Path:
     """The model's file, which is written unless it is there. `dynamo` picks PyTorch's newer exporter."""
-    path = folder / f"{name}{'_small' * small}{'_dynamo' * dynamo}.onnx"
+    path = folder / f"{name}{'_small' if small else ''}{'_dynamo' if dynamo else ''}.onnx"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as temporary, warnings.catch_warnings():
@@ -216,10 +274,12 @@ def export_all(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=COMMON + OTHERS, default=COMMON + OTHERS)
+    parser.add_argument("--only", nargs="+", choices=ALL, default=ALL)
     parser.add_argument("--small", action="store_true", help="batch 2, 64 pixels, 16 tokens, 2 transformer layers")
     parser.add_argument("--dynamo", action="store_true", help="use PyTorch's newer exporter")
     parser.add_argument("--workers", type=int, help="processes to export in; one for each core by default")
-    given = parser.parse_args()
-    made = export_all(given.only, given.folder, small=given.small, dynamo=given.dynamo, workers=given.workers)
+    arguments = parser.parse_args()
+    made = export_all(
+        arguments.only, arguments.folder, small=arguments.small, dynamo=arguments.dynamo, workers=arguments.workers
+    )
     print(*made.values(), sep="\n")
