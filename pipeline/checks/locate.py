@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from pipeline.core.trials import TrialLimit
 from pipeline.graph.edit import all_nodes, floats, subgraphs
 from pipeline.graph.precision.retype import own_type
 
@@ -74,3 +75,34 @@ def smallest_passing(suspects: list[str], passes: Callable[[list[str]], bool], d
                 found = rest
         part //= 2
     return found
+
+
+def fewest_passing(suspects: list[str], passes: Callable[[list[str]], bool], limit: TrialLimit) -> list[str] | None:
+    """Finds a small set of suspects that passes, likeliest first. None if none does, or if the trials run out first."""
+    size = 1
+    while limit.start_trial():
+        if passes(suspects[:size]):
+            return shrink(suspects[:size], passes, limit)
+        if size >= len(suspects):
+            break
+        size *= 4
+    return None
+
+
+def shrink(passing: list[str], passes: Callable[[list[str]], bool], limit: TrialLimit, most: int = 24) -> list[str]:
+    """Drops ever smaller parts of a set that passes, last first, in at most `most` trials."""
+    part, failed = len(passing) // 2, set()
+    while part:
+        for end in range(len(passing), 0, -part):
+            rest = passing[: max(0, end - part)] + passing[end:]
+            if not rest or tuple(rest) in failed:
+                continue
+            if not most or not limit.start_trial():
+                return passing
+            most -= 1
+            if passes(rest):
+                passing = rest
+            else:
+                failed.add(tuple(rest))
+        part //= 2
+    return passing

@@ -15,6 +15,7 @@ from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
 from pipeline.core import system
 from pipeline.core.overrides import Overrides
+from pipeline.core.trials import TrialLimit
 from pipeline.record.benchmark import BenchmarkFacts
 from pipeline.record.build import Repair, Workaround
 from pipeline.record.step import NOT_SELECTED, Facts, Skip
@@ -53,6 +54,16 @@ class Attempt:
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    def repair_limit(self) -> TrialLimit:
+        """Starts the count for one search for a repair, a workaround or a node that does not build."""
+        options = self.settings.verify
+        return TrialLimit(
+            48,
+            options.repair_budget_s,
+            trials_key="verify.repair_trials",
+            seconds_key="verify.repair_budget_s",
+        )
 
     def trial(self, overrides: Overrides) -> Attempt:
         return dataclasses.replace(self, config=self.config.changed(overrides), context=self.context.quiet())

@@ -16,6 +16,7 @@ from pipeline.artifacts.graph_spec import GraphSpec
 from pipeline.artifacts.verdict import ByProfile, Judge, simulated
 from pipeline.checks import locate
 from pipeline.checks.compare import Tolerance, compare_all
+from pipeline.core.trials import TrialLimit
 from pipeline.graph import cpu
 from pipeline.graph.edit import DT
 from pipeline.graph.interface import expose
@@ -29,6 +30,7 @@ class Probes:
     def __init__(self, order: EngineSpec, judge: Judge, plan: Plan | None, budget_s: float, context: Context) -> None:
         """`plan` is the engine that failed, still loaded."""
         self.order, self.judge, self.context, self.deadline = order, judge, context.quiet(), time.monotonic() + budget_s
+        self.limit = TrialLimit(48, budget_s)
         self.base = order.graph.spec.base.model()
         self._on_gpu = plan is not None
         self._kernels = context.child.call(remote.runtime_cache, plan.path)[0] if plan else None
