@@ -1,4 +1,4 @@
-"""The graph with the nodes that TensorRT refuses replaced by equal graphs."""
+"""The graph with the nodes that TensorRT refuses, or is known to get wrong, replaced by equal graphs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.artifacts import keys
+from pipeline.artifacts import keys, safe_forms
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.inspection import Parser
 from pipeline.artifacts.source import OnnxFile, Source
@@ -34,6 +34,8 @@ class Changes:
 def obtain(spec: LoweredSpec, context: Context) -> tuple[OnnxFile, Changes]:
     """Raises GraphRefusedError for what cannot be lowered."""
     stored = keys.obtain(context.store, "lowered", spec, Changes, lambda folder: _lower(spec, folder, context))
+    for avoided in safe_forms.by_fault(stored.value.nodes):
+        context.note(safe_forms.describe(avoided))
     return OnnxFile(stored.entry.digest, stored.entry.folder / _FILE, None), stored.value
 
 
@@ -41,7 +43,7 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
     import onnx_ir as ir
 
     from pipeline.artifacts import refusals
-    from pipeline.graph import load, lowering
+    from pipeline.graph import faults, load, lowering
     from pipeline.graph.edit import all_nodes
     from pipeline.graph.precision.quantize import check_importable
     from pipeline.trt.parser import Parsed, Refusal
@@ -50,6 +52,9 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
 
     model, points, named = source.graph(), shapes.all_corners(source.profiles), spec.settings.nodes
     names_before = {node.name for node in all_nodes(model.graph)}
+
+    backend = (spec.parser.backend.name, spec.parser.backend.version) if spec.parser else (None, "")
+    possible = faults.before_conversion(faults.affecting(*backend, spec.settings.assume_fixed))
 
     def refused(model: ir.Model) -> list[str]:
         context.progress("lowering what TensorRT refuses", 0, None)
@@ -60,12 +65,14 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
         # Ifs that shapes decide come in families, and a builder that dies on one is best spared them all.
         dies_on_if = any(node.op_type == "If" and node.name in named for node in all_nodes(model.graph))
         folded = lowering.fold_branches(model, points, source.shape_tensors) if dies_on_if else ()
-        done = lowering.lower(model, points, source.shape_tensors, refused, named=named)
+        done = lowering.lower(model, points, source.shape_tensors, refused, named=named, faults=possible)
         done = dataclasses.replace(done, lowered=(*folded, *done.lowered))
     else:
+        safe_forms.refuse_matches(model, possible)
         refused(model)
         done = lowering.Outcome(model, (), ())
     check_importable(done.model)
+    safe_forms.refuse_remaining(done.remaining)
     if done.remaining or answers[-1].refusals:
         listed, saw_all = refusals.list_all(done.model, answers[-1], context)
         reasons = {item.node: item.reason for item in listed}
@@ -87,4 +94,4 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
         fix = "check the names in lowering.nodes." if spec.settings.enabled else "set lowering.enabled=true."
         raise InputError(f"lowering.nodes: '{name}' was not lowered.", fix)
     load.save(done.model, folder / _FILE)
-    return Changes(tuple(LoweredNode(x.node, x.op, x.kind, x.becomes) for x in done.lowered), answers[-1].shape_tensors)
+    return Changes(tuple(LoweredNode(**vars(change)) for change in done.lowered), answers[-1].shape_tensors)

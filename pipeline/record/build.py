@@ -42,6 +42,14 @@ class AlteredConstants(Struct, frozen=True):
     became_infinite: int
 
 
+class AvoidedFault(Struct, frozen=True):
+    """A known fault of TensorRT's, and the nodes that were given another form because of it."""
+
+    fault: str
+    nodes: tuple[str, ...]
+    becomes: str  # completes "they were replaced by ..."
+
+
 class Conversion(Struct, frozen=True):
     """What a change of precision did. These are fields of `BuildFacts` too."""
 
@@ -49,6 +57,7 @@ class Conversion(Struct, frozen=True):
     ranges_from: str | None = None
     constants: AlteredConstants | None = None  # None where nothing was narrowed
     quantized: tuple[str, ...] | None = None
+    avoided_faults: tuple[AvoidedFault, ...] | None = None
 
 
 class BuiltOn(Struct, frozen=True):
@@ -90,6 +99,7 @@ class BuildFacts(Struct, frozen=True, omit_defaults=True):
     ranges_from: str | None = None
     constants: AlteredConstants | None = None
     quantized: tuple[str, ...] | None = None
+    avoided_faults: tuple[AvoidedFault, ...] | None = None  # None in a record from before faults were avoided
     rewrites: tuple[str, ...] | None = None
     workarounds: tuple[Workaround, ...] | None = None
     repairs: tuple[Repair, ...] | None = None

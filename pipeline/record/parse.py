@@ -9,11 +9,12 @@ from pipeline.signature.info import TensorInfo
 from pipeline.signature.shapes import Profile
 
 
-class LoweredNode(Struct, frozen=True):
+class LoweredNode(Struct, frozen=True, omit_defaults=True):
     node: str
     op: str
     kind: str
     becomes: str  # completes "it was replaced by ..."
+    fault: str | None = None  # the known fault of TensorRT's that this avoids
 
 
 class ParseFacts(Struct, frozen=True, omit_defaults=True):

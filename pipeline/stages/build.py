@@ -15,6 +15,7 @@ from pipeline.artifacts.engine import EngineSpec, Plan
 from pipeline.artifacts.graph_spec import GraphSpec, effective_precision
 from pipeline.artifacts.rewritten import Rewritten
 from pipeline.config.builder import Builder
+from pipeline.config.lowering import Lowering
 from pipeline.config.precision import Calibration, Casting
 from pipeline.config.settings import Settings
 from pipeline.core import files
@@ -41,13 +42,14 @@ class Spec:
     strict: bool
     engine: Path | None
     stages: tuple[str, ...]
+    lowering: Lowering
 
     @staticmethod
     def of(settings: Settings, samples: Samples) -> Spec:
         base = Rewritten(samples.source, settings.tuning.rewrites)
         types = (settings.precision, settings.casting, settings.calibration)
         builder = (settings.builder, settings.workspace, settings.cache.strict)
-        return Spec(base, samples, *types, *builder, settings.engine, settings.stages)
+        return Spec(base, samples, *types, *builder, settings.engine, settings.stages, settings.lowering)
 
     @property
     def effective_precision(self) -> str:
@@ -81,7 +83,7 @@ def run(spec: Spec, context: Context) -> Built:
     wanted = GraphSpec.of(spec.base, spec.precision, spec.casting, spec.samples, calibrated)
     prepared = graph.obtain(wanted, context, unread="verify" not in spec.stages)
     costs = graph.costs(prepared, spec.base.source.opt, context)
-    for note in (*unused, *_back_end_notes(spec, costs, context)):
+    for note in (*unused, *_back_end_notes(spec, context)):
         context.note(note)
     if shortfall := wanted.shortfall(costs.shares):
         context.warn(shortfall)
@@ -138,13 +140,8 @@ def _engine(order: EngineSpec, facts: BuildFacts, may_build: bool, context: Cont
     return Built(Step("passed", facts) if may_build else Skip(NOT_SELECTED).step(facts), order, plan, cannot_run)
 
 
-def _back_end_notes(spec: Spec, costs: graph.Costs, context: Context) -> list[str]:
+def _back_end_notes(spec: Spec, context: Context) -> list[str]:
     can, location, notes = context.host.can, context.caches, []
-    if can.doubtful_fp8_convolutions and any(x["op"] == "Conv" and x["precision"] == "fp8" for x in costs.nodes):
-        notes.append(
-            f"fp8 convolutions have crashed or been wrong on {can.title} 1.4 and 1.5. If this engine fails, upgrade "
-            "it, or use backend=tensorrt or precision=fp16."
-        )
     if spec.strict and not can.uses_timing_cache:
         notes.append(f"cache.strict has no effect on {can.title}, which times nothing while it builds.")
     elif spec.strict and spec.builder.optimization_level == 0:

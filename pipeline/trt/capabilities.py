@@ -25,7 +25,6 @@ class Capabilities:
     data_dependent_shapes: bool = False
     loads_in_triton: bool = False
     ignores_tf32_off: bool = False  # seen in convolutions
-    doubtful_fp8_convolutions: bool = False
 
 
 _BY_NAME = {
@@ -40,7 +39,6 @@ _BY_NAME = {
         portable_engines=True,
         compiles_at_run_time=True,
         ignores_tf32_off=True,
-        doubtful_fp8_convolutions=True,
     ),
 }
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError
 from pipeline.graph.edit import all_nodes, subgraphs
+from pipeline.graph.faults import Fault, before_conversion, find
 from pipeline.graph.lowering import bisection
 from pipeline.graph.lowering.kinds import KINDS, branches
 from pipeline.graph.lowering.known import Known
@@ -20,7 +21,7 @@ from pipeline.graph.lowering.sweep import History, Lowered, Sweep
 from pipeline.graph.normalize import at_opset, infer_types
 from pipeline.signature.shapes import Point
 
-__all__ = ["Lowered", "Outcome", "Unlowered", "fold_branches", "is_claimed", "lower"]
+__all__ = ["Lowered", "Outcome", "Unlowered", "avoid_faults", "fold_branches", "is_claimed", "lower"]
 
 _OLDEST_OPSET = 13  # before it, Softmax flattens, and many operators take no integers
 _MOST_ROUNDS = 100
@@ -33,6 +34,7 @@ class Unlowered:
     reason: str  # empty where no lowering is meant for it
     refused_as: str  # the name that the back end gave, which differs where it refused a part of a replacement
     switches: tuple[str, ...] = ()  # inputs whose values decide whether it runs at all
+    fault: Fault | None = None  # where the back end takes it and may compute it wrongly
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class Outcome:
 
 
 def is_claimed(model: ir.Model) -> bool:
-    """Whether some nodes are replaced without asking: no TensorRT builds them, and its parser may not say so."""
-    return any(map(_is_claimed, all_nodes(model.graph)))
+    """Tell whether some nodes may need replacing although TensorRT's parser does not say so."""
+    return any(map(_is_claimed, all_nodes(model.graph))) or bool(find(model, before_conversion()))
 
 
 def lower(
@@ -54,12 +56,14 @@ def lower(
     refusals: Callable[[ir.Model], Collection[str]],
     *,
     named: Collection[str] = (),
+    faults: Sequence[Fault] = (),
 ) -> Outcome:
     """Ask which nodes are refused and replace them, until none is left or nothing more can be done.
 
     `refusals` must not edit the model, and its last call sees the final one. It gives "" for a refusal that names no
     node, which is then found by bisection. `named` adds nodes that it does not report, such as those that a build
-    died on; they may be parts of a replacement, whose names are the same each time.
+    died on; they may be parts of a replacement, whose names are the same each time. A node that matches one of
+    the `faults` takes its safe form, whether it is the user's own or a part of a replacement.
     """
     history = History()
 
@@ -81,9 +85,10 @@ def lower(
         refusals(model)
         return names
 
-    if is_claimed(model):
+    if any(map(_is_claimed, all_nodes(model.graph))):
         sweep(())
     for rounds_left in reversed(range(_MOST_ROUNDS)):
+        model = _take_safe_forms(model, faults, points, shape_tensors, history)
         refused = {*ask(), *(str(node.name) for node in all_nodes(model.graph) if node.name in named)}
         if not refused or not rounds_left:
             break
@@ -102,7 +107,44 @@ def lower(
         ]
         named = kept
     remaining = [_unlowered(model, node, history) for node in all_nodes(model.graph) if node.name in refused]
-    return Outcome(model, tuple(history.lowered), tuple(remaining))
+    return Outcome(model, tuple(history.lowered), (*remaining, *_still_faulty(model, faults, history, refused)))
+
+
+def avoid_faults(
+    model: ir.Model, faults: Sequence[Fault], points: Sequence[Point], shape_tensors: frozenset[str] = frozenset()
+) -> Outcome:
+    """Give each node that matches one of the faults its safe form, and touch no other."""
+    history = History()
+    model = _take_safe_forms(model, faults, points, shape_tensors, history)
+    return Outcome(model, tuple(history.lowered), _still_faulty(model, faults, history))
+
+
+def _take_safe_forms(
+    model: ir.Model, faults: Sequence[Fault], points: Sequence[Point], shape_tensors: frozenset[str], history: History
+) -> ir.Model:
+    for _ in range(_MOST_ROUNDS):  # a safe form may match another fault
+        if not find(model, faults):
+            break
+        model = _raised(model, _OLDEST_OPSET)
+        known = Known(model, points, shape_tensors)
+        changed = Sweep(model, known, history, None, every_if=False, faulty=find(model, faults)).run()
+        newer = _raised(model, history.opset_needed)
+        if not changed and newer is model:
+            break
+        infer_types(model := newer)
+        _drop_unused_domains(model)
+    return model
+
+
+def _still_faulty(
+    model: ir.Model, faults: Sequence[Fault], history: History, refused: Collection[str] = ()
+) -> tuple[Unlowered, ...]:
+    remaining = []
+    for node, fault in find(model, faults).items():
+        if (name := str(node.name)) not in refused:
+            original, op = history.origins.get(name, (name, node.op_type))
+            remaining.append(Unlowered(original, op, history.reasons.get(name, ""), name, fault=fault))
+    return tuple(remaining)
 
 
 def fold_branches(

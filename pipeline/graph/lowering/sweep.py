@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
 from pipeline.graph.edit import Editor, all_nodes, constant, prune, subgraphs
-from pipeline.graph.lowering.kinds import KINDS, function_body
+from pipeline.graph.faults import Fault
+from pipeline.graph.lowering.kinds import BY_NAME, KINDS, function_body
 from pipeline.graph.lowering.known import Known
 from pipeline.graph.lowering.rule import ANY, Kind, operator_of
 from pipeline.graph.lowering.site import DeclinedError, OldOpsetError, Site
@@ -28,6 +29,7 @@ class Lowered:
     op: str
     kind: str
     becomes: str  # completes "it was replaced by ..."
+    fault: str | None = None  # the known fault that this avoids
 
 
 @dataclass
@@ -41,13 +43,23 @@ class History:
 
 
 class Sweep:
-    """With `every_if`, each If that can be is folded. With None for `refused`, nothing else is replaced."""
+    """Replaces the refused nodes, and gives the `faulty` ones their safe forms.
+
+    With `every_if`, each If that can be is folded. With None for `refused`, no other node is replaced.
+    """
 
     def __init__(
-        self, model: ir.Model, known: Known, history: History, refused: Collection[str] | None, *, every_if: bool
+        self,
+        model: ir.Model,
+        known: Known,
+        history: History,
+        refused: Collection[str] | None,
+        *,
+        every_if: bool,
+        faulty: Mapping[ir.Node, Fault] | None = None,
     ) -> None:
         self._model, self._known, self._history, self._refused = model, known, history, refused
-        self._every_if = every_if
+        self._every_if, self._faulty = every_if, faulty or {}
         self._editor = Editor(model)
         self._refused_forms: set[Hashable] = set()
         self._refused_ops: set[str] = set()
@@ -97,6 +109,8 @@ class Sweep:
     def _kinds_for(self, node: ir.Node) -> list[Kind]:
         if node.op_type == "If" and (self._every_if or self._original is not None):
             return [kind for kind in KINDS if "If" in kind.rules]
+        if node in self._faulty:
+            return [BY_NAME[self._faulty[node].safe_form]]
         if self._refused is None:
             return []
         # A parser names one node at a time, so those just like it go at once: a model has one in every layer.
@@ -170,7 +184,8 @@ class Sweep:
         if self._original is None:
             self._changed = True
             if node.name not in self._history.origins:
-                self._history.lowered.append(Lowered(str(node.name), node.op_type, kind.name, kind.becomes))
+                fault = self._faulty[node].name if node in self._faulty else None
+                self._history.lowered.append(Lowered(str(node.name), node.op_type, kind.name, kind.becomes, fault))
         return [new or old for old, new in zip(node.outputs, [*results, *[None] * len(node.outputs)], strict=False)]
 
 

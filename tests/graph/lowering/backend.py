@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from pipeline.graph import cpu, load, lowering
+from pipeline.graph import cpu, faults, load, lowering
 from pipeline.graph.edit import all_nodes
 from pipeline.graph.normalize import normalize
 from pipeline.trt import capabilities, library, parser
@@ -60,7 +60,9 @@ def operators(model):
 
 
 def lowered(proto, points=(), refusals=lambda model: (), named=("node",)):
-    outcome = lowering.lower(prepared(proto), points, frozenset(), refusals, named=named)
+    outcome = lowering.lower(
+        prepared(proto), points, frozenset(), refusals, named=named, faults=faults.before_conversion()
+    )
     assert not outcome.remaining
     return outcome.model
 

@@ -6,6 +6,7 @@ from pipeline.graph.lowering.kinds import (
     bits,
     branches,
     constants,
+    convolution_as_product,
     efficient_nms,
     function_body,
     fused_attention,
@@ -18,6 +19,7 @@ from pipeline.graph.lowering.kinds import (
     packed_weights,
     pools,
     quantized_operators,
+    quantized_weights,
     resize,
     rotary,
     sampling,
@@ -25,6 +27,7 @@ from pipeline.graph.lowering.kinds import (
     sequences,
     transforms,
     unread_outputs,
+    upper_bound_first,
     zero_points,
 )
 
@@ -55,3 +58,11 @@ KINDS = (
     function_body.KIND,
     no_replacement.KIND,
 )
+# These avoid a known fault in a node that TensorRT takes, and are no help with one that it refuses.
+_ONLY_FOR_FAULTS = (
+    convolution_as_product.KIND,
+    quantized_weights.FLOAT_WEIGHTS,
+    quantized_weights.SCALES_AFTER_PRODUCT,
+    upper_bound_first.KIND,
+)
+BY_NAME = {kind.name: kind for kind in (*KINDS, *_ONLY_FOR_FAULTS)}

@@ -1,25 +1,16 @@
-"""Recurrent layers with the batch first. TensorRT-RTX takes them and gives wrong results, so all are lowered."""
+"""Writes a recurrent layer that has the batch first as one that has time first, between Transposes."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
-import onnx_ir as ir
-
-from pipeline.graph.edit import attribute
-from pipeline.graph.lowering.rule import Kind, operator_of
+from pipeline.graph.lowering.rule import Kind
 from pipeline.graph.lowering.site import Results, Site
 
 _OPERATORS = ("RNN", "GRU", "LSTM")
 _SEQUENCE_AND_STATES = (0, 5, 6)
 
 
-def _claims(node: ir.Node, refused: Collection[str]) -> bool:
-    return operator_of(node) in _OPERATORS and attribute(node, "layout") == 1
-
-
 def _time_first(site: Site) -> Results:
-    if not _claims(site.node, ()):
+    if site.attribute("layout") != 1:
         return None
     op = site.op
     inputs = [
@@ -30,6 +21,4 @@ def _time_first(site: Site) -> Results:
     return op.Transpose(steps, perm=[2, 0, 1, 3]), *(op.Transpose(state, perm=[1, 0, 2]) for state in states)
 
 
-KIND = Kind(
-    "batch_first", "the same layer with time first, between Transposes", dict.fromkeys(_OPERATORS, _time_first), _claims
-)
+KIND = Kind("batch_first", "the same layer with time first, between Transposes", dict.fromkeys(_OPERATORS, _time_first))

@@ -1,0 +1,148 @@
+"""Keeps the known faults of TensorRT out of the graph that it is given, and tells the user what that took.
+
+The table is in `graph.faults`. It loads onnx, so it is imported only when a graph is made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from pipeline.core.errors import GraphRefusedError
+from pipeline.record.build import AvoidedFault, Conversion
+from pipeline.signature import shapes
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from pipeline.artifacts.context import Context
+    from pipeline.artifacts.graph_spec import GraphSpec
+    from pipeline.config.lowering import Lowering
+    from pipeline.graph.faults import Fault
+    from pipeline.graph.lowering import Lowered, Unlowered
+    from pipeline.record.parse import LoweredNode
+    from pipeline.trt.environment import Backend
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class FaultPolicy:
+    """Everything that decides which faults a build avoids."""
+
+    backend: str
+    version: str
+    true_fp32: bool
+    may_replace: bool = True  # otherwise a model that matches a fault is refused
+    assume_fixed: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(backend: Backend, settings: Lowering, precision: str) -> FaultPolicy:
+        return FaultPolicy(backend.name, backend.version, precision == "fp32", settings.enabled, settings.assume_fixed)
+
+    def possible_faults(self) -> tuple[Fault, ...]:
+        from pipeline.graph import faults
+
+        possible = faults.affecting(self.backend, self.version, self.assume_fixed)
+        return tuple(fault for fault in possible if self.true_fp32 or fault is not faults.TF32_CONVOLUTION)
+
+
+def unquantizable(model: ir.Model, spec: GraphSpec) -> list[ir.Node]:
+    """List the nodes that our own quantization must leave in fp16, because it would make a faulty pattern of them."""
+    from pipeline.graph import faults
+
+    if spec.precision != "fp8" or spec.faults is None or faults.FP8_CONVOLUTION not in spec.faults.possible_faults():
+        return []
+    return [node for node in model.graph if node.op_type == "Conv"]
+
+
+def apply(model: ir.Model, conversion: Conversion, spec: GraphSpec, context: Context) -> tuple[ir.Model, Conversion]:
+    """Give the converted graph the safe form of each fault that it matches, and record that in the conversion."""
+    from pipeline.graph import lowering
+
+    if spec.faults is None:
+        return model, conversion
+    possible, source = spec.faults.possible_faults(), spec.base.source
+    if not spec.faults.may_replace:
+        refuse_matches(model, possible)
+    outcome = lowering.avoid_faults(model, possible, shapes.all_corners(source.profiles), source.shape_tensors)
+    refuse_remaining(outcome.remaining)
+    avoided = (*_left_unquantized(outcome.model, conversion, spec), *by_fault(outcome.lowered))
+    for change in avoided:
+        context.note(describe(change))
+    return outcome.model, replace(conversion, avoided_faults=avoided)
+
+
+def _left_unquantized(model: ir.Model, conversion: Conversion, spec: GraphSpec) -> list[AvoidedFault]:
+    from pipeline.graph import faults
+
+    if conversion.quantized is None or not (nodes := unquantizable(model, spec)):
+        return []
+    return [AvoidedFault(faults.FP8_CONVOLUTION.name, tuple(str(node.name) for node in nodes), "an fp16 convolution")]
+
+
+def by_fault(changes: Iterable[Lowered | LoweredNode]) -> list[AvoidedFault]:
+    """Group the replaced nodes by the fault that each avoids."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for change in changes:
+        if change.fault:
+            groups.setdefault((change.fault, change.becomes), []).append(change.node)
+    return [AvoidedFault(fault, tuple(nodes), becomes) for (fault, becomes), nodes in groups.items()]
+
+
+def describe(avoided: AvoidedFault) -> str:
+    subject = f"'{avoided.nodes[0]}' is" if len(avoided.nodes) == 1 else f"{len(avoided.nodes)} nodes are each"
+    return f"to avoid TensorRT's known fault {avoided.fault}, {subject} built as {avoided.becomes}."
+
+
+def refuse_matches(model: ir.Model, possible: Sequence[Fault]) -> None:
+    """Refuse a model that matches a fault, for a run that may not replace nodes."""
+    from pipeline.graph import faults
+
+    matches = faults.find(model, possible)
+    if fault := next(iter(matches.values()), None):
+        nodes = [(node.op_type, str(node.name)) for node in matches if matches[node] is fault]
+        fix = f"set lowering.enabled=true, which builds a safe form; or {fault.way_out}."
+        raise GraphRefusedError(f"{_accusation(fault, nodes)}.", fix)
+
+
+def refuse_remaining(remaining: Sequence[Unlowered]) -> None:
+    """Refuse a model in which a node that matches a fault could not be given its safe form."""
+    for first in remaining:
+        if fault := first.fault:
+            nodes = [(other.op, other.node) for other in remaining if other.fault is fault]
+            raise GraphRefusedError(
+                f"{_accusation(fault, nodes)}. There is no safe form for '{first.node}': {first.reason}.",
+                f"{fault.way_out}. If the engine check passes on your GPU with lowering.assume_fixed=[{fault.name}], "
+                "your TensorRT does not have this fault.",
+            )
+
+
+def _accusation(fault: Fault, nodes: Sequence[tuple[str, str]]) -> str:
+    listed = ", ".join(f"{op} '{name}'" for op, name in nodes[:_NAMES_SHOWN])
+    more = f" and {len(nodes) - _NAMES_SHOWN} more" if len(nodes) > _NAMES_SHOWN else ""
+    return f"TensorRT may {fault.symptom} (the known fault {fault.name}). This model has that at {listed}{more}"
+
+
+def faults_in_file(path: Path, backend: str, version: str, precision: str) -> tuple[str, ...]:
+    """Name the faults that an engine of this model may have, if it was built before the table avoided them."""
+    from pipeline.graph.normalize import load_normalized
+
+    return faults_in(load_normalized(path), backend, version, precision)
+
+
+def faults_in(model: ir.Model, backend: str, version: str, precision: str) -> tuple[str, ...]:
+    """Name the faults that a normalized source graph matches, or would match once it has this precision."""
+    from pipeline.graph import faults
+    from pipeline.graph.edit import all_nodes
+
+    possible = FaultPolicy(backend, version, precision == "fp32").possible_faults()
+    matched = list(faults.find(model, possible).values())
+    if any(node.op_type in ("Conv", "ConvTranspose") for node in all_nodes(model.graph)):
+        made_by_conversion = {"fp32": faults.TF32_CONVOLUTION, "fp8": faults.FP8_CONVOLUTION}
+        matched += [fault for fault in possible if fault is made_by_conversion.get(precision)]
+    return tuple(dict.fromkeys(fault.name for fault in matched))
