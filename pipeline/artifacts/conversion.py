@@ -6,7 +6,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from pipeline.artifacts import keys, pixels
+from pipeline.artifacts import keys, pixels, safe_forms
 from pipeline.artifacts.cases import Samples
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.graph_spec import GraphSpec
@@ -35,6 +35,7 @@ def convert(spec: GraphSpec, context: Context) -> tuple[ir.Model, Conversion]:
     elif spec.precision == "bf16":
         model = at_opset(model, _BF16_OPSET, "precision=bf16")
     done = _set_types(model, spec, context)
+    model, done = safe_forms.apply(model, done, spec, context)
     model = pixels.adapt(model, spec.base.source, spec.casting.io, context)
     scans.shield_slices(model)
     return model, done
@@ -114,7 +115,7 @@ def calibrated(spec: GraphSpec) -> Calibrated:
 def _quantize(model: ir.Model, spec: GraphSpec, reasons: hazards.Reasons, context: Context) -> tuple[str, ...]:
     found = calibrated(spec)
     skipped = mixed.named(model, spec.skip_nodes, "calibration.skip_nodes")
-    wide = {*reasons, *skipped}
+    wide = {*reasons, *skipped, *safe_forms.unquantizable(model, spec)}
     nodes = quantize.quantizable(model, spec.precision, wide)
     if missing := [name for name in quantize.activations(nodes) if name not in found.ranges]:
         raise InputError(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pipeline.artifacts.cases import Samples
 from pipeline.artifacts.ranges import Ranges
 from pipeline.artifacts.rewritten import Rewritten
+from pipeline.artifacts.safe_forms import FaultPolicy
 from pipeline.artifacts.source import Source
 from pipeline.config.precision import QUANTIZED, Casting
 
@@ -24,6 +25,7 @@ class GraphSpec:
     skip_nodes: tuple[str, ...]
     means: dict[str, list[float]] = field(default_factory=dict)
     ranges_entry: str | None = field(default=None, compare=False)
+    faults: FaultPolicy | None = None  # None for a graph that only the CPU will run
 
     @staticmethod
     def of(base: Rewritten, precision: str, casting: Casting, samples: Samples, found: Ranges | None) -> GraphSpec:
