@@ -17,8 +17,9 @@ from pipeline.advice import from_run, layers, rules
 from pipeline.artifacts.context import Context
 from pipeline.config.settings import STAGES
 from pipeline.core import files, interrupts
+from pipeline.core.credentials import without_credentials, without_secrets
 from pipeline.core.errors import EXIT_BUG, EXIT_INTERRUPTED, expected
-from pipeline.core.overrides import Values, without_queries
+from pipeline.core.overrides import Values
 from pipeline.record import stored
 from pipeline.record.folder import LOG, PROGRESS, REPORT, RunFolder
 from pipeline.record.run import Failure, Record
@@ -33,6 +34,13 @@ _REPEATED = ("build", "verify")
 PENDING: Step[Any] = Step("skipped")  # its reason is known once the run has ended
 
 
+class _LogFormatter(logging.Formatter):
+    """Keeps credentials out of the log, where a library's traceback could put them."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return without_credentials(super().format(record))
+
+
 class Journal:
     def __init__(self, folder: RunFolder, values: Values, *, watched: bool = False) -> None:
         """A sweep watches its jobs through PROGRESS."""
@@ -42,7 +50,7 @@ class Journal:
         self._attempt_notes: list[Note] = []
         machine, steps = describe_machine(), (PENDING, PENDING, PENDING, PENDING)
         self.record = Record(
-            pipeline.__version__, files.now(), "incomplete", 0, 0, machine, without_queries(values), (), *steps
+            pipeline.__version__, files.now(), "incomplete", 0, 0, machine, without_secrets(values), (), *steps
         )
 
     def follow(self, context: Context) -> None:
@@ -132,7 +140,7 @@ class Journal:
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
         handler = logging.FileHandler(self.folder.claim(LOG), encoding="utf-8", errors="backslashreplace")
-        handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s"))
+        handler.setFormatter(_LogFormatter("[%(asctime)s] %(message)s"))
         handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported elsewhere
         loggers = logging.getLogger("pipeline"), logging.getLogger("onnx_ir")
         loggers[0].setLevel(logging.INFO)
@@ -181,6 +189,6 @@ def _failure(error: BaseException, folder: Path) -> tuple[int, Failure]:
         return EXIT_INTERRUPTED, Failure("interrupted.", "")
     if known := expected(error):
         return known.exit_code, Failure(known.message, known.fix)
-    last_line = str(error).strip().rpartition("\n")[2]
+    last_line = without_credentials(str(error)).strip().rpartition("\n")[2]
     fix = f"please report it, with the traceback in '{folder / LOG}'."
     return EXIT_BUG, Failure(f"a bug in the pipeline: {type(error).__name__}: {last_line}", fix)

@@ -5,20 +5,27 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import mmap
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
 
 from pipeline.config.model import Model
 from pipeline.core import files
+from pipeline.core.credentials import USER_INFO, without_credentials, without_secrets
 from pipeline.core.errors import InputError
 from pipeline.store.entries import Make, Store
+
+if TYPE_CHECKING:
+    from urllib.request import OpenerDirector
 
 Progress = Callable[[str, float, float | None], None]
 ZOO_REVISION = 1  # raise it when a generator's output changes
 _FILE = "model.onnx"
+_EXTERNAL_DATA = b"\x0a\x08location"  # how protobuf writes the key that names a tensor's file
 # A revision has a slash in it only where it is one of git's refs, such as refs/pr/3.
 _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?/([^/].*)", re.IGNORECASE)
 
@@ -26,7 +33,7 @@ _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]
 def model_name(model: Model) -> str:
     if model.name or not model.onnx:
         return model.name or "-".join(filter(None, (model.generator, model.variant)))
-    return PurePosixPath(unquote(model.onnx.replace("\\", "/").partition("?")[0])).stem
+    return PurePosixPath(unquote(without_credentials(model.onnx).replace("\\", "/").partition("?")[0])).stem
 
 
 def name_in(group: Mapping[str, object]) -> str:
@@ -65,35 +72,40 @@ def whole_sha256(graph_sha256: str, weights_sha256: Mapping[str, str] | None) ->
     return hashlib.sha256("".join(f"{line}\n" for line in lines).encode()).hexdigest()
 
 
-def pin_warning(model: Model, graph_sha256: str, weights_sha256: Mapping[str, str] | None) -> str | None:
-    if not weights_sha256 or model.sha256 != graph_sha256:
-        return None
-    whole = whole_sha256(graph_sha256, weights_sha256)
-    return f"model.sha256 pins the graph file but not its external weights; model.sha256={whole} pins them all."
+def holds_bytes(path: Path, *wanted: bytes) -> bool:
+    """Whether any of these occurs in the file. This answers some questions about a model without loading onnx."""
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return any(content.find(text) >= 0 for text in wanted)
 
 
-def _weights_files(path: Path) -> tuple[str, ...]:
+def weights_files(path: Path) -> tuple[str, ...]:
+    """Returns the names of the files that hold the model's external weights."""
+    if not holds_bytes(path, _EXTERNAL_DATA):
+        return ()
     from pipeline.graph import load
 
     return load.external_files(load.parse(path))
 
 
 def _checked(path: Path, source: str, pin: str | None) -> tuple[Path, str]:
-    """A pin is of the graph file alone, or of the graph with its external weights."""
-    digest = files.sha256_of(path)
-    if pin in (None, digest):
-        return path, digest
-    try:
-        weights = {name: files.sha256_of(files.beside(path, name)) for name in _weights_files(path)}
-    except InputError:  # not a whole model, so not the one that was pinned
-        weights = {}
-    if (whole := whole_sha256(digest, weights)) != pin:
-        found = f"{digest}, and {whole} with its external weights" if weights else digest
+    """Returns the graph file with its sha256, once the pin is seen to be that of the graph and all its weights."""
+    graph_sha256 = files.sha256_of(path)
+    if pin is None:
+        return path, graph_sha256
+    weights = {name: files.sha256_of(files.beside(path, name)) for name in weights_files(path)}
+    if (whole := whole_sha256(graph_sha256, weights)) == pin:
+        return path, graph_sha256
+    if pin == graph_sha256:
         raise InputError(
-            f"'{source}' has sha256 {found}, but model.sha256 is {pin}.",
-            "check the source; if the file was meant to change, update model.sha256.",
+            f"model.sha256 pins only the graph of '{source}', so its weights in {', '.join(weights)} could change.",
+            f"set model.sha256={whole}, which covers them too.",
         )
-    return path, digest
+    raise InputError(
+        f"'{source}' has sha256 {whole}{' with its external weights' if weights else ''}, but model.sha256 is {pin}.",
+        "check the source; if the file was meant to change, update model.sha256.",
+    )
 
 
 def local(text: str) -> Path:
@@ -133,7 +145,7 @@ def _generated(model: Model, store: Store, progress: Progress) -> tuple[Path, st
 
 
 def _downloaded(url: str, sha256: str | None, store: Store, progress: Progress) -> tuple[Path, str]:
-    shown = url.partition("?")[0]  # a signed URL's query is a secret
+    shown = without_secrets(url)
     if not sha256:
         raise InputError(f"'{shown}' needs a checksum.", "add model.sha256=<the file's sha256>.")
 
@@ -148,14 +160,13 @@ def _downloaded(url: str, sha256: str | None, store: Store, progress: Progress) 
 def _download(url: str, path: Path, progress: Progress) -> None:
     """urllib trusts the system's certificates and proxies, as a company's network needs. Clients on requests do not."""
     import http.client
-    import urllib.request
 
-    address = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    address = quote(without_credentials(url), safe="%/:=&?~#+!$,;'@()*[]")
     try:
-        with urllib.request.urlopen(address, timeout=30) as response, path.open("wb") as file:
+        with _opener(url).open(address, timeout=30) as response, path.open("wb") as file:
             total = response.length
             while file.write(response.read(1 << 20)):
-                progress(f"downloading from {urlsplit(url).hostname}", file.tell(), total)
+                progress(f"downloading from {urlsplit(address).hostname}", file.tell(), total)
             if response.length:
                 raise ConnectionError(f"the download was cut short after {file.tell()} of {total} bytes")
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -165,8 +176,22 @@ def _download(url: str, path: Path, progress: Progress) -> None:
         reason = re.sub(r"\?\S+", "", "the download was cut short" if cut_short else str(error))
         # Not chained, since a logged cause could hold a signed URL's query.
         raise InputError(
-            f"cannot download '{url.partition('?')[0]}': {reason}.", "check the URL and the network, and try again."
+            f"cannot download '{without_secrets(url)}': {reason}.", "check the URL and the network, and try again."
         ) from None
+
+
+def _opener(url: str) -> OpenerDirector:
+    """Returns a client that sends the URL's user and password to that URL's host and port, and to no other."""
+    import urllib.request
+
+    passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
+    if match := USER_INFO.match(url, len("https")):
+        user, _, password = map(unquote, match[2].partition(":"))
+        parts = urlsplit(without_credentials(url))
+        # Without a port, the password would follow a redirect to plain HTTP on the same host.
+        origin = f"https://{parts.netloc}{'' if parts.port else ':443'}/"
+        passwords.add_password(None, origin, user, password, is_authenticated=True)
+    return urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
 
 
 def _is_the_disks(error: Exception) -> bool:
@@ -186,19 +211,12 @@ def _from_hub(source: str, pin: str | None, store: Store, progress: Progress) ->
             f"'{source}' is not a Hugging Face file.", "write hf://owner/repo/file or hf://owner/repo@revision/file."
         )
     repository, revision, name = match[1], unquote(match[2] or "main"), match[3]
-    # Earlier releases kept it here, under a name that other repositories could share. Only a pin shows whose it is.
-    earlier = store.root / "downloads" / files.slug("-".join(source.split("/")[2:4]), 120) / name
-    if pin and Path(f"{earlier}.complete").exists():
-        with contextlib.suppress(InputError, FileNotFoundError):
-            found = _checked(earlier, source, pin)
-            Path(f"{earlier}.complete").touch()
-            return found
 
     def make(folder: Path) -> dict[str, str]:
         progress(f"downloading from {repository}", 0, None)
-        _download_from_hub(repository, revision, name, folder / "hub", earlier)
-        for weights in filter(_is_inside, _weights_files(folder / "hub" / name)):
-            _download_from_hub(repository, revision, str(PurePosixPath(name).parent / weights), folder / "hub", earlier)
+        _download_from_hub(repository, revision, name, folder / "hub")
+        for weights in filter(_is_inside, weights_files(folder / "hub" / name)):
+            _download_from_hub(repository, revision, str(PurePosixPath(name).parent / weights), folder / "hub")
         shutil.rmtree(folder / "hub" / ".cache", ignore_errors=True)
         _checked(folder / "hub" / name, source, pin)
         return {"model": source}
@@ -207,21 +225,28 @@ def _from_hub(source: str, pin: str | None, store: Store, progress: Progress) ->
     if pin and (entry := store.get("sources", files.fingerprint([*key, None]))):
         with contextlib.suppress(InputError):  # the branch may have moved since that download
             return _checked(entry.folder / "hub" / name, source, pin)
-    return _stored(store, [*key, pin], make, f"hub/{PurePosixPath(name)}")
+    path, graph_sha256 = _stored(store, [*key, pin], make, f"hub/{PurePosixPath(name)}")
+    # A stored download may have been made under a pin of its graph alone.
+    return _checked(path, source, pin) if pin == graph_sha256 and weights_files(path) else (path, graph_sha256)
 
 
-def _download_from_hub(repository: str, revision: str, name: str, folder: Path, earlier: Path) -> None:
-    """Real files rather than the hub cache's links, which ONNX refuses for external data."""
-    from huggingface_hub import hf_hub_download
+def _download_from_hub(repository: str, revision: str, name: str, folder: Path) -> None:
+    """Puts a real file in the folder, since ONNX refuses the hub cache's links for external data."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         hf_hub_download(repository, name, revision=revision, local_dir=folder)
     except Exception as error:  # the client's errors come from whichever HTTP library it uses
+        is_offline = isinstance(error, LocalEntryNotFoundError)
+        if is_offline and isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(cached, folder / name)
+            return
         if _is_the_disks(error):
             raise
         reason = re.sub(r"\?\S+", "", " ".join(str(error).split()))[:300]
-        copy = f" If '{earlier}' is this model, give it as model.onnx." if earlier.is_file() else ""
         raise InputError(
             f"cannot download '{name}' from {repository}@{revision}: {reason}",
-            f"check the name and the network; private files need HF_TOKEN.{copy}",
+            "check the name and the network; private files need HF_TOKEN.",
         ) from error

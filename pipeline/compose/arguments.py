@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import quote
 
 from pipeline.config import options
 from pipeline.config.settings import Settings
 from pipeline.core import files
+from pipeline.core.credentials import USER_INFO
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import quoted
 from pipeline.core.system import shell_quote
@@ -60,6 +63,10 @@ def clean_overrides(overrides: Sequence[str], *, sweep: bool) -> list[str]:
     return [_clean(item, sweep) for item in overrides]
 
 
+def _percent_encoded(text: str) -> str:
+    return re.sub(r"[,'\"\\]", lambda match: quote(match[0]), text)
+
+
 def _clean(override: str, sweep: bool) -> str:
     key, equals, value = override.partition("=")
     depth = max(itertools.accumulate((char in "[{(") - (char in "]})") for char in value), default=0)
@@ -71,6 +78,9 @@ def _clean(override: str, sweep: bool) -> str:
     if not equals and not key.startswith("~"):
         raise InputError(f"'{override}' is not key=value.", "put quotes around an override that holds a space.")
     name = key.lstrip("+")
+    if name == "model.onnx":  # a comma or a quote in a password must not end the value
+        value = USER_INFO.sub(lambda match: match[0] if "${" in match[0] else _percent_encoded(match[0]), value)
+        override = key + equals + value
     if name in ("experiment", "launcher"):  # optional groups, which Hydra would want a + for
         return f"+{name}={value}"
     if name in ("shapes", "benchmark.shapes") and not value.startswith(("[", "{", "'", '"')):

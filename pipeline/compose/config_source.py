@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from pathlib import Path
 
@@ -57,7 +58,7 @@ class TextConfigSource(ConfigSource):
         path = self._file(config_path)
         assert path
         text, config = read_yaml(path)
-        header = self._get_header_dict(text)
+        header = self._get_header_dict(_header_of(text))
         if config_path.startswith("model/") and header["package"] is None:
             own, others = _split_groups(config, config_path)
             config = others if GROUPS_SUFFIX in config_path else own
@@ -77,6 +78,12 @@ class TextConfigSource(ConfigSource):
                 *sorted(listed, key=lambda item: "override" in str(item)),
             ]
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _header_of(text: str) -> str:
+    """Returns the `# @package` lines above the first key. Hydra itself stops looking at a `---` or a plain comment."""
+    above = itertools.takewhile(re.compile(r"\s*(#|%|---|$)").match, text.splitlines())
+    return "\n".join(f"# {match[1]}" for line in above if (match := re.search(r"#\s*(@package\s+\S+)", line)))
 
 
 def _split_groups(config: DictConfig, config_path: str) -> tuple[DictConfig, DictConfig]:

@@ -6,6 +6,8 @@ import difflib
 import errno
 from collections.abc import Iterable
 
+from pipeline.core.credentials import without_credentials
+
 EXIT_BUG = 1
 EXIT_INTERRUPTED = 130
 
@@ -16,9 +18,8 @@ class PipelineError(Exception):
     exit_code = 2
 
     def __init__(self, message: str, fix: str = "") -> None:
-        super().__init__(message, fix)
-        self.message = message
-        self.fix = fix
+        self.message, self.fix = without_credentials(message), without_credentials(fix)
+        super().__init__(self.message, self.fix)
 
     def __str__(self) -> str:
         return f"{self.message}\n  fix: {self.fix}" if self.fix else self.message

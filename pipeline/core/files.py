@@ -8,6 +8,7 @@ import json
 import os
 import re
 import secrets
+import sys
 import tempfile
 from collections.abc import Iterator
 from datetime import datetime, timezone
@@ -17,11 +18,17 @@ from typing import Any, TextIO
 import msgspec
 
 from pipeline.core import system, yaml_text
+from pipeline.core.credentials import without_secrets
 from pipeline.core.errors import InputError
-from pipeline.core.overrides import Values, without_queries
+from pipeline.core.overrides import Values
 
 TEMPORARY_PREFIX = ".tmp-"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_SYSTEM_LITTER = re.compile(
+    r"\.DS_Store|\._.+|\.AppleDouble|\.localized|Icon\r|__MACOSX|(eh)?thumbs\.db|desktop\.ini|.+:Zone\.Identifier"
+    r"|\.directory|@eaDir|\.@__thumb",
+    re.IGNORECASE,
+)
 
 
 def user_path(text: str) -> Path:
@@ -46,13 +53,17 @@ def match_case(path: Path) -> Path:
     return found[0] if len(found) == 1 else path
 
 
+def is_system_litter(name: str) -> bool:
+    """Whether a path is one of those that Finder, Explorer or a NAS leave in any folder that they show."""
+    return any(_SYSTEM_LITTER.fullmatch(part) for part in name.split("/"))
+
+
 def open_text(path: Path) -> TextIO:
     """Open a user's text, which may be in UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
     import chardet
 
-    with path.open("rb") as file:
-        found = chardet.detect(file.read(1 << 16), include_encodings=_ENCODINGS)
-    return open(path, encoding=found["encoding"] or "utf-8", errors="replace")
+    guess = chardet.detect(path.read_bytes(), max_bytes=sys.maxsize, include_encodings=_ENCODINGS)
+    return open(path, encoding=guess["encoding"] or "utf-8", errors="replace")
 
 
 def read_json(path: Path) -> Any:
@@ -79,7 +90,7 @@ def plain(value: Any) -> Any:
 
 
 def as_yaml(values: Values) -> str:
-    return yaml_text.dump(without_queries(plain(values)))
+    return yaml_text.dump(without_secrets(plain(values)))
 
 
 def temporary_beside(path: Path) -> Path:

@@ -20,14 +20,6 @@ def uninterpolated(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
 
 
-def without_queries(value: Any) -> Any:
-    """Plain values less the queries of their URLs, which are secrets where a URL is signed."""
-    if isinstance(value, dict):
-        return {key: without_queries(item) for key, item in value.items()}
-    is_url = isinstance(value, str) and re.match(r"\s*https?://", value, re.IGNORECASE)
-    return value.partition("?")[0] if is_url else value
-
-
 def _value(value: Any) -> str:
     if isinstance(value, dict):
         keys = (re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", key) for key in value)

@@ -1,44 +1,63 @@
-"""Keeps a signed URL's query, which is a secret, out of all that Hydra and its launchers write.
+"""Keeps a URL's credentials and a signed URL's query out of all that Hydra and its launchers write.
 
-They save configs and overrides as YAML and as pickles, and name folders after them. So they get a token in the query's
-place. The query itself travels to the jobs in an environment variable.
+They save configs and overrides as YAML and as pickles, and name folders after them. So they get a token in the place
+of each secret. The secret itself travels to the jobs in an environment variable.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
+import secrets
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from omegaconf import Container, DictConfig
 
-_TOKEN = re.compile(r"\?hidden-([0-9a-f]{12})")
-# An interpolation in a query is saved unresolved, so only what comes before it is taken out.
+from pipeline.core.credentials import USER_INFO
+
+_TOKEN = re.compile(r"hidden-([0-9a-f]{12})")
 _QUERY = re.compile(r"(https?://[^'\"?]*)\?(?!hidden-[0-9a-f]{12})([^'\"\s]+)", re.IGNORECASE)
+_NOT_SECRET = re.compile(r"(\$\{.*\}|hidden-[0-9a-f]{12})")  # an interpolation is saved unresolved
 _VARIABLE = "PIPELINE_QUERY_"
 
 
 def conceal(text: str) -> str:
-    def token(match: re.Match[str]) -> str:
-        def keep(part: str) -> str:
-            name = hashlib.sha256(part.encode("utf-8", "replace")).hexdigest()[:12]
-            os.environ[_VARIABLE + name.upper()] = part
-            return f"hidden-{name}"
+    """Returns the text with a token in the place of each secret in its URLs."""
+    return _QUERY.sub(_conceal_query, USER_INFO.sub(_conceal_credentials, text))
 
-        literal, mark, interpolated = match[2].partition("${")
-        return f"{match[1]}?{keep(literal)}{mark}{interpolated}"
 
-    return _QUERY.sub(token, text)
+def _conceal_query(match: re.Match[str]) -> str:
+    literal, mark, interpolated = match[2].partition("${")
+    name = hashlib.sha256(literal.encode("utf-8", "replace")).hexdigest()[:12]
+    return f"{match[1]}?{_token(name, literal)}{mark}{interpolated}"
+
+
+def _conceal_credentials(match: re.Match[str]) -> str:
+    pieces = _NOT_SECRET.split(match[2])
+    pieces[::2] = [literal and _token(_random_name(literal), literal) for literal in pieces[::2]]
+    return f"{match[1]}{''.join(pieces)}@"
+
+
+@functools.cache
+def _random_name(secret: str) -> str:
+    """Names a password at random, since a short one could be found again from its hash."""
+    return secrets.token_hex(6)
+
+
+def _token(name: str, secret: str) -> str:
+    os.environ[_VARIABLE + name.upper()] = secret
+    return f"hidden-{name}"
 
 
 def reveal(value: Any) -> Any:
-    """Plain values with their queries back."""
+    """Returns plain values with their secrets back."""
     if isinstance(value, dict):
-        return {key: reveal(item) for key, item in value.items()}
+        return {key: reveal(inner) for key, inner in value.items()}
     if isinstance(value, str):
-        return _TOKEN.sub(lambda match: "?" + os.environ.get(_VARIABLE + match[1].upper(), match[0][1:]), value)
+        return _TOKEN.sub(lambda match: os.environ.get(_VARIABLE + match[1].upper(), match[0]), value)
     return value
 
 

@@ -23,5 +23,15 @@ def test_short_text_is_read_in_every_promised_encoding(encoding, form, words, en
         assert file.read() == text
 
 
+@pytest.mark.parametrize(
+    ("encoding", "offset"), [("utf-8", 65535), ("utf-8", 70_000), ("utf-8", 10**6), ("cp1252", 70_000)]
+)
+def test_a_late_accent_is_read_as_it_was_written(encoding, offset):
+    text = ('{"id": 1}\n' * offset)[:offset] + "été\n"
+    Path("a.txt").write_bytes(text.encode(encoding))
+    with files.open_text(Path("a.txt")) as file:
+        assert file.read()[offset:] == "été\n"
+
+
 def test_plain_values_are_strict_json():
     assert files.plain({"a": (float("inf"), Path("x"), 1.5)}) == {"a": [None, "x", 1.5]}
