@@ -14,9 +14,11 @@ from pipeline.report.terminal import say
 from pipeline.store import plans, timing_caches, upkeep
 from pipeline.store.cache_folder import Origin
 from pipeline.store.cache_header import read_header
-from pipeline.store.entries import PORTABLE_KINDS, Entry
+from pipeline.store.entries import MANIFEST, PORTABLE_KINDS, Entry
 from pipeline.store.places import Places
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
+
+_LISTED_ONE_BY_ONE = ("plans", "ranges")
 
 
 def gpus_of(recipe: Recipe) -> str:
@@ -46,34 +48,46 @@ def _entry_row(entry: Entry) -> list[object]:
 def _cache_row(
     name: object, kind: str, size_bytes: int, origin: Origin, entries: int | None, created: str
 ) -> list[object]:
-    what = [f"TensorRT {origin.tensorrt or 'unknown'}", *[f"{entries} entries"] * (entries is not None)]
+    what = f"TensorRT {origin.tensorrt or 'unknown'}" + ("" if entries is None else f", {entries} entries")
     gpu = f"{origin.gpu} ({origin.compute_capability})" if origin.compute_capability else origin.gpu
     return [
         kind,
         name,
         format_size(size_bytes),
-        ", ".join(what),
+        what,
         *(item or "unknown" for item in (gpu, origin.os, origin.host)),
         created[:10],
     ]
 
 
-def list_items(places: Places, given: argparse.Namespace) -> None:
-    rows = [_entry_row(entry) for entry in (*places.store.entries("plans"), *places.store.entries("ranges"))]
+def _size_on_disk(entry: Entry) -> int:
+    return entry.size_bytes + (entry.folder / MANIFEST).stat().st_size
+
+
+def list_items(places: Places, arguments: argparse.Namespace) -> None:
+    store = places.store
+    rows = [_entry_row(entry) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)]
     for cache in places.caches.find() if places.caches else ():
         rows.append(
             _cache_row(cache.path.stem, cache.kind, cache.size_bytes, cache.origin, cache.entries, cache.created)
         )
     if places.single and (file := timing_caches.read_file(places.single)):
         rows.append(_cache_row(terminal.short(file.path), "timing", len(file.data), file.origin, None, ""))
+    sizes = {
+        kind: sum(_size_on_disk(entry) for entry in entries)
+        for kind in store.kinds()
+        if kind not in _LISTED_ONE_BY_ONE and (entries := store.entries(kind))
+    }
     if rows:
         terminal.show_table(rows, ["kind", "id", "size", "what", "GPU", "OS", "from", "date"])
-    else:
-        say(f"Nothing is stored in {places.store.root}.")
+    if sizes:
+        say(f"Working files: {', '.join(f'{kind} {format_size(size)}' for kind, size in sizes.items())}.")
+    if not (rows or sizes):
+        say(f"Nothing is stored in {store.root}.")
 
 
-def show(places: Places, given: argparse.Namespace) -> None:
-    name = given.item or str(places.settings.timing_cache)
+def show(places: Places, arguments: argparse.Namespace) -> None:
+    name = arguments.item or str(places.settings.timing_cache)
     found: list[object] = [
         {"folder": entry.folder, **entry.manifest, "verdicts": plans.verdicts(entry)}
         for kind in PORTABLE_KINDS
@@ -92,7 +106,7 @@ def show(places: Places, given: argparse.Namespace) -> None:
     print(json.dumps(files.plain(found[0] if len(found) == 1 else found), indent=1))
 
 
-def check(places: Places, given: argparse.Namespace) -> None:
+def check(places: Places, arguments: argparse.Namespace) -> None:
     total, problems = upkeep.check(places.store, places.caches)
     if single := places.single:
         total += 1
@@ -107,18 +121,18 @@ def check(places: Places, given: argparse.Namespace) -> None:
     say(f"All {total} are whole.")
 
 
-def prune(places: Places, given: argparse.Namespace) -> None:
-    if given.older_than is None and given.max_size is None:
+def prune(places: Places, arguments: argparse.Namespace) -> None:
+    if arguments.older_than is None and arguments.max_size is None:
         raise InputError(
             "prune needs a limit.", "add --older-than 30d or --max-size 10GiB; --dry-run shows what would go."
         )
-    pruning = upkeep.to_prune(places.store, places.caches, given.older_than, given.max_size)
+    pruning = upkeep.to_prune(places.store, places.caches, arguments.older_than, arguments.max_size)
     sizes = []
     for item in (item for item in pruning.doomed if not item.was_taken_since()):
         say(f"{format_size(item.size_bytes):>10}  {terminal.short(item.path)}")
         sizes.append(item.size_bytes)
-        if not given.dry_run:
+        if not arguments.dry_run:
             item.remove()
     for reason in pruning.kept:
         say(f"note: kept {reason}.")
-    say(f"{'Would remove' if given.dry_run else 'Removed'} {len(sizes)}, {format_size(sum(sizes))}.")
+    say(f"{'Would remove' if arguments.dry_run else 'Removed'} {len(sizes)}, {format_size(sum(sizes))}.")

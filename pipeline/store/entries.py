@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +22,11 @@ MANIFEST = "manifest.json"
 _DATA_CHECKSUM = "data_checksum"  # beside the fields of a Manifest; older entries have none
 # These travel in bundles. The rest is quick to make again on any host.
 PORTABLE_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies")
-KINDS = (*PORTABLE_KINDS, "sources", "models", "lowered", "shapes", "costs", "references", "checks", "probes", "trials")
+# Entries of these kinds may be from before a manifest named its kind. Nothing is ever added here.
+_FIRST_KINDS = (*PORTABLE_KINDS, "sources", "models", "lowered", "framings", "shapes", "costs", "references", "checks",
+                "probes", "trials")  # fmt: skip
+SET_ASIDE = r"\.unreadable-[0-9a-f]{6}"
+ENTRY_NAME = re.compile(rf"([0-9a-f]+-)?[0-9a-f]{{20}}({SET_ASIDE})?")
 
 Make = Callable[[Path], dict[str, Any]]
 
@@ -97,6 +102,15 @@ def read_entry(folder: Path) -> Entry | None:
     return None
 
 
+def _holds_its_own_kind(folder: Path) -> bool:
+    """Whether the pipeline stored entries here. Those in a folder that a user copied them to name another kind."""
+    for manifest in folder.glob(f"*/{MANIFEST}"):
+        with contextlib.suppress(OSError, InputError, AttributeError):
+            if ENTRY_NAME.fullmatch(manifest.parent.name) and files.read_json(manifest).get("kind") == folder.name:
+                return True
+    return False
+
+
 class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -135,7 +149,7 @@ class Store:
                 made = sorted(item for item in folder.rglob("*") if item.is_file())
                 listed = {item.relative_to(folder).as_posix(): checksum(item) for item in made}
                 manifest = {"format": FORMAT, "created": files.now(), "host": platform.node(), "os": system.OS_NAME}
-                manifest |= {"files": listed, "data": data, _DATA_CHECKSUM: files.fingerprint(data)}
+                manifest |= {"kind": kind, "files": listed, "data": data, _DATA_CHECKSUM: files.fingerprint(data)}
                 files.write_json(folder / MANIFEST, manifest)
                 self.publish(folder, kind, key)
         entry = read_entry(self.root / kind / key)
@@ -166,6 +180,11 @@ class Store:
         except OSError:
             if not target.is_dir():
                 raise
+
+    def kinds(self) -> list[str]:
+        """Returns the kinds of entry in this store. Each entry names its kind, so a new kind needs no listing."""
+        others = (folder for folder in self.root.glob("*") if folder.name not in _FIRST_KINDS and folder.is_dir())
+        return [*_FIRST_KINDS, *sorted(folder.name for folder in others if _holds_its_own_kind(folder))]
 
     def folders(self, kind: str, prefix: str = "") -> list[Path]:
         """Folders of entries; not temporary ones, nor those set aside."""

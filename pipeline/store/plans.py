@@ -19,6 +19,7 @@ from pipeline.store.entries import Entry, Store, read_entry
 
 PLAN = "engine.plan"
 VERDICT_FORMAT = 1
+FIRST_BUILD = "no engine of this model is stored"
 _MOST_COMPARED = 30
 _LONGEST_CHANGE, _LONGEST_REASON = 200, 400  # characters
 _FLOORS = ("box_iou", "score_kept")  # limits that are stricter when higher, as are those called min_*
@@ -74,7 +75,7 @@ def explain_miss(store: Store, family: str, facts: dict[str, Any]) -> str:
         (-rank, _changes(old["about"] | old["recipe"], new)) for old, rank in itertools.islice(related, _MOST_COMPARED)
     ]
     if not found:
-        return "no engine of this model is stored"
+        return FIRST_BUILD
     return textwrap.shorten(", ".join(min(found, key=lambda pair: (pair[0], len(pair[1])))[1]), _LONGEST_REASON)
 
 

@@ -15,12 +15,10 @@ from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.store import leases
 from pipeline.store.cache_folder import CACHE_KINDS, CacheFolder, is_damaged
-from pipeline.store.entries import KINDS, MANIFEST, Store, read_entry
+from pipeline.store.entries import ENTRY_NAME, MANIFEST, SET_ASIDE, Store, read_entry
 
-_SET_ASIDE = r"\.unreadable-[0-9a-f]{6}"
 _TEMPORARY = re.compile(re.escape(files.TEMPORARY_PREFIX) + "[0-9a-f]{12}")
-_ENTRY = re.compile(rf"([0-9a-f]+-)?[0-9a-f]{{20}}({_SET_ASIDE})?")
-_CACHE = re.compile(rf"[0-9a-f]{{20}}\.(cache|json)({_SET_ASIDE})?")
+_CACHE = re.compile(rf"[0-9a-f]{{20}}\.(cache|json)({SET_ASIDE})?")
 _BESIDE_AN_ENTRY = re.compile(rf"{re.escape(MANIFEST)}|verdict-[0-9a-f]{{20}}\.json|{_TEMPORARY.pattern}")
 
 
@@ -68,11 +66,11 @@ def _entry_item(store: Store, folder: Path, pruning: Pruning) -> Item | None:
         pruning.kept.append(error.message.rstrip("."))
         return None
     if entry is None:
-        return _useless(folder) if folder.is_dir() and _ENTRY.fullmatch(folder.name) else None
-    if "." in folder.name and not _ENTRY.fullmatch(folder.name):  # a user's copy, such as KEY.bak
+        return _useless(folder) if folder.is_dir() and ENTRY_NAME.fullmatch(folder.name) else None
+    if "." in folder.name and not ENTRY_NAME.fullmatch(folder.name):  # a user's copy, such as KEY.bak
         return None
     for name in (item.relative_to(folder).as_posix() for item in _files_in(folder)):
-        if name not in entry.manifest["files"] and not _BESIDE_AN_ENTRY.fullmatch(name):
+        if not (name in entry.manifest["files"] or _BESIDE_AN_ENTRY.fullmatch(name) or files.is_system_litter(name)):
             pruning.kept.append(f"'{folder}' holds '{name}', which the pipeline did not write")
             return None
     remove = functools.partial(store.remove, folder)
@@ -107,7 +105,7 @@ def _cache_item(path: Path) -> Item | None:
 
 def _items(store: Store, caches: CacheFolder | None, pruning: Pruning) -> Iterator[Item | None]:
     """A running job may rename any of them while we look."""
-    for path in (item for kind in KINDS for item in store.root.glob(f"{kind}/*") if not item.is_symlink()):
+    for path in (item for kind in store.kinds() for item in store.root.glob(f"{kind}/*") if not item.is_symlink()):
         with contextlib.suppress(FileNotFoundError):
             yield _useless(path) if _TEMPORARY.fullmatch(path.name) else _entry_item(store, path, pruning)
     yield from map(_hub_item, store.root.glob("downloads/*"))
@@ -141,17 +139,18 @@ def to_prune(store: Store, caches: CacheFolder | None, older_than_s: float | Non
             pruning.doomed.append(item)
             total_bytes -= item.size_bytes
     pruning.doomed += map(_useless, ended)
-    pruning.kept += [f"{in_use} that a running job may be using"] * bool(in_use)
+    if in_use:
+        pruning.kept.append(f"{in_use} that a running job may be using")
     return pruning
 
 
 def check(store: Store, caches: CacheFolder | None) -> tuple[int, list[str]]:
     """How many things were checked, and what is wrong. Nothing is changed."""
-    folders = [folder for kind in KINDS for folder in store.folders(kind)]
+    folders = [folder for kind in store.kinds() for folder in store.folders(kind)]
     problems = []
     for folder in folders:
         entry = read_entry(folder)
-        if problem := entry.damage() if entry else _ENTRY.fullmatch(folder.name) and "its manifest is unreadable":
+        if problem := entry.damage() if entry else ENTRY_NAME.fullmatch(folder.name) and "its manifest is unreadable":
             problems.append(f"{folder}: {problem}")
     found = caches.find() if caches else []
     for cache in found:
