@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.artifacts.cases import Samples
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.model_file import Progress
+from pipeline.config import unused
 from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
 from pipeline.core import files
@@ -70,6 +71,8 @@ def run(
 def _run_stages(config: Config, context: Context, journal: Journal, release: Release) -> None:
     settings = config.settings
     _check_gpu(settings, context)
+    for note in unused.notes(settings):
+        context.note(note)
     journal.update(tuning=PENDING if settings.tune else None)
     attempt = Attempt(config, _parse(settings, context, journal), context, journal.folder.path)
     release.check_parsed()

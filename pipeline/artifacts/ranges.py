@@ -16,10 +16,14 @@ from pipeline.artifacts import keys, pixels
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.data import Data
 from pipeline.artifacts.rewritten import Rewritten
+from pipeline.artifacts.source import Source
 from pipeline.config.precision import QUANTIZED, Calibration
+from pipeline.config.preprocess import Preprocess
 from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.core.overrides import Values, override
 from pipeline.store import plans
+from pipeline.store.entries import Entry, Store
 
 if TYPE_CHECKING:
     from pipeline.graph.synthetic import Arrays
@@ -40,6 +44,13 @@ class Ranges(msgspec.Struct, frozen=True):
     skip_nodes: tuple[str, ...] = ()
     entry: str | None = None  # their key, if they came from the store
     means: dict[str, list[Annotated[float, msgspec.Meta(gt=-1e38, lt=1e38)]]] = {}
+    measured_under: Values | None = None  # see `conditions_of`; None in a file from before these were recorded
+    families: tuple[str, ...] = ()  # where in the store they were the newest, if the run had no data and no file
+
+    @property
+    def digest(self) -> str:
+        """Names the numbers themselves, wherever they were found."""
+        return files.fingerprint([self.ranges, self.means])
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,15 @@ class RangesSpec:
 
 
 @dataclass(frozen=True)
+class StoredRanges:
+    """Ranges in the store, with what their verdicts say."""
+
+    entry: Entry
+    ranges: Ranges
+    failed: bool  # every verification of them on real data has
+
+
+@dataclass(frozen=True)
 class _About:
     model: str
     method: str
@@ -61,7 +81,7 @@ class _About:
 def obtain(
     graph: Rewritten, precision: str, wanted: Calibration, context: Context, *, hold_out: bool = False
 ) -> Ranges | None:
-    """None where nothing is to be quantized. With `hold_out`, every other batch is left for verification."""
+    """None where nothing is to be quantized. With `hold_out`, half of the samples are left for verification."""
     if precision not in QUANTIZED or graph.source.info.precision in QUANTIZED:
         if wanted.data or wanted.ranges or wanted.skip_nodes:
             context.note("nothing is calibrated: that is only for precision=int8 or fp8 on a float model.")
@@ -70,26 +90,28 @@ def obtain(
     if methods[0] != "percentile" and percentile != _PERCENTILE:
         context.note(f"calibration.percentile has no effect on calibration.method={methods[0]}.")
     if wanted.ranges:
-        found = replace(_read(wanted.ranges, graph, context), entry=None)
+        ranges = _from_file(wanted.ranges, graph.source)
     elif wanted.data:
-        spec = RangesSpec(graph, context.data_at(wanted.data, None), methods[0], percentile, wanted.batches, hold_out)
+        data = context.data_at(wanted.data, None)
+        spec = RangesSpec(graph, data, methods[0], percentile=percentile, batches=wanted.batches, hold_out=hold_out)
         family = f"{_family(graph, spec.method, percentile)}-"
         made = keys.obtain(context.store, "ranges", spec, _About, lambda to: _calibrate(spec, to, context), family)
-        found = replace(_read(made.entry.folder / FILE, graph, context), entry=made.entry.key)
+        ranges = replace(read(made.entry.folder / FILE), entry=made.entry.key)
     else:
-        found = _stored(graph, precision, [_family(graph, method, percentile) for method in methods], context)
-    earlier = found.skip_nodes if found.precision in (None, precision) else ()
+        families = tuple(_family(graph, method, percentile) for method in methods)
+        ranges = _from_store(graph.source, precision, families, context)
+    earlier = ranges.skip_nodes if ranges.precision in (None, precision) else ()
     if earlier:
         context.note(f"{len(earlier)} of the nodes stay in fp16, as in the run that these ranges come from.")
-    return replace(found, precision=precision, skip_nodes=tuple(dict.fromkeys((*earlier, *wanted.skip_nodes))))
+    return replace(ranges, precision=precision, skip_nodes=tuple(dict.fromkeys((*earlier, *wanted.skip_nodes))))
 
 
 def record(entry: str, precision: str, skip_nodes: Sequence[str], passed: bool, context: Context) -> None:
     """Keep a verdict on real inputs beside stored ranges, for the runs that have no data to judge them by."""
-    if found := context.store.peek("ranges", entry):
+    if stored := context.store.peek("ranges", entry):
         verdict = {"graph": "passed" if passed else "failed", "engine": "skipped", "inputs": "real"}
         try:
-            plans.add_verdict(found, {**verdict, "precision": precision, "skip_nodes": list(skip_nodes)})
+            plans.add_verdict(stored, {**verdict, "precision": precision, "skip_nodes": list(skip_nodes)})
         except OSError as error:
             context.warn(f"the verdict could not be stored beside the calibration ranges: {error}.")
 
@@ -106,43 +128,108 @@ def _family(graph: Rewritten, method: str, percentile: float) -> str:
     """A host that lacks the data finds ranges by this prefix, so it must stay as released."""
     source, interface = graph.source, graph.source.interface
     changes = [interface.constants, interface.free_batch, source.lowered and source.lowered.digest]
-    return files.fingerprint(
-        [source.file.digest, graph.rewrites, source.outputs, method, percentile, *changes * any(changes)]
-    )
+    parts = [source.file.digest, graph.rewrites, source.outputs, method, percentile]
+    return files.fingerprint([*parts, *changes] if any(changes) else parts)
 
 
-def _read(path: Path, graph: Rewritten, context: Context) -> Ranges:
+def conditions_of(source: Source) -> Values:
+    """Returns what decides the ranges besides the model's file and the data: how the model is fed.
+
+    A setting at its default is left out, so that a new setting leaves earlier ranges usable.
+    """
+    preprocess = {
+        f"model.preprocess.{name}": value
+        for name, value in vars(source.preprocess).items()
+        if value != getattr(Preprocess, name)
+    }
+    constants = {"model.constants": source.interface.constants} if source.interface.constants else {}
+    sizes = {f"the size of a sample of {name}": shape[1:] for name, shape in source.opt.items() if shape[1:]}
+    return files.plain(preprocess | constants | sizes)
+
+
+def read(path: Path) -> Ranges:
+    """Reads a ranges.json."""
     files.check_format(saved := files.read_json(path), FORMAT, path)
     try:
-        found = msgspec.convert(saved, Ranges)
+        return msgspec.convert(saved, Ranges)
     except msgspec.ValidationError:
         fix = f"give the {FILE} from an int8 or fp8 run's folder."
         raise InputError(f"'{path}' holds no calibration ranges.", fix) from None
-    if found.model != graph.source.file.digest:
-        context.warn(f"'{path}' was calibrated on another version of this model.")
-        return replace(found, means={})
-    return found
 
 
-def _stored(graph: Rewritten, precision: str, families: list[str], context: Context) -> Ranges:
-    """The newest, but for those that have only ever failed verification."""
-    failed = False
-    for entry in (entry for family in families for entry in context.store.entries("ranges", family)):
+def _mismatch(ranges: Ranges, source: Source) -> str | None:
+    """Returns why these ranges do not hold for this model as it is fed now, or None if they do."""
+    if ranges.model != source.file.digest:
+        return "were measured on another model, or on other weights"
+    if (then := ranges.measured_under) is None:
+        return _pixel_mismatch(ranges, source)
+    now = conditions_of(source)
+
+    def shown(conditions: Values, name: str) -> str:
+        return override(name, conditions[name]).removeprefix(f"{name}=") if name in conditions else "its default"
+
+    differences = [
+        f"{name} was {shown(then, name)} and is now {shown(now, name)}"
+        for name in then | now
+        if then.get(name) != now.get(name)
+    ]
+    return f"were measured under other settings: {'; '.join(differences)}" if differences else None
+
+
+def _pixel_mismatch(ranges: Ranges, source: Source) -> str | None:
+    """Judges ranges that do not say how they were measured, by whether `model.preprocess` gives their inputs' range."""
+    preprocess = source.preprocess
+    white = 255 * (preprocess.scale or 1 / 255)
+    channels = zip(itertools.cycle(preprocess.mean), preprocess.std * len(preprocess.mean))
+    peak = max(abs(pixel - mean) / std for mean, std in channels for pixel in (0, white))
+    for name, shape in source.opt.items():
+        is_image = len(shape) == 4 and not {shape[1], shape[3]}.isdisjoint((1, 3, 4))
+        if is_image and not 0.5 * peak <= (seen := ranges.ranges.get(name, peak)) <= 1.01 * peak:
+            return f"have '{name}' reach {seen:.3g}, where model.preprocess makes images reach {peak:.3g}"
+    return None
+
+
+def _from_file(path: Path, source: Source) -> Ranges:
+    """Reads the user's file. One that names no model is their own work, and is taken as it is."""
+    ranges = read(path)
+    if ranges.model and (mismatch := _mismatch(ranges, source)):
+        raise InputError(
+            f"the ranges in '{path}' {mismatch}.", "calibrate again, with calibration.data=PATH in place of this file."
+        )
+    return replace(ranges, entry=None, families=())
+
+
+def in_store(store: Store, families: Sequence[str], precision: str) -> Iterator[StoredRanges]:
+    """Yields the stored ranges of these families in turn, each family's newest first. Nothing is written."""
+    for entry in (entry for family in families for entry in store.entries("ranges", family)):
+        if entry.damage():
+            continue
         verdicts = plans.verdicts(entry)
-        verdicts = [item for item in verdicts if item.get("precision") == precision] or verdicts
-        passes = [item for item in verdicts if item.get("graph") == "passed"]
-        if verdicts and not passes:
-            failed = True
-        elif context.store.get("ranges", entry.key):
-            verdict = passes[-1] if passes else {}
-            host, created = entry.manifest["host"], entry.manifest["created"]
+        verdicts = [verdict for verdict in verdicts if verdict.get("precision") == precision] or verdicts
+        passes = [verdict for verdict in verdicts if verdict.get("graph") == "passed"]
+        latest = passes[-1] if passes else {}
+        ranges = replace(
+            read(entry.folder / FILE),
+            entry=entry.key,
+            precision=latest.get("precision"),
+            skip_nodes=tuple(latest.get("skip_nodes", ())),
+        )
+        yield StoredRanges(entry, ranges, failed=bool(verdicts) and not passes)
+
+
+def _from_store(source: Source, precision: str, families: tuple[str, ...], context: Context) -> Ranges:
+    """Returns the newest ranges that hold for this model as it is fed, and that have not only failed verification."""
+    objections = []
+    for stored in in_store(context.store, families, precision):
+        if objection := _mismatch(stored.ranges, source) or ("failed verification" if stored.failed else None):
+            objections.append(objection)
+        elif context.store.get("ranges", stored.entry.key):
+            host, created = stored.entry.manifest["host"], stored.entry.manifest["created"]
             context.note(f"using the ranges that were calibrated on {host}, {created[:10]}.")
-            skipped = tuple(verdict.get("skip_nodes", ()))
-            found = _read(entry.folder / FILE, graph, context)
-            return replace(found, entry=entry.key, precision=verdict.get("precision"), skip_nodes=skipped)
+            return replace(stored.ranges, measured_under=conditions_of(source), families=families)
+    passed_over = f" The ranges in the store are not used, as they {objections[0]}." if objections else ""
     raise InputError(
-        f"precision={precision} needs real inputs to calibrate on, and none were given."
-        + " The ranges in the store are not used, as they failed verification." * failed,
+        f"precision={precision} needs real inputs to calibrate on, and none were given.{passed_over}",
         "add calibration.data=PATH (.npy, .npz or a folder of images), or calibration.ranges=<an earlier "
         f"run's {FILE}>.",
     )
@@ -171,5 +258,6 @@ def _calibrate(spec: RangesSpec, folder: Path, context: Context) -> _About:
         calibrate.calibrate(model, names, batches, spec.method, spec.percentile) if names else calibrate.Calibrated({})
     )
     means = {name: list(item) for name, item in found.means.items()}
-    files.write_json(folder / FILE, Ranges(FORMAT, dict(found.ranges), origin.file.digest, spec.method, means=means))
+    measured = Ranges(FORMAT, dict(found.ranges), origin.file.digest, spec.method, means=means)
+    files.write_json(folder / FILE, replace(measured, measured_under=conditions_of(origin)))
     return _About(origin.name, spec.method)

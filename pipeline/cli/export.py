@@ -10,7 +10,7 @@ from pipeline.compose.arguments import Parser, existing
 from pipeline.config.release import EXPORT_FORMATS
 from pipeline.core import files
 from pipeline.core.errors import InputError, PipelineError
-from pipeline.export import package, place
+from pipeline.export import package, place, supplied
 from pipeline.record import sweep
 from pipeline.record.figures import figures_of
 from pipeline.record.run import Record
@@ -25,14 +25,14 @@ def main(words: Sequence[str]) -> int:
         "--to", required=True, metavar="DIR", help="a new or empty folder; for Triton, the model repository"
     )
     parser.add_argument("--format", type=str.lower, choices=EXPORT_FORMATS, default="plain")
-    given = parser.parse_intermixed_args(words)
-    source, to = existing(given.run), files.user_path(given.to)
+    arguments = parser.parse_intermixed_args(words)
+    source, to = existing(arguments.run), files.user_path(arguments.to)
     if sweep.is_sweep(source):
-        return _export_sweep(source, to, given.format)
+        return _export_sweep(source, to, arguments.format)
     record = read_run(source)
-    target = place.folder_for(to, given.format, _model(record))
+    target = place.folder_for(to, arguments.format, _model(record))
     _check_vacant(target)
-    _export(source if source.is_dir() else source.parent, record, target, given.format)
+    _export(source if source.is_dir() else source.parent, record, target, arguments.format)
     return 0
 
 
@@ -46,6 +46,7 @@ def _check_vacant(target: Path) -> None:
 
 
 def _export(folder: Path, record: Record, target: Path, layout: str) -> None:
+    supplied.check_exportable(record)
     for warning in package.write(folder, record, target, layout):
         terminal.say(f"warning: {warning}", "yellow")
     terminal.say(f"Wrote {terminal.short(target)}")

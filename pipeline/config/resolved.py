@@ -5,20 +5,10 @@ from __future__ import annotations
 import copy
 
 from pipeline.config import options
+from pipeline.config.effects import Effect, effect_of
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Overrides, Values
-
-# These say how or where to run, not what to build.
-_NOT_SAVED = (
-    "engines_dir",
-    "timing_cache",
-    "model.timing_cache",
-    "stages",
-    "require_gpu",
-    "baseline",
-    "builder.device",
-)
 
 
 class Config:
@@ -37,6 +27,7 @@ class Config:
         given = dict(options.flatten(Settings, self.values))
         for key, setting in options.walk(Settings):
             value = files.plain(given.get(key, setting.default))
-            if key not in _NOT_SAVED and (value != files.plain(setting.default) or setting.metadata["inherit"]):
+            is_set = value != files.plain(setting.default) or setting.metadata["inherit"]
+            if is_set and effect_of(key) is not Effect.HOST:
                 options.put(saved, key, value)
         return f"# @package _global_\n{files.as_yaml(saved)}"

@@ -28,7 +28,9 @@ class Benchmark:
 class Tuning:
     rewrites: tuple[str, ...] = option((), many(text), "Graph rewrites to apply; `tune=true` finds them")
     objective: str = option("latency", one_of("latency", "throughput"), "`latency` or `throughput`")
-    latency_cap_ms: float | None = option(None, number(0.001), "Most latency that a winner may have")
+    latency_cap_ms: float | None = option(
+        None, number(0.001), "Most median latency that the engine may have; exit 5 if it has more"
+    )
     precisions: tuple[str, ...] = option((), many(one_of(*PRECISIONS)), "Other precisions that the search may use")
     budget_s: float = option(300.0, number(0), "No new candidate starts after this time")
     workers: int | None = option(None, whole(1, 64), "Candidates to build at once; by cores and memory if null")

@@ -28,7 +28,9 @@ def folder_for(to: Path, layout: str, model: str) -> Path:
 
 
 def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    return not folder.exists() or (
+        folder.is_dir() and all(files.is_system_litter(path.name) for path in folder.iterdir())
+    )
 
 
 def read_ours(folder: Path) -> Manifest | None:
@@ -51,7 +53,8 @@ def check_replaceable(folder: Path) -> None:
         names = (
             item.relative_to(folder).as_posix() for item in folder.rglob("*") if item.is_symlink() or not item.is_dir()
         )
-        if stray := next((name for name in names if name not in ours and not _LEFT_BY_USE.fullmatch(name)), None):
+        others = (name for name in names if name not in ours and not files.is_system_litter(name))
+        if stray := next((name for name in others if not _LEFT_BY_USE.fullmatch(name)), None):
             raise InputError(
                 f"'{folder}' has to be replaced, but it holds '{stray}', which the pipeline did not write.",
                 "move that file out, or choose another export.to.",

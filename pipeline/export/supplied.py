@@ -9,8 +9,24 @@ from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.export import ultralytics
 from pipeline.export.manifest import MANIFEST, read_manifest
+from pipeline.record.run import Record
 from pipeline.store.entries import Store
 from pipeline.store.plans import PLAN
+
+
+def check_exportable(record: Record) -> None:
+    """Refuses to export a plan from `engine=` unless something shows that it is this model's engine.
+
+    Either it was run and matched the model, or it is an export, whose checksums the run compared with the model's.
+    """
+    engine, build = record.config.get("engine"), record.build.facts
+    if not engine or not (build and build.engine) or record.verify.status != "skipped":
+        return
+    if not (files.match_case(files.user_path(engine)) / MANIFEST).is_file():
+        raise InputError(
+            f"'{engine}' cannot be exported, since it was not shown to be this model's: {record.verify.reason}.",
+            "run the verify stage on a GPU that can load it, or leave out engine= to build one from the model.",
+        )
 
 
 def plan_of(engine: Path, store: Store) -> Path:

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from pipeline.config.settings import STAGES, Settings
-from pipeline.export import place, triton
+from pipeline.core.errors import GateError
+from pipeline.core.units import format_ms
+from pipeline.export import place, supplied, triton
 from pipeline.journal import Journal
 from pipeline.record.export import ExportFacts
 from pipeline.record.figures import figures_of, identity_of
 from pipeline.record.step import Skip, Step
-from pipeline.release import baseline, later
+from pipeline.release import baseline, earlier_exports, later, stored_ranges
 from pipeline.release.target import Survey, Target, folder_of
 from pipeline.stages import gate
 from pipeline.stages.result import Result
@@ -23,7 +25,7 @@ from pipeline.store import leases
 class Release:
     def __init__(self, settings: Settings, journal: Journal, swept: Sequence[str]) -> None:
         """Refuses a bad baseline, or a place that is not ours, before anything is built."""
-        self._settings, self._journal = settings, journal
+        self._settings, self._journal, self._is_in_sweep = settings, journal, bool(swept)
         self._baseline = baseline.read(settings.baseline, journal.record.config, swept) if settings.baseline else None
         self._target = _target(settings)
 
@@ -43,6 +45,7 @@ class Release:
 
     def gate_and_export(self) -> None:
         self._gate()
+        self._hold_to_latency_cap()
         if self._target:
             self._journal.step("export", self._export, self._target)
 
@@ -78,6 +81,20 @@ class Release:
             if error := journal.step("gate", gate.run, spec, journal.note).error:
                 raise error
 
+    def _hold_to_latency_cap(self) -> None:
+        """Fails a run whose engine is too slow. In a sweep that exports nothing, the cap only rules out a winner."""
+        cap_ms, benchmark = self._settings.tuning.latency_cap_ms, self._journal.record.benchmark
+        if cap_ms is None:
+            return
+        if benchmark.facts is None:
+            self._journal.note(f"tuning.latency_cap_ms was not checked, as nothing was timed: {benchmark.reason}.")
+        elif (median_ms := benchmark.facts.latency_ms.median) > cap_ms:
+            problem = f"the median latency is {format_ms(median_ms)}, over tuning.latency_cap_ms={cap_ms:g}."
+            if self._target or not self._is_in_sweep:
+                faster = "a narrower precision or smaller shapes" if self._settings.tune else "tune=true"
+                raise GateError(problem, f"try {faster}, or raise the cap.")
+            self._journal.note(problem, "warning")
+
     def _export(self, target: Target) -> Result[ExportFacts]:
         from pipeline.export import package
 
@@ -86,7 +103,9 @@ class Release:
         if not (build.facts and build.facts.engine):
             journal.note(f"nothing was exported to '{target.folder}', since there is no engine.", "warning")
             return Result(Skip(f"there is no engine: {build.reason}", build.wants_gpu).step(facts))
-        for warning in package.write(journal.folder.path, journal.record, target.folder, layout, target.made_from):
+        supplied.check_exportable(journal.record)
+        sources = target.made_from | earlier_exports.STAMP | stored_ranges.describe(journal.folder.path, journal.record)
+        for warning in package.write(journal.folder.path, journal.record, target.folder, layout, sources):
             journal.note(warning, "warning")
         return Result(Step("passed", facts))
 

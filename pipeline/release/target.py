@@ -16,8 +16,8 @@ from pipeline.core.overrides import Values
 from pipeline.cuda.devices import find_driver
 from pipeline.export import place
 from pipeline.export.manifest import Manifest, RunsOn, altered_files
-from pipeline.release import made_from
-from pipeline.trt import environment
+from pipeline.release import earlier_exports, made_from, stored_ranges
+from pipeline.trt import environment, targets
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,24 @@ class Survey:
             return Target(folder, wanted, "missing")
         if manifest.made_from is None:
             return Target(folder, wanted, "stale", ("it was not made through export.to, so its sources are unknown",))
+        recorded = manifest.made_from | earlier_exports.unchanged_folders(settings, manifest, wanted)
         reasons = (
             *(f"{name} was altered or removed" for name in altered_files(folder, manifest)),
-            *self._model_changes(settings, manifest),
-            *made_from.changes(manifest.made_from, wanted),
+            *(self._model_changes(settings, manifest) or _pin_changes(settings, manifest)),
+            *made_from.changes(recorded, wanted, settings),
             *self._host_changes(settings, manifest.runs_on),
             *_unproven(settings, manifest),
+        )
+        # These judge an export that is otherwise the one asked for, and may have to read the model or the store.
+        reasons = reasons or (
+            *_untuned(settings, manifest),
+            *stored_ranges.changes(settings, manifest),
+            *earlier_exports.corrections(settings, manifest, folder),
         )
         return Target(folder, wanted, "stale" if reasons else "current", reasons, manifest)
 
     def _model_changes(self, settings: Settings, manifest: Manifest) -> list[str]:
-        """A download is named by its pin or its hf:// name, and a generator by its settings."""
+        """Compares a local model. A download is known by its pin or its hf:// name, and a generator by its settings."""
         if not settings.model.onnx or model_file.scheme_of(settings.model):
             return []
         path = model_file.local(settings.model.onnx)
@@ -92,6 +99,25 @@ class Survey:
 
 def _fits(built_for: str, name: str, capability: str) -> bool:
     return built_for in (name, capability, "Ampere or later") or built_for.startswith(f"{name} (")
+
+
+def _pin_changes(settings: Settings, manifest: Manifest) -> list[str]:
+    pin = settings.model.sha256
+    if pin is None and model_file.scheme_of(settings.model) == "https":
+        return ["model.sha256 is not set, so the model at the URL is unknown"]
+    if pin in (None, manifest.source_sha256):
+        return []
+    return ["model.sha256 leaves out the external weights" if pin == manifest.graph_sha256 else "model.sha256 changed"]
+
+
+def _untuned(settings: Settings, manifest: Manifest) -> list[str]:
+    """An export whose search could not run stays current until a host comes that can run it."""
+    is_untuned = getattr(manifest, "untuned", None) or earlier_exports.may_be_untuned(manifest)
+    if not (settings.tune and is_untuned and "build" in settings.stages) or settings.engine:
+        return []
+    host = environment.find_host(manifest.runs_on.backend, settings.builder.device, None)
+    builder, _ = targets.honoured(settings.builder, host, "fp32")
+    return [] if targets.cannot_run(builder, host) else ["it was not tuned, and this host's GPU can tune it"]
 
 
 def _unproven(settings: Settings, manifest: Manifest) -> list[str]:

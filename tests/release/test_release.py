@@ -1,6 +1,5 @@
 """export.to and status: what is current, and what is never lost."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 from pipeline.compose import loader
 from pipeline.config import options
 from pipeline.config.settings import Settings
+from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.release import made_from
 from pipeline.release.target import Claims, Survey
@@ -88,19 +88,19 @@ def test_each_cause_of_staleness_is_named(exported, monkeypatch):
 
 def test_how_and_where_to_run_do_not_count(exported):
     shutil.copytree("data", "moved")
-    Path("moved/.DS_Store").write_bytes(b"x")
+    for name in (".DS_Store", "README.txt", "__MACOSX/._a.npy", "@eaDir/a.npy/thumb.jpg"):
+        files.write_text(Path("moved", name), "x")
     assert not reasons(verify__data="moved", engines_dir="x", gate__size_margin=1, benchmark__iterations=5)
 
 
 def test_a_new_setting_counts_without_being_listed_and_leaves_older_exports_current():
     listed = {key for key, _ in options.walk(Settings)} - set(made_from.counted_keys())
-    assert not [key for key in listed if key.startswith(("verify.", "casting.", "calibration.", "tuning."))]
+    assert not [key for key in listed if key.startswith(("verify.", "casting.", "calibration.", "lowering."))]
     new = made_from.describe(Settings())
     old = {key: value for key, value in new.items() if key != "tune"}
-    assert made_from.changes(old, new) == []
-    assert made_from.changes(old, made_from.describe(dataclasses.replace(Settings(), tune=True))) == [
-        "tune false -> true"
-    ]
+    assert made_from.changes(old, new, Settings()) == []
+    tuned = Settings(tune=True)
+    assert made_from.changes(old, made_from.describe(tuned), tuned) == ["tune false -> true"]
 
 
 def test_external_weights_are_listed_and_watched(cli, case_folder):
@@ -126,6 +126,8 @@ def test_a_failed_job_and_a_users_file_leave_the_export_as_it_was(cli, exported)
     assert cli(*JOB, "precision=fp16").refused("notes.txt")["parse"]["status"] == "skipped"
     cli(JOB[0], "export.to=data").refused("is not an export")
     (exported / "notes.txt").unlink()
+    for name in (".DS_Store", "._engine.plan", "Thumbs.db", "@eaDir/infer.py@SynoResource"):
+        files.write_text(exported / name, "x")
     assert cli(*JOB, "precision=fp16").ok().record["export"]["why"] == ["precision native -> fp16"]
     assert [path.name for path in Path("dist").iterdir()] == ["conv"]
 

@@ -1,0 +1,120 @@
+"""Judges exports from before `REVISION`, when the pipeline built some models wrongly and recorded less.
+
+Such an export stays current unless one of the corrections since then applies to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.artifacts import model_file
+from pipeline.config.settings import Settings
+from pipeline.core import files
+from pipeline.core.overrides import Values
+from pipeline.export.manifest import Manifest
+from pipeline.store.entries import Store
+
+# Raise it with each correction that makes some earlier exports wrong, and add the test for those to `corrections`.
+REVISION = 1
+_KEY = "the pipeline's revision"
+STAMP = {_KEY: REVISION}
+
+
+def _is_earlier(manifest: Manifest) -> bool:
+    return (manifest.made_from or {}).get(_KEY, 0) < REVISION
+
+
+def may_be_untuned(manifest: Manifest) -> bool:
+    """Whether an earlier export, which does not say if it was tuned, was made where its engine could not run."""
+    return _is_earlier(manifest) and (manifest.verified.status != "passed" or manifest.verified.later is not None)
+
+
+def unchanged_folders(settings: Settings, manifest: Manifest, wanted: Values) -> Values:
+    """Returns today's description of each folder that an earlier export knew by all of its files, if it still fits."""
+    recorded = manifest.made_from or {}
+    return {
+        key: wanted[key]
+        for key in ("calibration.data", "verify.data", "verify.labels", "engine")
+        if _is_earlier(manifest) and recorded.get(key) not in (None, wanted[key])
+        if (path := operator.attrgetter(key)(settings)) and recorded[key] == {"content": _digest_of_every_file(path)}
+    }
+
+
+def _digest_of_every_file(root: Path) -> str:
+    checksums, seen = {}, set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        folders[:] = sorted(x for x in folders if x[0] != "." and os.path.realpath(Path(folder, x)) not in seen)
+        for name in names:
+            if name[0] != "." and name.lower() not in ("thumbs.db", "desktop.ini"):
+                file = Path(folder, name)
+                checksums[file.relative_to(root).as_posix()] = file.is_file() and files.sha256_of(file)
+    return files.fingerprint(checksums)
+
+
+def corrections(settings: Settings, manifest: Manifest, folder: Path) -> Iterator[str]:
+    """Yields why an export of these very settings and this model has to be made again all the same."""
+    if not _is_earlier(manifest):
+        return
+    if settings.engine:
+        if manifest.verified.status != "passed" and not settings.engine.is_dir():
+            yield "its plan was never checked against the model"
+        return
+    if settings.model.postprocess.nms:
+        yield "it was made before suppression in the engine was corrected"
+    yield from _consumer_corrections(manifest, folder)
+    precision, built = manifest.settings["precision"], manifest.runs_on
+    if path := _model_at_hand(settings, manifest):
+        if unlisted := set(model_file.weights_files(path)) - manifest.weights_sha256.keys():
+            yield f"it does not record which weights were in {min(unlisted)}"
+        elif causes := _model_corrections(path, manifest.source_sha256, (built.backend, built.tensorrt), precision):
+            yield f"it was made before the pipeline corrected {', '.join(causes)}"
+    elif settings.model.onnx or precision in ("fp32", "fp8"):  # a generator's graph has no fault but in these
+        yield "it was made before known faults were corrected, and its model is not in the store to look for them"
+
+
+def _consumer_corrections(manifest: Manifest, folder: Path) -> Iterator[str]:
+    spans = [span for profile in manifest.profiles for span in profile.values()]
+    if manifest.layout == "triton" and b"max_batch_size: 0" not in (folder / "config.pbtxt").read_bytes():
+        yield "it lets Triton batch requests without a check that each output follows the batch"
+    if manifest.layout == "ultralytics" and any(span.min != span.max for span in spans):
+        yield "it lets Ultralytics choose image sizes that its profile may refuse"
+    if manifest.runs_on.later_tensorrt and manifest.runtime.plugins:
+        yield "it is version compatible, but its plan lacks its plugins"
+
+
+@functools.cache
+def _model_corrections(path: Path, sha256: str, library: tuple[str, str], precision: str) -> tuple[str, ...]:
+    """Names the corrections that change this model's graph. `sha256` keeps the answer from outliving the file."""
+    from pipeline.artifacts import safe_forms
+    from pipeline.graph.edit import all_nodes, attribute
+    from pipeline.graph.normalize import load_normalized
+
+    model = load_normalized(path)
+    nodes = list(all_nodes(model.graph))
+    operators = {node.op_type for node in nodes}
+    lowered_otherwise = [
+        node.op_type
+        for node in nodes
+        if node.op_type == "GridSample"
+        or (node.op_type in ("ScatterElements", "ScatterND") and attribute(node, "reduction") == "add")
+        or (node.op_type == "ScatterND" and "NonZero" in operators and operators & {"Div", "Mod"})
+        or (node.op_type == "MultiHeadAttention" and attribute(node, "unidirectional"))
+        or (node.op_type == "GroupQueryAttention" and attribute(node, "local_window_size", -1) > 0)
+    ]
+    return tuple(dict.fromkeys([*safe_forms.faults_in(model, *library, precision), *lowered_otherwise]))
+
+
+def _model_at_hand(settings: Settings, manifest: Manifest) -> Path | None:
+    """Returns the model's graph file if this host has it. Nothing is downloaded."""
+    if settings.model.onnx and not model_file.scheme_of(settings.model):
+        return model_file.local(settings.model.onnx)
+    for entry in Store(settings.engines_dir).entries("sources"):
+        for name, checksum in entry.manifest["files"].items():
+            if checksum["sha256"] == manifest.graph_sha256:
+                return entry.folder / name
+    return None

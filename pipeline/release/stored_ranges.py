@@ -1,0 +1,69 @@
+"""Notices when an export whose calibration ranges came from the store would now be given other ranges.
+
+Ranges from `calibration.data` or `calibration.ranges` need nothing of this: those files count by their content.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from pipeline.artifacts import ranges
+from pipeline.config.precision import QUANTIZED
+from pipeline.config.settings import Settings
+from pipeline.core import files
+from pipeline.core.overrides import Values
+from pipeline.export.manifest import Manifest
+from pipeline.record.run import Record
+from pipeline.store.entries import Store
+
+_KEY = "the stored ranges"
+_CALIBRATED_AGAIN = "the model was calibrated again"
+
+
+class _RangesUsed(msgspec.Struct, frozen=True):
+    digest: str
+    precision: str
+    skip_nodes: tuple[str, ...]
+    families: tuple[str, ...]
+    measured_under: Values | None
+
+
+def describe(run_folder: Path, record: Record) -> Values:
+    """Returns what an export records of the stored ranges that its run took, if it took any."""
+    build, path = record.build.facts, run_folder / ranges.FILE
+    if record.config.get("engine") or not (build and build.precision in QUANTIZED and path.is_file()):
+        return {}
+    taken = ranges.read(path)
+    if not taken.families:
+        return {}
+    used = _RangesUsed(taken.digest, build.precision, taken.skip_nodes, taken.families, taken.measured_under)
+    return {_KEY: files.plain(used)}
+
+
+def changes(settings: Settings, manifest: Manifest) -> list[str]:
+    """Returns why the export is stale. A store that has no ranges for it, as on a fresh CI runner, gives no reason."""
+    if settings.calibration.data or settings.calibration.ranges or settings.engine:
+        return []
+    store = Store(settings.engines_dir)
+    if (recorded := (manifest.made_from or {}).get(_KEY)) is None:
+        return [_CALIBRATED_AGAIN] if _has_later_ranges(store, manifest) else []
+    used = msgspec.convert(recorded, _RangesUsed)
+    for stored in ranges.in_store(store, used.families, used.precision):
+        if stored.ranges.digest == used.digest:
+            if stored.failed:
+                return ["its calibration ranges have since failed verification"]
+            skipped = stored.ranges.skip_nodes if stored.ranges.precision == used.precision else ()
+            return [] if set(skipped) <= set(used.skip_nodes) else ["more nodes have since had to stay in fp16"]
+        if stored.ranges.measured_under == used.measured_under and not stored.failed:
+            return [_CALIBRATED_AGAIN]
+    return []
+
+
+def _has_later_ranges(store: Store, manifest: Manifest) -> bool:
+    """Goes by the dates, for an export from before the ranges were recorded."""
+    return manifest.settings.get("precision") in QUANTIZED and any(
+        entry.data.get("model") == manifest.model and entry.manifest["created"] > manifest.created
+        for entry in store.entries("ranges")
+    )
