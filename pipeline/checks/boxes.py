@@ -52,10 +52,15 @@ def from_centres(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], axis=-1)
 
 
-def overlap(box: np.ndarray, boxes: np.ndarray, slack: float = 0.0) -> np.ndarray:
-    """Intersection over union. Each edge may first move `slack` towards the box's, since tiny boxes need that much
-    to survive the rounding of their corners."""
+def overlap(box: np.ndarray, boxes: np.ndarray, slack: float = 0.0, *, margin: np.ndarray | float = 0.0) -> np.ndarray:
+    """Returns the intersection over union of one box with each of the others.
+
+    Each edge may first move `slack` towards the box's, since tiny boxes need that much to survive the rounding of
+    their corners. The intersection's sides are taken to be longer by `margin`, which may be negative.
+    """
     boxes = np.clip(box, boxes - slack, boxes + slack)
-    shared = np.clip(np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]), 0, None).prod(1)
+    sides = np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]) + margin
+    shared = np.clip(sides, 0, None).prod(1)
     areas = np.clip(box[2:] - box[:2], 0, None).prod(), np.clip(boxes[:, 2:] - boxes[:, :2], 0, None).prod(1)
-    return np.where((box == boxes).all(axis=1), 1.0, shared / np.maximum(areas[0] + areas[1] - shared, 1e-30))
+    union = np.maximum(np.maximum(areas[0] + areas[1] - shared, shared), 1e-30)
+    return np.where((box == boxes).all(axis=1), 1.0, shared / union)

@@ -42,7 +42,7 @@ class Verify:
     batches: int | None = option(
         None,
         whole(1),
-        "Most batches to compare; if null 8, or 64 samples for int8 and fp8, or 256 for your own measure",
+        "Batches to draw from the data; if null at least 8, and more for a fast model. Extreme samples are added",
     )
     seed: int = option(0, whole(0), "Seed of the synthetic inputs, and of the sample that is drawn from the data")
     task: str | dict[str, str] | None = option(
@@ -65,6 +65,7 @@ class Verify:
         one_of("apply", "suggest"),
         "`apply` the nodes that need more precision and go on, or only `suggest` them",
     )
+    repair_trials: int = option(48, whole(0), "Most trials to locate and repair a failure; 0 turns that off")
     repair_budget_s: float = option(60.0, number(0), "Time to locate and repair a failure; 0 turns that off")
 
     def __post_init__(self) -> None:

@@ -84,7 +84,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
     rms_error: float | None = None
     outputs: tuple[OutputCheck, ...] = ()
     failing_case: int | None = None
-    worst_case: int | None = None  # the case with the worst result, whether or not it failed
+    worst_cases: tuple[int, ...] = ()  # up to three, worst first, whether or not they failed
     limit: str | None = None  # the key of `verify` that it failed; None if no setting would accept the result
     method: str | None = None
     reused: bool | None = None
@@ -118,7 +118,8 @@ class VerifyFacts(Struct, frozen=True, omit_defaults=True):
     inputs: str | None = None  # real or synthetic
     cases: tuple[CaseFacts, ...] = ()
     tolerance: Limits | None = None
-    samples_independent: bool | None = None
+    samples_independent: bool | None = None  # None if no batch of different samples was run
+    batch_first_outputs: tuple[str, ...] | None = None  # the source model's that have one row for each sample
     lacks_evidence: str | None = None  # why a model that the pipeline quantized may not be exported, as a clause
     # After a failure
     failing_inputs: str | None = None
