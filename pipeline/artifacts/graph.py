@@ -61,26 +61,33 @@ def obtain(spec: GraphSpec, context: Context, *, unread: bool = False) -> Graph:
 
 def _prepare(spec: GraphSpec, scratch: Path, context: Context) -> Prepared:
     from pipeline.artifacts.conversion import convert
-    from pipeline.graph import load
+    from pipeline.graph import load, output_shapes
 
     context.progress("preparing the graph", 0, None)
     source, quiet = spec.base.source, context.quiet()
     model, conversion = convert(spec, quiet)
     load.save(model, scratch / FILE)
     saved = list(scratch.iterdir())
-    digest = files.fingerprint({item.name: checksum(item) for item in saved})
+    digest = files.fingerprint({path.name: checksum(path) for path in saved})
 
     def take(folder: Path) -> dict[str, str]:
-        for item in saved:
-            system.replace(item, folder / item.name)
+        for path in saved:
+            system.replace(path, folder / path.name)
         return {"model": source.name, "precision": spec.precision}
 
     context.store.obtain("graphs", digest, take)
-    for item in saved:
-        item.unlink(missing_ok=True)
+    for path in saved:
+        path.unlink(missing_ok=True)
     info = load.describe(model)
-    inputs = tuple(dataclasses.replace(item, is_shape_tensor=item.name in source.shape_tensors) for item in info.inputs)
-    return Prepared(digest, conversion, inputs, info.outputs, tuple(quiet.notes))
+    unread = {value.name for value in model.graph.inputs if not value.uses()}
+    unread |= {tensor.name for tensor in source.info.inputs if tensor.unread}  # a Cast may be all that reads one now
+    inputs = tuple(
+        dataclasses.replace(tensor, is_shape_tensor=tensor.name in source.shape_tensors, unread=tensor.name in unread)
+        for tensor in info.inputs
+    )
+    profiles = [pixels.engine_profile(source, profile) for profile in source.profiles]
+    outputs = output_shapes.corrected(model, inputs, info.outputs, profiles)
+    return Prepared(digest, conversion, inputs, outputs, tuple(quiet.notes))
 
 
 @dataclass(frozen=True)
