@@ -57,6 +57,9 @@ def build(target: Target, request: Request) -> Report:
     warnings = lib.logged("warning")
     config = network.builder.create_builder_config()
     _configure(lib, config, request)
+    if request.options.version_compatible and (libraries := network.parser.get_used_vc_plugin_libraries()):
+        # The parser implements some operators as plugins, whose library a later TensorRT need not have.
+        config.plugins_to_serialize = libraries
     _add_profiles(lib, network, config, request.profiles)
     monitor = config.progress_monitor = _monitor(lib)
     cache, cache_before = None, 0
