@@ -20,7 +20,7 @@ from pipeline.export.manifest import FORMAT, Loading, Manifest, Preprocessing, R
 from pipeline.graph.synthetic import channel_axis
 from pipeline.record.figures import figures_of
 from pipeline.record.run import Record
-from pipeline.record.verify import Check, VerifyFacts
+from pipeline.record.verify import MORE_EVIDENCE, Check, VerifyFacts
 from pipeline.store import entries, plans
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
 
@@ -35,6 +35,10 @@ def _verification(record: Record, entry: entries.Entry | None) -> Verified:
     if "failed" in (stage.status, stored):
         reason = stage.reason if stage.status == "failed" else "so says its latest verdict in the store."
         raise VerificationError(f"this engine failed verification: {reason}", "export a run that passes.")
+    if facts.lacks_evidence:
+        raise VerificationError(
+            f"this quantized engine is not exported, because {facts.lacks_evidence}.", MORE_EVIDENCE
+        )
     if "passed" in (stage.status, stored):
         return Verified(**asdict(facts), status="passed", verdicts=tuple(plans.verdicts(entry) if entry else ()))
     return Verified(**asdict(facts), status="unverified")
@@ -110,6 +114,7 @@ def manifest_of(record: Record, plan: Path) -> Manifest:
         meaning=meaning.of_outputs(record),
         figures=figures_of(record),
         config=_carried(record.config),
+        untuned=record.tuning.reason if record.tuning and record.tuning.status == "skipped" else None,
         runs_on=msgspec.structs.replace(runs_on, packages=_packages(record)),
         runtime=Loading(CACHE, plugins, runtime.cuda_graphs, runtime.streams, build.engine_sha256, runs_on.backend),
     )

@@ -98,6 +98,7 @@ class Manifest(Struct, frozen=True):
     figures: Figures | None = None
     config: Values = {}  # what a later verification needs of the run's settings, as they were given
     made_from: Values | None = None  # what decides whether it is current; None for an export made by hand
+    untuned: str | None = None  # why the search did not run, though tune=true asked for it
     files: dict[str, str] = {}  # the sha256 of each
 
 

@@ -15,9 +15,10 @@ _BY_TASK = {
 
 
 def of_outputs(record: Record) -> dict[str, str]:
+    """Describes each of the engine's outputs, by its name."""
     parsed, built, verified = record.parse.facts, record.build.facts, record.verify.facts
     assert parsed and built
-    tasks = {item.name: item.task for item in (*verified.graph.outputs, *verified.engine.outputs)} if verified else {}
+    tasks = {row.name: row.task for row in (*verified.graph.outputs, *verified.engine.outputs)} if verified else {}
     declared = (record.config.get("verify") or {}).get("task") not in (None, "auto")
 
     def words(name: str) -> str:
@@ -29,4 +30,5 @@ def of_outputs(record: Record) -> dict[str, str]:
             )
         return f"{task}: {_BY_TASK[str(task)]}" + ("" if declared else " (inferred from its shape and values)")
 
-    return {item.name: words(item.name) for item in built.outputs or parsed.outputs}
+    postprocessed = parsed.framing.meaning() if parsed.framing else {}
+    return {x.name: postprocessed.get(x.name) or words(x.name) for x in built.outputs or parsed.outputs}

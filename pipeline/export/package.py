@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
-from pipeline.export import describe, moved, place, triton, ultralytics
+from pipeline.export import consumers, describe, moved, place, triton, ultralytics
+from pipeline.export.candidate import ExportCandidate
 from pipeline.export.manifest import MANIFEST, Manifest, altered_files, write_manifest
 from pipeline.record.export import ExportFacts
 from pipeline.record.run import Record
@@ -27,29 +28,25 @@ class _Run:
     folder: Path
     record: Record
     plan: Path
+    candidate: ExportCandidate
 
 
 def write(run_folder: Path, record: Record, target: Path, layout: str, made_from: Values | None = None) -> list[str]:
-    """Returns warnings. The export appears whole or not at all, in the place of any earlier one."""
+    """Writes the export, whole or not at all, in the place of any earlier one. Returns warnings."""
     if record.export and record.export.facts and record.export.facts.was == "current":
         return _copy_current(run_folder, record.export.facts, target, layout)
-    run = _Run(run_folder, record, _plan(run_folder, record))
-    manifest = replace(describe.manifest_of(record, run.plan), layout=layout, made_from=made_from)
-    if layout == "triton":
-        triton.check(manifest)
-    if layout == "ultralytics" and not ultralytics.takes_images(manifest.inputs):
-        raise InputError(
-            "Ultralytics runs only engines with one input, a batch of NCHW images in float32 or float16.",
-            "use the plain format, or leave out model.preprocess.frame and casting.uint8_inputs.",
-        )
+    plan, plugins = _plan(run_folder, record), _plugins(run_folder, record)
+    manifest = replace(describe.manifest_of(record, plan), layout=layout, made_from=made_from)
+    run = _Run(run_folder, record, plan, consumers.built_candidate(record, manifest, plugins))
+    consumers.check_backend(layout, run.candidate.backend)
     with place.replacing(target) as staged:
         manifest, warnings = _LAYOUTS[layout](staged, target.name, run, manifest)
-        for plugin in _plugins(run):
+        for plugin in plugins:
             shutil.copyfile(plugin, staged / plugin.name)
         if record.parse.facts and (remainder := record.parse.facts.remainder):
-            for item in run_folder.glob(f"{remainder}*"):  # with its weights
-                shutil.copyfile(item, staged / item.name)
-        listed = sorted(item.relative_to(staged) for item in staged.rglob("*") if item.is_file())
+            for part in run_folder.glob(f"{remainder}*"):  # with its weights
+                shutil.copyfile(part, staged / part.name)
+        listed = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
         # Runtime caches are left out of the list, since running the engine may replace them.
         sums = {name.as_posix(): files.sha256_of(staged / name) for name in listed if name.parts[0] != describe.CACHE}
         write_manifest(staged, files.plain(replace(manifest, files=sums)))
@@ -90,15 +87,31 @@ def _plan(folder: Path, record: Record) -> Path:
     raise InputError(f"'{engine_of(folder, record)}' has changed since the run.", "run the pipeline again.")
 
 
-def _plugins(run: _Run) -> list[Path]:
-    assert run.record.runtime and run.record.build.facts
-    recorded, recipe = run.record.runtime.plugins, run.record.build.facts.recipe
-    found = []
+def _plugins(run_folder: Path, record: Record) -> list[Path]:
+    assert record.runtime and record.build.facts
+    recorded, recipe = record.runtime.plugins, record.build.facts.recipe
+    plugins = []
     for path, sha256 in zip(recorded, (recipe and recipe.plugins) or [None] * len(recorded), strict=True):
-        if (plugin := moved.find(path, run.folder, sha256)) is None:
+        if (plugin := moved.find(path, run_folder, sha256)) is None:
             raise InputError(f"the plugin '{path}' is gone, or has changed since the run.", "run the pipeline again.")
-        found.append(plugin)
-    return found
+        plugins.append(plugin)
+    return plugins
+
+
+def _source_model(run: _Run) -> Path:
+    parsed = run.candidate.source
+    if (path := moved.find(parsed.source, run.folder, parsed.sha256)) is None:
+        raise InputError(
+            f"this format needs '{parsed.source}', which is gone or has changed since the run.",
+            "run the pipeline again.",
+        )
+    return path
+
+
+def _built_graph(run: _Run) -> Path:
+    """Finds the graph that the engine was built from, or else the source model, which is the nearest to it."""
+    recorded = run.record.build.facts and run.record.build.facts.onnx
+    return (recorded and moved.find(recorded, run.folder)) or _source_model(run)
 
 
 def _add_script_and_caches(folder: Path, run: _Run, manifest: Manifest) -> None:
@@ -118,37 +131,33 @@ def _plain(folder: Path, name: str, run: _Run, manifest: Manifest) -> tuple[Mani
 
 
 def _triton(folder: Path, name: str, run: _Run, manifest: Manifest) -> tuple[Manifest, list[str]]:
+    candidate = run.candidate
+    triton.check(candidate)
+    if triton.may_alias(candidate.source.opset):
+        triton.check_aliasing(_built_graph(run))
+    batching = triton.batching(candidate, manifest.verified)
+    config = triton.config(name, candidate, max_batch_size=batching.max_batch_size, instances=manifest.runtime.streams)
+    files.write_text(folder / "config.pbtxt", config)
     (folder / "1").mkdir()
     shutil.copyfile(run.plan, folder / "1" / "model.plan")
-    files.write_text(folder / "config.pbtxt", triton.config(name, manifest))
-    needed = triton.arguments(name, manifest.runtime.plugins, version_compatible=manifest.runs_on.later_tensorrt)
-    runs_on, runtime = (
-        replace(manifest.runs_on, triton_arguments=needed),
-        replace(manifest.runtime, plan="1/model.plan"),
-    )
-    warnings = [f"Triton loads this engine only if it is started with {argument}" for argument in needed]
-    return replace(manifest, runs_on=runs_on, runtime=runtime), warnings
+    needed = triton.arguments(name, manifest.runtime.plugins, version_compatible=candidate.version_compatible)
+    warnings = [f"start Triton with {' '.join(needed)}, or it cannot load this engine."] if needed else []
+    if batching.why_off:
+        warnings.append(f"Triton will run each request on its own, because {batching.why_off}.")
+    runs_on = replace(manifest.runs_on, triton_arguments=needed)
+    return replace(manifest, runs_on=runs_on, runtime=replace(manifest.runtime, plan="1/model.plan")), warnings
 
 
 def _ultralytics(folder: Path, name: str, run: _Run, manifest: Manifest) -> tuple[Manifest, list[str]]:
-    parsed, image = run.record.parse.facts, manifest.inputs[0]
-    assert parsed
-    if (source := moved.find(parsed.source, run.folder, parsed.sha256)) is None:
-        raise InputError(
-            f"'{parsed.source}', which holds the header's task and class names, is gone or has changed since the run.",
-            "run the pipeline again.",
-        )
-    metadata = ultralytics.source_metadata(source)
-    header, file_name = (
-        ultralytics.header(metadata, image, manifest.profiles),
-        f"{files.slug(manifest.model, 100)}.engine",
-    )
+    metadata = ultralytics.source_metadata(_source_model(run))
+    ultralytics.check(run.candidate, metadata)
+    header, file_name = ultralytics.header(run.candidate, metadata), f"{files.slug(manifest.model, 100)}.engine"
     with (folder / file_name).open("wb") as file, run.plan.open("rb") as plan:
         file.write(header)
         shutil.copyfileobj(plan, file)
     _add_script_and_caches(folder, run, manifest)
     runtime = replace(manifest.runtime, plan=file_name, plan_offset=len(header))
-    return replace(manifest, runtime=runtime), ultralytics.warnings(metadata, image, runtime.backend)
+    return replace(manifest, runtime=runtime), []
 
 
 _LAYOUTS = {"plain": _plain, "triton": _triton, "ultralytics": _ultralytics}

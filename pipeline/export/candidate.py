@@ -1,0 +1,25 @@
+"""Describes an engine, built or not yet, in the terms that decide whether another program can load it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.config.preprocess import Preprocess
+from pipeline.record.parse import ParseFacts
+from pipeline.signature.info import TensorInfo
+from pipeline.signature.shapes import Profile
+
+
+@dataclass(frozen=True)
+class ExportCandidate:
+    source: ParseFacts
+    backend: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    profiles: tuple[Profile, ...]
+    plugins: tuple[Path, ...]
+    version_compatible: bool
+    preprocess: Preprocess
+    declared_task: str | Mapping[str, str] | None  # verify.task
