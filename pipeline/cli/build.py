@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,31 +17,38 @@ from omegaconf import DictConfig
 from pipeline import timed_run
 from pipeline.compose import arguments, loader
 from pipeline.compose.locations import user_confs
+from pipeline.core.credentials import without_credentials
 from pipeline.record.run import Record
 from pipeline.report import terminal
 from pipeline.sweep import signed_urls
 
 
 def main(words: Sequence[str]) -> int:
-    given = arguments.parse(words)
+    command = arguments.parse(words)
     try:
         with loader.hydra_errors():
-            hydra = Hydra.create_main_hydra2("pipeline", loader.search_path(given.config_dir, given.config_name))
-            if given.cfg:
-                hydra.show_cfg(given.config_name, given.overrides, given.cfg, given.package, given.resolve)
-                return 0
-            if given.info:
-                hydra.show_info(given.info, given.config_name, given.overrides)
+            hydra = Hydra.create_main_hydra2("pipeline", loader.search_path(command.config_dir, command.config_name))
+            if command.cfg or command.info:
+                with contextlib.redirect_stdout(io.StringIO()) as shown:
+                    if command.cfg:
+                        hydra.show_cfg(
+                            command.config_name, command.overrides, command.cfg, command.package, command.resolve
+                        )
+                    else:
+                        hydra.show_info(command.info, command.config_name, command.overrides)
+                print(without_credentials(shown.getvalue()), end="")
                 return 0
             # Asking costs a whole composition, and only a config from elsewhere can turn a run into a sweep.
-            may_sweep = user_confs(given.config_dir) or any(
-                item.startswith(("+", "hydra.mode")) for item in given.overrides
+            may_sweep = user_confs(command.config_dir) or any(
+                override.startswith(("+", "hydra.mode")) for override in command.overrides
             )
-            if given.multirun or (may_sweep and hydra.get_mode(given.config_name, given.overrides) == RunMode.MULTIRUN):
+            if command.multirun or (
+                may_sweep and hydra.get_mode(command.config_name, command.overrides) == RunMode.MULTIRUN
+            ):
                 from pipeline.sweep import launch
 
-                return launch.run(hydra, given.config_name, given.overrides)
-            folder, record = _run_once(hydra, given.config_name, given.overrides)
+                return launch.run(hydra, command.config_name, command.overrides)
+            folder, record = _run_once(hydra, command.config_name, command.overrides)
     finally:
         GlobalHydra.instance().clear()
     terminal.show_run(record, folder)
@@ -53,7 +62,7 @@ def _run_once(hydra: Hydra, config_name: str, overrides: list[str]) -> tuple[Pat
         hydra.config_loader = signed_urls.ConcealingLoader(hydra.config_loader.get_search_path())
         return hydra.run(config_name, _task, overrides, with_log_configuration=False).return_value
     # With none of those, all that Hydra's job would add is copying and saving its own config, which is slow.
-    return _run(config, Path(os.path.abspath(own.run.dir)))
+    return _run(config, Path(os.path.abspath(without_credentials(str(own.run.dir)))))
 
 
 def _task(config: DictConfig) -> tuple[Path, Record]:
