@@ -19,7 +19,7 @@ _FORMAT = 1
 _CONFIGS = ("conf/experiment/repaired.yaml", "conf/experiment/tuned.yaml")  # a later run may be started from them
 _NAMES = (RECORD, LOG, REPORT, CONFIG, PROGRESS, "samples.csv", "times.json", "profile.json", "layers.json",
           "kernels.json", "costs.json", "ranges.json", "failing_inputs.npz", "remainder.onnx", "remainder.onnx.data",
-          "junit.xml", "summary.md", *_CONFIGS)  # fmt: skip
+          "pictures.json", "junit.xml", "summary.md", *_CONFIGS)  # fmt: skip
 
 
 class RunFolder:

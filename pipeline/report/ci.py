@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from pipeline.core import files
 from pipeline.record.run import Record
-from pipeline.report import headline, steps, text
+from pipeline.report import conclusion, headline, notes, steps, text
 
 
 def write(folder: Path, record: Record) -> None:
@@ -38,7 +38,8 @@ def write(folder: Path, record: Record) -> None:
         "|---|---|---|",
     ]
     lines += [f"| {name} | {status} | {_escaped(words)} |" for name, status, words in rows]
-    lines += [f"\n{note.level.capitalize()}: {_escaped(note.text)}" for note in record.notes]
+    lines += [f"\n{note.level.capitalize()}: {_escaped(note.text)}" for note in notes.joined(record.notes)]
+    lines.append(f"\n{_escaped(conclusion.sentence(record))}")
     files.write_text(folder / "summary.md", "\n".join(lines) + "\n")
 
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from pipeline.core import files
 from pipeline.core.units import format_ms, format_size
-from pipeline.report import headline, steps, text
+from pipeline.report import conclusion, headline, notes, steps, text
 from pipeline.report.charts import Axis, Plot
 
 
@@ -45,7 +45,6 @@ def write_page(path: Path, template: str, **values: object) -> None:
     )
     with contextlib.suppress(OSError, RuntimeError):  # there is no such folder to be had
         pages.bytecode_cache = _CompiledTemplates(pattern="pipeline-%s.cache")
-    pages.globals.update(
-        text=text, headline=headline, steps=steps, ms=format_ms, size=format_size, Axis=Axis, Plot=Plot
-    )
+    pages.globals.update(text=text, headline=headline, steps=steps, conclusion=conclusion, notes=notes)
+    pages.globals.update(ms=format_ms, size=format_size, Axis=Axis, Plot=Plot)
     files.write_text(path, pages.get_template(template).render(values) + "\n")

@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.advice.evidence import Evidence, slowest_first, total_ms
 from pipeline.advice.kernel_names import shortened
 from pipeline.advice.peaks import peaks
+from pipeline.record.pictures import read_gallery
 from pipeline.record.run import Record
 from pipeline.report import markup
 
@@ -19,6 +20,7 @@ def write(path: Path, folder: Path, record: Record, evidence: Evidence) -> None:
         "run.html",
         record=record,
         evidence=evidence,
+        gallery=read_gallery(folder),
         layers=layers,
         layers_ms=total_ms(layers),
         shortened=shortened,

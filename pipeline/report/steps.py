@@ -21,6 +21,7 @@ from pipeline.report import headline
 from pipeline.report.text import count
 from pipeline.signature.info import TensorInfo
 from pipeline.signature.shapes import describe
+from pipeline.store import plans
 
 Facts = TypeVar("Facts")
 _MOST_LISTED = 4
@@ -62,7 +63,7 @@ def _lowered(nodes: Sequence[LoweredNode]) -> list[str]:
 
 
 def _nodes(number: int) -> str:
-    return f"{number} node{'s' * (number != 1)}"
+    return "1 node" if number == 1 else f"{number} nodes"
 
 
 def _signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> str:
@@ -92,7 +93,9 @@ def _outline(tensors: Sequence[TensorInfo]) -> list[tuple[str, str]]:
 
 
 def _build(build: BuildFacts, source: ParseFacts | None) -> list[str]:
-    how = f"built in {build.build_s or 0:.1f} s ({build.miss})"
+    how = f"built in {build.build_s or 0:.1f} s"
+    if build.miss and build.miss != plans.FIRST_BUILD:
+        how += f"; it differs from the stored engine: {build.miss}"
     if build.reused and build.built_on:
         how = f"reused (built on {build.built_on.host}, {build.built_on.os})"
     lines = [f"{format_size(build.engine_bytes or 0)}, {how}"]
@@ -138,8 +141,7 @@ def answers_of(output: OutputCheck) -> str:
 
 
 def _check(check: Check, inputs: str | None) -> list[str]:
-    result, weak = result_of(check), check.status == "passed" and bool(check.caveats)
-    lines = [f"{result}, on {inputs} inputs" + " (which proves little)" * weak] if result else []
+    lines = [f"{result}, on {inputs} inputs"] if (result := result_of(check)) else []
     return lines + ([f"runtime cache: {check.runtime_cache.summary}"] if check.runtime_cache else [])
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import sys
 import textwrap
 from collections import Counter
@@ -18,7 +17,7 @@ from pipeline.advice.kernel_names import shortened
 from pipeline.core.units import format_ms, format_size
 from pipeline.record.advice import Finding
 from pipeline.record.run import Record
-from pipeline.report import headline, steps, text
+from pipeline.report import conclusion, headline, notes, steps, text
 from pipeline.report.summary import Row
 from pipeline.report.text import printable
 
@@ -32,6 +31,7 @@ _STYLES = {"passed": "green", "ok": "green", "failed": "bold red", "problem": "b
 _MOST_ADVICE = 3
 _LONGEST_CELL = 70
 _ENDED = ("passed", "incomplete", "failed", "interrupted")
+short = text.short
 
 
 def _cells(row: Sequence[object]) -> list[str]:
@@ -77,28 +77,41 @@ def _console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
-def short(path: str | Path) -> str:
-    """Relative to the working folder, if it is inside."""
-    with contextlib.suppress(ValueError):
-        return str(Path(path).relative_to(os.getcwd()))
-    return str(path)
-
-
 def show_run(record: Record, folder: Path) -> None:
+    """Prints any error, then the steps, the notes that matter most, and one sentence that sums up the run."""
+    if record.error:
+        text.print_error(record.error.message, record.error.fix)
+        sys.stderr.flush()
     if record.parse.status == "passed" or headline.export_state(record) == "current":
-        say(f"{headline.title(record)}, on {headline.host(record)}", "bold")
-        show_table([(name, status, "\n".join(lines)) for name, status, lines in steps.stage_rows(record)])
-    for note in record.notes:
+        say(f"{headline.title(record)} ({headline.host(record)})", "bold")
+        show_table([(name, status, "\n".join(lines)) for name, status, lines in _rows_beside_error(record)])
+    shown = notes.for_terminal(record)
+    for note in shown:
         say(f"{note.level}: {note.text}", "yellow" if note.level == "warning" else "")
-    for finding in [item for item in record.advice or () if item.level != "harmless"][:_MOST_ADVICE]:
+    advice = [finding for finding in record.advice or () if finding.level != "harmless"]
+    for finding in [] if record.error else advice[:_MOST_ADVICE]:
         say(f"advice: {finding.title}. {finding.action}")
-    say(f"status: {headline.outcome_words(record)}", _STYLES.get(headline.outcome(record), ""))
     if record.build.facts and record.build.facts.engine:
         say(f"engine: {short(record.build.facts.engine)}")
-    say(f"report: {short(folder / 'report.html')}")
-    if record.error:
-        sys.stdout.flush()
-        text.print_error(record.error.message, record.error.fix)
+    unshown = len(notes.joined(record.notes)) - len(shown)
+    more = f" (with {unshown} more {'note' if unshown == 1 else 'notes'})" if unshown else ""
+    say(f"report: {short(folder / 'report.html')}{more}")
+    say(conclusion.sentence(record), _STYLES.get(headline.outcome(record), ""))
+
+
+def _rows_beside_error(record: Record) -> list[steps.StepRow]:
+    """Returns the steps without what the error says already: its message, and that later steps did not run."""
+    rows = steps.stage_rows(record)
+    last_failed = max((index for index, row in enumerate(rows) if row.status == "failed"), default=None)
+    if record.error is None or last_failed is None:
+        return rows
+    return [
+        row._replace(lines=row.lines[1:])
+        if row.status == "failed" and row.lines and row.lines[0] in record.error.message
+        else row
+        for index, row in enumerate(rows)
+        if index <= last_failed or row.status != "skipped"
+    ]
 
 
 def _show_slowest(evidence: Evidence) -> None:

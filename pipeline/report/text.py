@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import sys
+from pathlib import Path
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -15,6 +18,13 @@ def printable(text: object) -> str:
 
 def print_error(message: str, fix: str) -> None:
     print(printable(f"error: {message}" + (f"\n  fix: {fix}" if fix else "")), file=sys.stderr)
+
+
+def short(path: str | Path) -> str:
+    """Makes a path relative to the working folder, if it is inside."""
+    with contextlib.suppress(ValueError):
+        return str(Path(path).relative_to(os.getcwd()))
+    return str(path)
 
 
 def count(value: float) -> str:

@@ -63,7 +63,7 @@ def shown(capsys):
 )
 def test_only_a_verified_engine_is_a_green_pass(shown, record, status, outcome):
     found = shown(record)
-    assert f"status: {status}\n" in found["terminal"]
+    assert ("it matches the source model" in found["terminal"]) == (outcome == "passed")
     assert found["summary.md"].partition("\n")[0].endswith(status)
     assert f'<span class="badge {outcome}">{outcome}</span></h1>' in found["report.html"]
     assert ("badge passed" in found["sweep.html"]) == ("passed" in found["sweep"]) == (outcome == "passed")

@@ -1,0 +1,94 @@
+"""The sentence that ends a run: what was made, what was checked, and what to do next."""
+
+from __future__ import annotations
+
+from pipeline.record.run import Record
+from pipeline.record.step import NOT_SELECTED
+from pipeline.report import headline
+from pipeline.report.text import short
+
+_FAILURES = {
+    "verify": "verification failed",
+    "tuning": "tuning failed",
+    "benchmark": "the benchmark failed",
+    "gate": "it did not pass the gate",
+    "export": "the export failed",
+}
+
+
+def sentence(record: Record) -> str:
+    """Sums up a run for someone who reads nothing else."""
+    if record.status == "interrupted":
+        return "The run was interrupted; the same command continues with what the store already has."
+    if record.status == "failed":
+        return f"{_failure(record)}; the error above says what to change."
+    if headline.export_state(record) == "current":
+        next_step = _next_step(record) if record.verify.wants_gpu else "there is nothing to do"
+        return f"{_made(record)}; {next_step}."
+    return f"{_made(record)}; {_checked(record)}; {_next_step(record)}."
+
+
+def _has_engine(record: Record) -> bool:
+    return bool(record.build.facts and record.build.facts.engine)
+
+
+def _export_folder(record: Record) -> str | None:
+    """Returns the folder of the export that this run wrote, or found current."""
+    is_there = headline.export_state(record) in ("written", "replaced", "current")
+    return short(record.export.facts.folder) if is_there and record.export and record.export.facts else None
+
+
+def _made(record: Record) -> str:
+    build, folder = record.build.facts, _export_folder(record)
+    if headline.export_state(record) == "current":
+        return f"Built nothing, because the export in {folder} is current"
+    if build is None:
+        return "Parsed the model and built nothing"
+    precision = "" if build.precision == "native" else f"{build.precision} "
+    if not build.engine:
+        return f"Prepared the {precision}graph but built no engine"
+    if not build.onnx:
+        made = "Took the engine that engine= names"
+    else:
+        made = f"Reused the stored {precision}engine" if build.reused else f"Built the {precision}engine"
+    return f"{made} and exported it to {folder}" if folder else made
+
+
+def _failure(record: Record) -> str:
+    failed = next((name for name in _FAILURES if (step := getattr(record, name)) and step.status == "failed"), None)
+    if not _has_engine(record) and headline.export_state(record) != "current":
+        return "No engine was built"
+    return f"{_made(record)}, but {_FAILURES.get(failed or '', 'the run stopped')}"
+
+
+def _checked(record: Record) -> str:
+    verify, deciding = record.verify.facts, headline.deciding_check(record)
+    if not (verify and deciding):
+        return "nothing was verified"
+    subject, check = deciding
+    match = f"{'it' if subject == 'engine' else 'its graph'} matches the source model on {verify.inputs} inputs"
+    if doubts := [caveat for caveat in check.caveats if "synthetic" not in caveat]:
+        match += f" (which proves little, because {' and '.join(doubts)})"
+    if subject == "engine" or not _has_engine(record):
+        return match
+    return f"{match}, but the engine itself was not run"
+
+
+def _next_step(record: Record) -> str:
+    verify, deciding, folder = record.verify.facts, headline.deciding_check(record), _export_folder(record)
+    data = None
+    if verify and deciding and verify.inputs != "real":
+        data = "verify.data= set to real inputs"
+    elif deciding and deciding[1].caveats:
+        data = "more or better inputs in verify.data="
+    if record.verify.reason == NOT_SELECTED or (not _has_engine(record) and record.build.reason == NOT_SELECTED):
+        return f"next, add {'verify' if _has_engine(record) else 'build and verify'} to stages="
+    if record.verify.wants_gpu or record.build.wants_gpu:
+        # A current export is left alone, so the same command would verify nothing.
+        how = f"verify it with engine={folder}" if folder else "run the same command"
+        return f"next, {how} on a host with a suitable GPU" + (f", with {data}" if data else "")
+    if data:
+        return f"next, run it again with {data}"
+    if not (deciding and deciding[0] == "engine"):
+        return "next, verify it on a host with a suitable GPU"
+    return "it is ready to deploy" if folder else "next, add export.to=FOLDER to export it"
