@@ -16,6 +16,7 @@ from pipeline.artifacts.context import Context
 from pipeline.artifacts.graph import FILE, Graph
 from pipeline.artifacts.graph_spec import GraphSpec
 from pipeline.config.builder import Builder
+from pipeline.config.effects import Effect, effect_of
 from pipeline.core import files
 from pipeline.core.errors import UnbuildableError
 from pipeline.record.build import Recipe
@@ -30,8 +31,7 @@ from pipeline.trt.environment import Host
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-# The first three do not change the plan. The others are in the recipe by their effect.
-_NOT_IN_THE_RECIPE = ("device", "timeout_s", "verbose", "platform", "plugins", "opt_profile")
+_IN_THE_RECIPE_BY_EFFECT = ("platform", "plugins", "opt_profile")
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,14 @@ class EngineSpec:
     strict: bool  # about misses in the timing cache
 
     def recipe(self, host: Host) -> Recipe:
-        """Engines take minutes to build, so their keys are made of this, which stays the same between releases."""
-        given = {name: value for name, value in vars(self.options).items() if value != getattr(Builder, name)}
-        fields = {name: value for name, value in given.items() if name not in _NOT_IN_THE_RECIPE}
+        """Describe the engine for its key. Engines take minutes to build, so this stays the same between releases."""
+        fields = {
+            name: value
+            for name, value in vars(self.options).items()
+            if value != getattr(Builder, name)
+            and effect_of(f"builder.{name}") is Effect.ENGINE
+            and name not in _IN_THE_RECIPE_BY_EFFECT
+        }
         fields.update(targets.tied_to(self.options, host))
         return Recipe(
             host.backend.name,

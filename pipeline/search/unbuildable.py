@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
-import time
 
 import onnx_ir as ir
 
@@ -15,6 +14,7 @@ from pipeline.artifacts.remedies import Remedy
 from pipeline.checks import locate
 from pipeline.core.errors import GraphRefusedError, InputError, PipelineError, UnbuildableError
 from pipeline.core.process import ChildCrashedError, ChildTimeoutError
+from pipeline.core.trials import TrialLimit
 from pipeline.graph import cpu
 from pipeline.graph.edit import all_nodes
 from pipeline.graph.lowering import bisection
@@ -31,37 +31,43 @@ LOWER = "lowering.nodes"
 def search(attempt: Attempt, built: Built) -> Proposal[BuildFacts]:
     error, order, store = built.error, built.order, attempt.context.store
     assert error and order
-    budget_s = attempt.settings.verify.repair_budget_s
-    if not (isinstance(error, GraphRefusedError | UnbuildableError | ChildCrashedError) and budget_s):
+    limit = attempt.repair_limit()
+    if not (isinstance(error, GraphRefusedError | UnbuildableError | ChildCrashedError) and limit.enabled):
         return Proposal(built.step, error=error)
     failure = order.as_failure(attempt.context.host)
     if (remedy := remedies.recall(store, failure)) is None:
         try:
-            found = _Trials(attempt, order, time.monotonic() + budget_s).find(error)
-        except ChildTimeoutError:
-            found = type(error)(error.message, f"raise verify.repair_budget_s to find the node; or {error.fix}")
-        if isinstance(found, PipelineError):
-            return Proposal(built.step, error=found)
-        remedy = remedies.remember(store, failure, found)
+            outcome = _Trials(attempt, order, limit).find(error)
+        except (ChildTimeoutError, _OutOfTrialsError):
+            limit.in_time()  # records the setting, if it was the search's time that ran out
+            setting = limit.reached or "builder.timeout_s"
+            outcome = type(error)(error.message, f"raise {setting} to find the node; or {error.fix}")
+        if isinstance(outcome, PipelineError):
+            return Proposal(built.step, error=outcome)
+        remedy = remedies.remember(store, failure, outcome)
     if remedy.setting == LOWER:
         if attempt.settings.lowering.enabled and remedy.node not in attempt.settings.lowering.nodes:
             return Proposal(built.step, pins.overrides(attempt, remedy))
         message = f"TensorRT cannot build {remedy.op} '{remedy.node}': {remedy.failure}"
-        fix = "export the model without it" + ", or set lowering.enabled=true" * (not attempt.settings.lowering.enabled)
-        return Proposal(built.step, error=GraphRefusedError(message, f"{fix}."))
+        offer = "" if attempt.settings.lowering.enabled else ", or set lowering.enabled=true"
+        return Proposal(built.step, error=GraphRefusedError(message, f"export the model without it{offer}."))
     if pins.may_apply(attempt):
         return pins.propose(attempt, built.step, remedy)
     kept, saved = pins.describe(attempt, remedy)
     return Proposal(built.step, error=UnbuildableError(error.message, f"it builds {pins.advice(kept)}"), files=saved)
 
 
+class _OutOfTrialsError(Exception):
+    pass
+
+
 class _Trials:
-    def __init__(self, attempt: Attempt, order: EngineSpec, deadline: float) -> None:
-        self._context, self._order, self._deadline = attempt.context.quiet(), order, deadline
+    def __init__(self, attempt: Attempt, order: EngineSpec, limit: TrialLimit) -> None:
+        self._context, self._order, self._limit = attempt.context.quiet(), order, limit
         self._source, self._samples = order.graph.spec.base.source, attempt.samples
 
     def find(self, error: PipelineError) -> Remedy | PipelineError:
-        """A remedy; or else the error, with a better fix if there is one."""
+        """Find a remedy, or else return the error, with a better fix if there is one."""
         if self._builds_as_saved(model := self._source.graph()):
             return self._find_pins(error)
         # A node that onnxruntime stops at too is not at fault, and no other graph in its place would build.
@@ -102,8 +108,8 @@ class _Trials:
         suspects = sorted(names, key=lambda name: name not in error.message)
         if not self._builds_with(suspects):
             return error
-        if found := pins.worth_it(locate.smallest_passing(suspects, self._builds_with, self._deadline), suspects):
-            return Remedy(pins.FP32, tuple(found), error.message)
+        if kept := pins.worth_it(locate.fewest_passing(suspects, self._builds_with, self._limit), suspects):
+            return Remedy(pins.FP32, tuple(kept), error.message)
         return type(error)(error.message, f"it builds with precision=tf32. Otherwise: {error.fix}")
 
     def _builds_with(self, names: list[str]) -> bool:
@@ -112,11 +118,15 @@ class _Trials:
         return self._builds(self._order, model)
 
     def _builds_as_saved(self, model: ir.Model) -> bool:
+        if not self._limit.start_trial():
+            raise _OutOfTrialsError
         self._context.progress("looking for the node that does not build", 0, None)
         return self._builds(dataclasses.replace(self._order, profiles=self._source.profiles), model)
 
     def _builds(self, order: EngineSpec, model: ir.Model) -> bool:
-        options = dataclasses.replace(order.options, timeout_s=max(1.0, self._deadline - time.monotonic()))
+        options, seconds_left = order.options, self._limit.seconds_left
+        if seconds_left is not None:
+            options = dataclasses.replace(options, timeout_s=max(1.0, seconds_left))
         try:
             with engine.trial(dataclasses.replace(order, options=options), model, self._context):
                 return True

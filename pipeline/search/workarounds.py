@@ -18,6 +18,7 @@ from pipeline.artifacts.rewritten import Rewritten
 from pipeline.core import files, system
 from pipeline.core.errors import PipelineError
 from pipeline.core.overrides import Overrides, override
+from pipeline.core.trials import TrialLimit
 from pipeline.record.build import Workaround
 from pipeline.record.step import Facts, Step
 from pipeline.search.attempt import Attempt, Proposal
@@ -67,12 +68,16 @@ def _limits(attempt: Attempt, built: Built) -> dict[str, object]:
 
 
 def search(attempt: Attempt, base: Rewritten, node: ir.Node, deadline: float) -> Workaround | None:
-    """The first rewrite at or shortly before `node` whose engine verifies; or else its lowering, if that does."""
+    return find(attempt, base, node, TrialLimit(48, max(0.0, deadline - time.monotonic())))
+
+
+def find(attempt: Attempt, base: Rewritten, node: ir.Node, limit: TrialLimit) -> Workaround | None:
+    """Find a rewrite at or shortly before `node` whose engine verifies, or else try lowering the node."""
     context = attempt.context
     assert context.host.gpu
-    for name in (*_rewrites_near(base, node, deadline), _LOWERING):
+    for name in (*_rewrites_near(base, node, limit), _LOWERING):
         way = Workaround(name, str(node.name), node.op_type, context.host.gpu.name)
-        if time.monotonic() > deadline or not (overrides := _overrides(attempt, way)):
+        if not (overrides := _overrides(attempt, way)) or not limit.start_trial():
             break
         context.progress(f"trying {name}", 0, None)
         try:
@@ -86,14 +91,14 @@ def search(attempt: Attempt, base: Rewritten, node: ir.Node, deadline: float) ->
     return None
 
 
-def _rewrites_near(base: Rewritten, node: ir.Node, deadline: float) -> list[str]:
-    """Those that replace `node` or one that it may be fused with, nearest first."""
+def _rewrites_near(base: Rewritten, node: ir.Node, limit: TrialLimit) -> list[str]:
+    """List the rewrites that replace `node` or one that it may be fused with, nearest first."""
     from pipeline.checks.locate import upstream
     from pipeline.graph.rewrites import REWRITES
 
     near, ranks = list(map(_form, upstream(node, _FUSION_STEPS))), {}
     for name in (name for name in REWRITES if name not in base.rewrites):
-        if time.monotonic() > deadline:
+        if not limit.in_time():
             break
         try:
             left = set(map(_form, dataclasses.replace(base, rewrites=(*base.rewrites, name)).model().graph))

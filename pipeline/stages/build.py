@@ -14,6 +14,7 @@ from pipeline.artifacts.context import Context
 from pipeline.artifacts.engine import EngineSpec, Plan
 from pipeline.artifacts.graph_spec import GraphSpec, effective_precision
 from pipeline.artifacts.rewritten import Rewritten
+from pipeline.artifacts.safe_forms import FaultPolicy
 from pipeline.config.builder import Builder
 from pipeline.config.lowering import Lowering
 from pipeline.config.precision import Calibration, Casting
@@ -81,6 +82,7 @@ def run(spec: Spec, context: Context) -> Built:
     options, unused = targets.honoured(spec.builder, host, spec.effective_precision)
     calibrated = ranges.obtain(spec.base, spec.precision, spec.calibration, context, hold_out=spec.samples.held_out)
     wanted = GraphSpec.of(spec.base, spec.precision, spec.casting, spec.samples, calibrated)
+    wanted = dataclasses.replace(wanted, faults=FaultPolicy.of(host.backend, spec.lowering, spec.precision))
     prepared = graph.obtain(wanted, context, unread="verify" not in spec.stages)
     costs = graph.costs(prepared, spec.base.source.opt, context)
     for note in (*unused, *_back_end_notes(spec, context)):

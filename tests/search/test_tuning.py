@@ -78,9 +78,8 @@ def test_winners_are_combined_in_turn_and_rivals_never():
 
 def test_a_faster_candidate_is_dropped_over_the_latency_cap(cli, double, tmp_path):
     model = f"model.onnx={support.save(tmp_path / 'm.onnx', WASTEFUL)}"
-    tuning = (
-        cli(model, *QUICK, *FIXED, "tuning.latency_cap_ms=1", env=double(seconds_per_node=0.003)).ok().record["tuning"]
-    )
+    run = cli(model, *QUICK, *FIXED, "tuning.latency_cap_ms=1", env=double(seconds_per_node=0.003))
+    tuning = run.refused("latency_cap_ms", code=5).record["tuning"]
     assert (tuning["changes"], [trial["outcome"] for trial in tuning["trials"]]) == ({}, ["over the latency cap"])
 
 

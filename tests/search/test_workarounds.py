@@ -14,6 +14,8 @@ from tests import support
 from tests.support import evaluate, graph
 
 CHECKED = ("precision=fp16", "stages=[build,verify]", "verify.repair_budget_s=900")
+# The table of known faults would avoid this one before the search has to find it.
+UNKNOWN_CLIP_FAULT = "lowering.assume_fixed=[clip_upper_bound]"
 
 
 def parsed_by_tensorrt(model):
@@ -122,13 +124,13 @@ def residual(tmp_path):
 
 
 def test_a_wrong_fusion_is_avoided_by_rewriting_a_node_before_the_one_that_diverges(cli, residual, double):
-    run = cli(residual, *CHECKED, env=double(fuses_clips_wrongly=True)).ok()
+    run = cli(residual, *CHECKED, UNKNOWN_CLIP_FAULT, env=double(fuses_clips_wrongly=True)).ok()
     (found,) = run["build"]["workarounds"]
     assert (run.record["status"], found["node"], found["rewrite"]) == ("passed", "make_y", "split_clips")
 
 
 def test_trial_engines_start_from_the_kernels_of_the_one_that_failed(cli, residual, double, tmp_path):
-    cli(residual, *CHECKED, env=double(wrong_ops=["Add"])).refused("first diverges at Add", code=4)
+    cli(residual, *CHECKED, UNKNOWN_CLIP_FAULT, env=double(wrong_ops=["Add"])).refused("first diverges at Add", code=4)
     builds, compiles = (
         (tmp_path / "double" / name).read_text(encoding="utf-8").splitlines() for name in ("builds.log", "compiles.log")
     )
@@ -138,7 +140,7 @@ def test_trial_engines_start_from_the_kernels_of_the_one_that_failed(cli, residu
 
 @pytest.mark.gpu
 def test_a_clip_in_a_residual_block_keeps_its_bound(cli, residual):
-    run = cli(residual, *CHECKED).ok()
+    run = cli(residual, *CHECKED, UNKNOWN_CLIP_FAULT).ok()
     assert run.record["status"] == "passed"
     if trt.__version__.startswith("1.4."):  # the fault that the double imitates
         assert run["build"]["rewrites"] == ["split_clips"]

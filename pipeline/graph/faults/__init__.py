@@ -56,7 +56,7 @@ FAULTS = (
         "grid_sample_zeros",
         "give wrong values for a GridSample with zero padding",
         patterns.is_zero_padded_grid_sample,
-        "grid_sample",
+        "border_sample",
     ),
     Fault(
         "skip_rms_norm",

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from pipeline.core.units import GIB, format_size
 from pipeline.graph import static
-from pipeline.graph.edit import DT, KEEP_FP32, Editor, all_nodes, attribute, operand
+from pipeline.graph.edit import DT, KEEP_FP32, MOVEMENT_OPS, Editor, all_nodes, attribute, operand
 from pipeline.graph.lowering.known import Known
 
 LARGEST_TENSOR_BYTES = 2 * GIB
@@ -90,9 +90,21 @@ class Site:
         return [self.size(value, axis) for axis in range(self.rank(value))[start:]]
 
     def fixed(self, value: ir.Value) -> np.ndarray:
-        if (data := self.known.fixed(value)) is None:
+        """Return the data of a constant, which may be weights of any size that the graph only rearranges or casts."""
+        if (data := self._rearranged_constant(value)) is None:
             raise DeclinedError(f"its replacement needs '{value.name}' to be a constant")
         return data
+
+    def _rearranged_constant(self, value: ir.Value) -> np.ndarray | None:
+        node, data = value.producer(), self.known.fixed(value)
+        if data is not None or node is None or node.op_type not in MOVEMENT_OPS | {"Cast"}:
+            return data
+        arrays = {}
+        for source in filter(None, node.inputs):
+            if (array := self._rearranged_constant(source)) is None:
+                return None
+            arrays[str(source.name)] = array
+        return dict(zip(node.outputs, static.evaluate(node, arrays, self.opsets), strict=False)).get(value)
 
     def afford(self, size_bytes: int) -> None:
         own = [value for value in (*self.node.inputs, *self.node.outputs) if value is not None]

@@ -16,10 +16,11 @@ def along(site: Site, numbers: np.ndarray, value: ir.Value, axis: int) -> np.nda
 def weighted(site: Site, value: ir.Value, axis: int, indices: np.ndarray, weights: np.ndarray) -> ir.Value:
     """result[i] = sum over j of value[indices[i, j]] * weights[i, j]."""
     op = site.op
-    # A tap of weight 0 reads what its row's largest reads, so that it brings in no infinity from elsewhere.
-    main = np.take_along_axis(indices, np.abs(weights).argmax(1)[:, None], 1)
-    indices = np.clip(np.where(weights == 0, main, indices), 0, site.size(value, axis) - 1).astype(np.int64)
+    indices = np.clip(indices, 0, site.size(value, axis) - 1).astype(np.int64)
     if weights.shape[1] == 1 and (weights == 1).all():
         return op.Gather(value, indices[:, 0], axis=axis)
     factors = along(site, weights, value, axis).astype(site.dtype(value).numpy())
-    return op.ReduceSum(op.Mul(op.Gather(value, indices, axis=axis), factors), axes=[axis + 1], keepdims=0)
+    terms = op.Mul(op.Gather(value, indices, axis=axis), factors)
+    if not factors.all():  # a tap of weight 0 may read an infinity, and 0 x inf is NaN
+        terms = op.Where(factors != 0, terms, 0)
+    return op.ReduceSum(terms, axes=[axis + 1], keepdims=0)

@@ -61,6 +61,7 @@ KINDS = (
 # These avoid a known fault in a node that TensorRT takes, and are no help with one that it refuses.
 _ONLY_FOR_FAULTS = (
     convolution_as_product.KIND,
+    grid_sample.WITH_BORDER,
     quantized_weights.FLOAT_WEIGHTS,
     quantized_weights.SCALES_AFTER_PRODUCT,
     upper_bound_first.KIND,

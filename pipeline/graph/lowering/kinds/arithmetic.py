@@ -60,13 +60,18 @@ def _running_product(site: Site) -> Results:
     return value
 
 
-def _vector_product(site: Site) -> Results:
+def _product(site: Site) -> Results:
+    """Write a product with a vector as one of matrices, and a product of integers as a Mul and a sum."""
     op, left, right = site.op, site.input(0), site.input(1)
     if site.rank(left) == 1 and site.rank(right) > 1:
         return op.Squeeze(op.MatMul(op.Unsqueeze(left, axes=[0]), right), axes=[-2])
     if site.rank(right) == 1 and site.rank(left) > 1:
         return op.Squeeze(op.MatMul(left, op.Unsqueeze(right, axes=[1])), axes=[-1])
-    return None
+    if not site.dtype(left).is_integer():
+        return None
+    if site.rank(left) == 1:
+        return op.ReduceSum(op.Mul(left, right), keepdims=0)
+    return op.ReduceSum(op.Mul(op.Unsqueeze(left, axes=[-1]), op.Unsqueeze(right, axes=[-3])), axes=[-2], keepdims=0)
 
 
 KIND = Kind(
@@ -79,6 +84,6 @@ KIND = Kind(
         "Expm1": _near_zero,
         "Log1p": _near_zero,
         "CumProd": _running_product,
-        "MatMul": _vector_product,
+        "MatMul": _product,
     },
 )

@@ -84,7 +84,7 @@ def _candidates(site: Site) -> tuple[ir.Value, ir.Value, ir.Value]:
     classes, counts = site.size(scores, 2), [fact.shape[1] for fact in site.known.facts(scores)]
     if min(counts) != max(counts) and min(counts) * classes < LARGEST_K:
         raise DeclinedError(f"its number of boxes goes from {min(counts)} to {max(counts)} in the profiles")
-    scores = site.reshape(scores, [0, -1, classes])
+    scores = site.reshape(op.Where(op.IsNaN(scores), -math.inf, scores), [0, -1, classes])  # TopK cannot order a NaN
     if 0 <= (background := site.attribute("background_class", -1)) < classes:
         scores = op.Where(np.arange(classes) == background, -math.inf, scores)
     best, at = site.write("TopK", [site.reshape(scores, [0, -1]), [min(counts[0] * classes, LARGEST_K)]], {}, 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -46,19 +47,28 @@ def _padding(site: Site, mask: ir.Value, query: ir.Value, key: ir.Value) -> ir.V
     return op.GreaterOrEqual(site.count(key, 2), site.reshape(site.cast(mask, DT.INT64), [-1, 1, 1, 1]))
 
 
+def _future(site: Site, query: ir.Value, key: ir.Value, past: ir.Value | None) -> ir.Value:
+    """Mark the keys that come after each query.
+
+    As in onnxruntime, the first query meets the first key after the cache, and the last query sees every key.
+    """
+    op, queries = site.op, site.count(query, 2)
+    newest = op.Add(queries, site.dims(past, -2, -1)) if past else queries
+    newest = op.Where(op.Less(queries, op.Sub(site.dims(query, 2, 3), 1)), newest, site.dims(key, 2, 3))
+    return op.Greater(site.count(key, 2), op.Unsqueeze(newest, axes=[1]))
+
+
 def _attend(
-    site: Site, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, bias: ir.Value | None
+    site: Site, heads: Sequence[ir.Value], *, mask: ir.Value | None, bias: ir.Value | None, past: ir.Value | None
 ) -> ir.Value:
-    op = site.op
+    op, (query, key, value) = site.op, heads
     scores = _scores(site, query, key)
     scores = op.Add(scores, bias) if bias else scores
     if mask:
         penalty = site.constant(site.attribute("mask_filter_value", -10000.0), site.dtype(scores))
         scores = op.Add(scores, op.Where(_padding(site, mask, query, key), penalty, 0))
     if site.attribute("unidirectional"):
-        past = op.Sub(site.dims(key, 2, 3), site.dims(query, 2, 3))
-        own = op.Unsqueeze(op.Add(site.count(query, 2), past), axes=[1])
-        scores = _hidden(site, scores, op.Greater(site.count(key, 2), own))
+        scores = _hidden(site, scores, _future(site, query, key, past))
     return join_heads(site, op.MatMul(op.Softmax(scores, axis=-1), value))
 
 
@@ -72,7 +82,7 @@ def _with_projection(site: Site) -> Results:
     if past := site.optional(4):
         key, value = (op.Concat(op.Gather(past, index), new, axis=2) for index, new in enumerate((key, value)))
     present = op.Concat(*(op.Unsqueeze(item, axes=[0]) for item in (key, value)), axis=0) if site.is_read(1) else None
-    return _attend(site, query, key, value, site.optional(3), site.optional(5)), present
+    return _attend(site, (query, key, value), mask=site.optional(3), bias=site.optional(5), past=past), present
 
 
 def _multi_head(site: Site) -> Results:
@@ -90,9 +100,9 @@ def _multi_head(site: Site) -> Results:
         pairs = zip(given, _parts(site, bias, widths), strict=True)
         given = [op.Add(item, part) if site.rank(item) == 3 else item for item, part in pairs]
     query, key, value = (split_heads(site, item, heads) if site.rank(item) == 3 else item for item in given)
-    if site.optional(6):
-        key, value = op.Concat(site.input(6), key, axis=2), op.Concat(site.input(7), value, axis=2)
-    return _attend(site, query, key, value, site.optional(4), site.optional(5)), key, value
+    if past := site.optional(6):
+        key, value = op.Concat(past, key, axis=2), op.Concat(site.input(7), value, axis=2)
+    return _attend(site, (query, key, value), mask=site.optional(4), bias=site.optional(5), past=past), key, value
 
 
 def _cache_grows(site: Site, past: ir.Value, new: ir.Value) -> bool:
@@ -116,6 +126,19 @@ def _written(site: Site, past: ir.Value | None, new: ir.Value, start: ir.Value) 
     last = op.Sub(site.dims(new, 2, 3), 1)
     placed = op.GatherElements(new, op.Expand(op.Max(op.Min(offsets, last), 0), op.Shape(cache)), axis=2)
     return op.Where(op.Less(offsets, 0), cache, op.Where(op.Greater(offsets, last), 0, placed))
+
+
+def _within_window(site: Site, scores: ir.Value, value: ir.Value, positions: ir.Value, lengths: ir.Value) -> ir.Value:
+    """Attend from each position to the real keys up to it, or to those of them that its window covers."""
+    op, keys, window = site.op, site.count(value, 2), site.attribute("local_window_size", -1)
+    newest = op.Unsqueeze(op.Min(positions, op.Sub(lengths, 1)), axes=[1, 3])
+    scores = _hidden(site, scores, op.Greater(keys, newest))
+    if window <= 0:
+        return op.MatMul(op.Softmax(scores, axis=-1), value)
+    # The window of a padding token may hold no real key. It gives zeros, and keeps one key to spare Softmax a NaN.
+    oldest = op.Unsqueeze(op.Sub(positions, window - 1), axes=[1, 3])
+    scores = _hidden(site, scores, op.Less(keys, op.Min(oldest, newest)))
+    return op.Where(op.Greater(oldest, newest), 0, op.MatMul(op.Softmax(scores, axis=-1), value))
 
 
 def _grouped(site: Site) -> Results:
@@ -143,11 +166,7 @@ def _grouped(site: Site) -> Results:
     if cap := site.attribute("softcap"):
         scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
     scores = op.Add(scores, bias) if (bias := site.optional(10)) else scores
-    age = op.Sub(op.Unsqueeze(op.Min(own, op.Sub(lengths, 1)), axes=[1, 3]), site.count(key, 2))
-    scores = _hidden(site, scores, op.Less(age, 0))
-    if (window := site.attribute("local_window_size", -1)) > 0:
-        scores = _hidden(site, scores, op.GreaterOrEqual(age, window))
-    return join_heads(site, op.MatMul(op.Softmax(scores, axis=-1), op.Gather(value, owners, axis=1))), key, value
+    return join_heads(site, _within_window(site, scores, op.Gather(value, owners, axis=1), own, lengths)), key, value
 
 
 KIND = Kind(

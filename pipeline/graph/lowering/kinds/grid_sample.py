@@ -1,4 +1,7 @@
-"""GridSample, as gathers of the neighbouring pixels and their weighted sum."""
+"""Replaces GridSample: by gathers of the neighbouring pixels, or by a GridSample that needs no zero padding.
+
+An infinite coordinate lies outside the image like any other large one. A NaN counts as -1, as it does in PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,16 @@ import onnx_ir as ir
 from pipeline.graph.edit import DT
 from pipeline.graph.lowering.rule import Kind
 from pipeline.graph.lowering.site import DeclinedError, Results, Site
+
+# No coordinate beyond this reaches the image, however small that is, and float32 holds its position in any image.
+_FAR = 1024.0
+
+
+def _finite(site: Site, grid: ir.Value) -> ir.Value:
+    op = site.op
+    if site.attribute("padding_mode") == "reflection":  # an infinity is reflected to no place in particular
+        return op.Where(op.Less(op.Abs(grid), math.inf), grid, -1)
+    return op.Where(op.IsNaN(grid), -1, op.Clip(grid, -_FAR, _FAR))
 
 
 def _position(site: Site, unit: ir.Value, size: int) -> ir.Value:
@@ -26,15 +39,20 @@ def _position(site: Site, unit: ir.Value, size: int) -> ir.Value:
 
 
 def _neighbours(site: Site, at: ir.Value, size: int, stride: int) -> list[tuple[ir.Value, ir.Value]]:
-    """Along one axis: each pixel's offset in the flat image, and its weight, which is 0 outside."""
-    op, found = site.op, []
+    """List the pixels next to a position along one axis: the offset in the flat image, and a weight, 0 outside."""
+    op, neighbours = site.op, []
     is_nearest = site.attribute("mode") == "nearest"
     for pixel in [op.Round(at)] if is_nearest else [below := op.Floor(at), op.Add(below, 1)]:
         inside = op.Clip(pixel, 0, size - 1)
         weight = 1 if is_nearest else op.Sub(1, op.Abs(op.Sub(at, pixel)))
         counts = site.cast(op.Less(op.Abs(op.Sub(inside, pixel)), 0.5), DT.FLOAT)
-        found.append((op.Mul(site.cast(inside, DT.INT32), stride), op.Mul(counts, weight)))
-    return found
+        neighbours.append((op.Mul(site.cast(inside, DT.INT32), stride), op.Mul(counts, weight)))
+    return neighbours
+
+
+def _weighted(site: Site, pixels: ir.Value, weights: ir.Value) -> ir.Value:
+    """Multiply pixels by their weights. A weight of 0 gives 0 even where the pixel is infinite."""
+    return site.op.Where(site.op.Greater(weights, 0), site.op.Mul(pixels, site.cast(weights, site.dtype(pixels))), 0)
 
 
 def _sample(site: Site) -> Results:
@@ -43,7 +61,7 @@ def _sample(site: Site) -> Results:
         raise DeclinedError("its replacement needs a linear or nearest mode")
     sizes, axes = site.sizes(x, 2), []
     with site.in_fp32("works on coordinates"):
-        points = site.reshape(site.cast(grid, DT.FLOAT), [0, 1, -1, len(sizes)])
+        points = site.reshape(_finite(site, site.cast(grid, DT.FLOAT)), [0, 1, -1, len(sizes)])
         for axis, size in enumerate(sizes):  # the grid lists them last to first
             at = _position(site, op.Gather(points, len(sizes) - 1 - axis, axis=3), size)
             axes.append(_neighbours(site, at, size, math.prod(sizes[axis + 1 :])))
@@ -51,10 +69,31 @@ def _sample(site: Site) -> Results:
         taps = [(functools.reduce(op.Add, offsets), functools.reduce(op.Mul, weights)) for offsets, weights in corners]
     flat, channels = site.reshape(x, [0, 0, -1]), op.Concat([1], site.dims(x, 1, 2), [1], axis=0)
     terms = [
-        op.Mul(op.GatherElements(flat, op.Expand(offsets, channels), axis=2), site.cast(weights, site.dtype(x)))
+        _weighted(site, op.GatherElements(flat, op.Expand(offsets, channels), axis=2), weights)
         for offsets, weights in taps
     ]
     return site.reshape(functools.reduce(op.Add, terms), site.dims(x, 0, 2), site.dims(grid, 1, -1))
 
 
+def _sample_with_border(site: Site) -> Results:
+    """Sample with border padding, then scale each result by the share of its weights that falls inside the image."""
+    op, x, mode = site.op, site.input(0), site.attribute("mode", "")
+    if "cubic" in mode:
+        raise DeclinedError("its replacement needs a linear or nearest mode")
+    with site.in_fp32("works on coordinates"):
+        grid = _finite(site, site.input(1))
+        sizes = site.cast(op.Slice(op.Shape(x), [-1], [1], [0], [-1]), DT.FLOAT)  # last to first, as the grid has them
+        last, unit = op.Sub(sizes, 1), op.Mul(op.Add(site.cast(grid, DT.FLOAT), 1), 0.5)
+        at = op.Mul(unit, last) if site.attribute("align_corners") else op.Sub(op.Mul(unit, sizes), 0.5)
+        at = op.Round(at) if mode == "nearest" else at
+        shares = op.Relu(op.Min(op.Min(op.Add(at, 1), op.Sub(sizes, at)), 1))
+        inside = op.Unsqueeze(op.ReduceProd(shares, axes=[-1], keepdims=0), axes=[1])
+    return _weighted(site, site.again([x, grid], padding_mode="border")[0], inside)
+
+
+WITH_BORDER = Kind(
+    "border_sample",
+    "a GridSample with border padding, faded out beyond the image's edge",
+    {"GridSample": _sample_with_border},
+)
 KIND = Kind("grid_sample", "gathers of the neighbouring pixels, and their weighted sum", {"GridSample": _sample})

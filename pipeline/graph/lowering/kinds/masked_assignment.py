@@ -10,9 +10,9 @@ from pipeline.graph.edit import DT, attribute, operand
 from pipeline.graph.lowering.rule import Kind, made_by
 from pipeline.graph.lowering.site import DeclinedError, Results, Site
 
-_ELEMENTWISE = """Abs Add Cast Ceil Clip Cos Div Erf Exp Floor Identity LeakyRelu Log Max Min Mul Neg Pow Reciprocal
-    Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tanh Where Equal Less LessOrEqual Greater GreaterOrEqual Not And
-    Or""".split()  # noqa: SIM905
+_ELEMENTWISE = """Abs Add Cast Ceil Clip Cos Div Erf Exp Floor Identity LeakyRelu Log Max Min Mod Mul Neg Pow
+    Reciprocal Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tanh Where Equal Less LessOrEqual Greater GreaterOrEqual
+    Not And Or Xor""".split()  # noqa: SIM905
 
 
 def _non_zero(indices: ir.Value | None) -> ir.Node | None:
@@ -52,6 +52,12 @@ def _first_ones(site: Site, value: ir.Value, mask: ir.Value) -> ir.Value | None:
     return cut.inputs[0] if all(item is not None and not item.any() for item in bounds) else None
 
 
+def _chosen(site: Site, mask: ir.Value) -> ir.Value:
+    """Shape the mask, as bools, to meet the tensor that is assigned to."""
+    chosen, extra = site.cast(mask, DT.BOOL), list(range(site.rank(mask), site.rank(site.input(0))))
+    return site.op.Unsqueeze(chosen, axes=extra) if extra else chosen
+
+
 def _everywhere(site: Site, value: ir.Value, mask: ir.Value, done: dict[ir.Value, ir.Value]) -> ir.Value:
     """The updates, computed at every position and not only at the picked ones."""
     if value in done:
@@ -72,7 +78,10 @@ def _everywhere(site: Site, value: ir.Value, mask: ir.Value, done: dict[ir.Value
         elif source := _first_ones(site, value, mask):
             return _in_turn(site, source, mask) if site.known.shape(source) else _everywhere(site, source, mask, done)
         elif shape is None and node.op_type in _ELEMENTWISE and not node.domain:
-            inputs = [item and _everywhere(site, item, mask, done) for item in node.inputs]
+            inputs = [each and _everywhere(site, each, mask, done) for each in node.inputs]
+            if node.op_type in ("Div", "Mod") and (divisor := inputs[1]) and site.dtype(divisor).is_integer():
+                # The mask may be there to keep zeros out, and integer division by zero stops a program.
+                inputs[1] = site.op.Where(_chosen(site, mask), divisor, 1)
             done[value] = site.write(node.op_type, inputs, node.attributes)[0]
             return done[value]
     if shape is not None:
@@ -94,8 +103,7 @@ def _assign(site: Site) -> Results:
         return None
     updates = _everywhere(site, site.input(2), mask, {})
     updates = site.op.Add(data, updates) if site.attribute("reduction") == "add" else updates
-    chosen, extra = site.cast(mask, DT.BOOL), list(range(site.rank(mask), site.rank(data)))
-    return site.op.Where(site.op.Unsqueeze(chosen, axes=extra) if extra else chosen, updates, data)
+    return site.op.Where(_chosen(site, mask), updates, data)
 
 
 def _claims(node: ir.Node, refused: Collection[str]) -> bool:

@@ -22,7 +22,7 @@ def _sampled(site: Site, images: ir.Value, rows: ir.Value, columns: ir.Value) ->
 
 
 def _roi_axis(site: Site, boxes: ir.Value, axis: int, bins: int, samples: int) -> tuple[ir.Value, ir.Value]:
-    """Positions of [boxes, bins x samples] inside the image, and 1 for those that count. Axis 2 is y, and 3 is x."""
+    """Positions of [boxes, bins x samples] inside the image, and true for those that count. Axis 2 is y, and 3 is x."""
     op = site.op
     centred = (
         site.attribute("coordinate_transformation_mode", "half_pixel" if site.opsets[""] >= 16 else "") == "half_pixel"
@@ -33,7 +33,7 @@ def _roi_axis(site: Site, boxes: ir.Value, axis: int, bins: int, samples: int) -
     at = op.Add(op.Sub(start, 0.5 if centred else 0), op.Mul(extent, shares))
     size = site.cast(site.dims(site.input(0), axis, axis + 1), DT.FLOAT)
     counts = op.And(op.GreaterOrEqual(at, -1), op.LessOrEqual(at, size))
-    return op.Min(op.Max(at, 0), op.Sub(size, 1)), site.cast(counts, site.dtype(site.input(0)))
+    return op.Min(op.Max(at, 0), op.Sub(size, 1)), counts
 
 
 def _roi_align(site: Site) -> Results:
@@ -45,7 +45,9 @@ def _roi_align(site: Site) -> Results:
         boxes = op.Mul(site.cast(site.input(1), DT.FLOAT), site.attribute("spatial_scale", 1.0))
         rows, row_counts = _roi_axis(site, boxes, 2, height, samples)
         columns, column_counts = _roi_axis(site, boxes, 3, width, samples)
-        # The images are stacked into one tall one, so that no box needs a copy of its image.
+        # The images are stacked into one tall one, so that no box needs a copy of its image. A row of zeros
+        # follows each, or a sample on its edge would take in an infinity from the next image.
+        x = op.Pad(x, [0, 0, 0, 0, 0, 0, 1, 0])
         tall = site.reshape(op.Transpose(x, perm=[1, 0, 2, 3]), [1, channels, -1], site.dims(x, 3))
         tops = op.Mul(op.Unsqueeze(site.cast(site.input(2), DT.INT64), axes=[1]), site.dims(x, 2, 3))
         rows, columns = op.Unsqueeze(op.Add(rows, site.cast(tops, DT.FLOAT)), axes=[2]), op.Unsqueeze(columns, axes=[1])
@@ -54,7 +56,7 @@ def _roi_align(site: Site) -> Results:
             site.reshape(op.Expand(item, whole), [1, -1, height * width * samples**2]) for item in (rows, columns)
         ]
         values = site.reshape(_sampled(site, tall, *points), [channels, -1, height * samples, width * samples])
-    values = op.Mul(values, op.Mul(op.Unsqueeze(row_counts, axes=[2]), op.Unsqueeze(column_counts, axes=[1])))
+    values = op.Where(op.And(op.Unsqueeze(row_counts, axes=[2]), op.Unsqueeze(column_counts, axes=[1])), values, 0)
     means = op.AveragePool(values, kernel_shape=[samples] * 2, strides=[samples] * 2)
     return op.Transpose(means, perm=[1, 0, 2, 3])
 

@@ -37,13 +37,28 @@ def _merged(site: Site, data: ir.Value, gathered: ir.Value, hits: ir.Value, axis
     return op.Div(result if site.dtype(data).is_floating_point() else op.Sub(result, op.Mod(result, counts)), counts)
 
 
+def _summed_rows(site: Site, hits: ir.Value, updates: ir.Value) -> ir.Value:
+    """Add up the updates of each place with a matrix product.
+
+    A product would turn one infinity into a NaN at every place that it misses, as 0 x inf is NaN. So only the finite
+    updates are summed, and the others are counted. A NaN counts as both infinities, whose sum it is.
+    """
+    op, dtype = site.op, site.dtype(updates)
+    is_nan = op.IsNaN(updates)
+    is_high, is_low = (op.Or(is_nan, op.Equal(updates, infinity)) for infinity in (math.inf, -math.inf))
+    total = op.MatMul(hits, op.Where(op.Or(is_high, is_low), 0, updates))
+    for flags, infinity in ((is_high, math.inf), (is_low, -math.inf)):
+        total = op.Where(op.Greater(op.MatMul(hits, site.cast(flags, dtype)), 0), op.Add(total, infinity), total)
+    return total
+
+
 def _into_rows(site: Site, data: ir.Value, rows: ir.Value, updates: ir.Value) -> ir.Value:
     """For data of [places, width], rows of [count] and updates of [count, width]."""
     op, dtype = site.op, site.dtype(data)
     hits = op.Equal(op.Unsqueeze(site.count(data, 0), axes=[1]), rows)
     deep = op.Unsqueeze(hits, axes=[2])
     if site.attribute("reduction") in ("add", "mean") and dtype.is_floating_point():
-        return _merged(site, data, op.MatMul(site.cast(hits, dtype), updates), deep, 1)
+        return _merged(site, data, _summed_rows(site, site.cast(hits, dtype), updates), deep, 1)
     return _merged(site, data, _reduced(site, deep, updates, 1), deep, 1)
 
 

@@ -1,0 +1,134 @@
+"""With default settings and no GPU, no pattern that TensorRT is known to get wrong reaches it."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from pipeline.artifacts import safe_forms
+from pipeline.graph import faults
+from pipeline.graph.lowering.kinds import BY_NAME
+from pipeline.graph.normalize import load_normalized
+from tests import reported_cases, support
+from tests.graph.lowering.backend import normal, one_node, operators
+
+HEADS = [normal(1, 2, 32, seed=seed) for seed in range(2)]
+RESIDUAL = """g (float[1,16,24,32] x) => (float[1,2,48,64] y) {
+    a = Conv(x, w) c = Conv<group=16, pads=[1,1,1,1]>(a, v) r = Clip(c, low, high) s = Add(a, r)
+    y = ConvTranspose<strides=[2,2]>(s, u) }"""
+SCALED = """g (float16[64,128] x) => (float16[64,64] y) { q = QuantizeLinear(x, step, zero)
+    d = DequantizeLinear(q, step, zero) w = DequantizeLinear<axis=1>(levels, scales) y = MatMul(d, w) }"""
+# A model for each fault, and the settings under which it matches.
+MODELS = {
+    "attention_lengths": (reported_cases.attention_valid_lengths(), ()),
+    "grid_sample_zeros": (one_node("GridSample", [normal(1, 2, 3, 2), normal(1, 6, 6, 2)])[0], ()),
+    "skip_rms_norm": (one_node("com.microsoft.SkipSimplifiedLayerNormalization", [*HEADS, normal(32)])[0], ()),
+    "batch_first_rnn": (
+        one_node(
+            "LSTM", [normal(3, 2, 4), normal(1, 20, 4), normal(1, 20, 5)], constants=[1, 2], hidden_size=5, layout=1
+        )[0],
+        (),
+    ),
+    "clip_upper_bound": (
+        support.proto(
+            RESIDUAL, w=(16, 16, 1, 1), v=(16, 1, 3, 3), u=(16, 2, 2, 2), low=np.float32(0), high=np.float32(0.5)
+        ),
+        ("precision=fp16",),
+    ),
+    "fp16_channel_scales": (
+        support.proto(
+            SCALED,
+            opset=21,
+            step=np.float16(0.04),
+            zero=np.int8(0),
+            levels=(normal(128, 64) * 20).astype(np.int8),
+            scales=np.linspace(0.001, 0.01, 64).astype(np.float16),
+        ),
+        (),
+    ),
+    "tf32_convolution": (support.proto(support.CONV, w=(8, 3, 3, 3)), ("precision=fp32",)),
+}
+
+
+def settings_for(name):
+    model, settings = MODELS[name]
+    onnx.save(model, "model.onnx")
+    return "model.onnx=model.onnx", "stages=[parse,build,verify]", *settings
+
+
+def matched(run):
+    return {fault.name for fault in faults.find(load_normalized(Path(run["build"]["onnx"])), faults.FAULTS).values()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_safe_form_is_built_and_reported(cli, name):
+    run = cli(*settings_for(name)).ok()
+    assert name not in matched(run)
+    assert run["verify"]["graph"]["status"] == "passed"
+    assert name in [change["fault"] for change in (*run["parse"].get("lowered", ()), *run["build"]["avoided_faults"])]
+    assert f"known fault {name}" in run.notes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_the_safe_form_is_right_on_the_gpu_with_no_repair(cli, name):
+    assert cli(*settings_for(name), "verify.repair_budget_s=0").ok()["verify"]["engine"]["status"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("grid_sample_zeros", "lowering.enabled=true"), ("tf32_convolution", "precision=tf32")]
+)
+def test_without_lowering_the_model_is_refused(cli, name, advice):
+    cli(*settings_for(name), "lowering.enabled=false").refused(f"known fault {name}", advice)
+
+
+def test_a_model_with_no_safe_form_is_refused(cli):
+    text = "g (float[1,4,1024,1024] x) => (float[?,?,?,?] c) { c = Conv(x, w) }"
+    model = support.save(Path("m.onnx"), text, w=(4, 4, 15, 15))
+    run = cli(f"model.onnx={model}", "precision=fp32", "stages=[build]")
+    run.refused("Conv 'make_c'", "would need a tensor of", "precision=tf32")
+
+
+def test_a_fault_that_the_user_has_ruled_out_is_left_alone(cli):
+    name = "clip_upper_bound"
+    assert name in matched(cli(*settings_for(name), f"lowering.assume_fixed=[{name}]").ok())
+    cli(*settings_for(name), "lowering.assume_fixed=[clip_bound]").refused("no known fault 'clip_bound'", name)
+
+
+def test_only_evidence_frees_a_release():
+    def names(*release):
+        return {fault.name for fault in faults.affecting(*release)}
+
+    every = {fault.name for fault in faults.FAULTS}
+    assert names("tensorrt_rtx", "99.0") == names(None) == every
+    assert names("tensorrt", "10.16.1") == every - {"tf32_convolution"}
+    assert {fault.safe_form for fault in faults.FAULTS} <= set(BY_NAME)
+
+
+@pytest.mark.parametrize(
+    ("precision", "expected"), [("fp16", ()), ("fp32", ("tf32_convolution",)), ("fp8", ("fp8_convolution",))]
+)
+def test_the_faults_of_a_file_depend_on_the_precision(precision, expected):
+    assert safe_forms.faults_in_file(support.conv_file(Path("m.onnx")), "tensorrt_rtx", "1.7.1", precision) == expected
+
+
+def test_fp8_quantizes_the_matrix_product_and_not_the_convolution(cli):
+    text = "g (float[2,16,4,16] x) => (float[2,16,4,16] y) { c = Conv(x, w) r = Relu(c) y = MatMul(r, v) }"
+    model = support.save(Path("m.onnx"), text, w=(16, 16, 1, 1), v=(16, 16))
+    np.save("data.npy", normal(16, 16, 4, 16))
+    run = cli(f"model.onnx={model}", "precision=fp8", "calibration.data=data.npy", "stages=[build]").ok()
+    assert run["build"]["quantized"] == ["make_y"]
+    assert [change["nodes"] for change in run["build"]["avoided_faults"]] == [["make_c"]]
+
+
+def test_an_attention_in_a_branch_is_lowered_and_both_branches_stay(cli):
+    onnx.save(reported_cases.attention_in_branch(), "model.onnx")
+    run = cli("model.onnx=model.onnx").ok()
+    assert [change["node"] for change in run["parse"]["lowered"]] == ["Attention_a"]
+    assert "If" in operators(load_normalized(Path(run["build"]["onnx"])))
+
+
+def test_a_product_of_integers_builds(cli):
+    onnx.save(reported_cases.integer_matmul(), "model.onnx")
+    assert cli("model.onnx=model.onnx").ok()["verify"]["graph"]["status"] == "passed"
