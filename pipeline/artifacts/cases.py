@@ -1,9 +1,10 @@
-"""The inputs that ranges are measured on, and that a model is verified on."""
+"""Decides the inputs that ranges are measured on, and that a model is verified on."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from pipeline.artifacts import pixels
@@ -12,13 +13,27 @@ from pipeline.artifacts.data import Data
 from pipeline.artifacts.source import Source, check_fits
 from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
+from pipeline.record.coverage import Coverage
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pipeline.artifacts.scans import DataScan
     from pipeline.checks.cases import Case
+    from pipeline.checks.data import Half, Origin, Reader
 
 _BATCHES = 8
 _SAMPLES_FOR_A_BUDGET = 64
 _SAMPLES_FOR_A_SCORE = 256
+_LEAST_SAMPLES_TO_SEARCH = 32
+_LEAST_PICKED = 8
+# Work is counted in multiply-adds, of which a CPU core does a few times 1e10 in a second.
+_WORK_OF_THE_CHECK = 2 * 10**10
+_WORK_OF_THE_SURVEY = 10**11
+_WORK_OF_AN_IMAGE_BYTE = 1000  # to decode it
+_MOST_CHECKED_BATCHES = 256
+_MOST_SURVEYED_BATCHES = 10_000
+_MOST_SURVEYED_SAMPLES = 50_000
 
 
 @dataclass(frozen=True)
@@ -30,8 +45,15 @@ class Samples:
     batches: int
     seed: int
     peak_bytes: int = field(compare=False)  # of running the source model
+    context: Context = field(compare=False, repr=False)
     least_samples: int = 0
-    held_out: bool = False  # the data is calibration.data, of which calibration must leave the odd batches
+    more_if_fast: bool = False
+    labels: Data | None = (
+        None  # a file of them shows which classes are rare; a folder for each class is the data itself
+    )
+    half: Half | None = None  # set where the data is calibration.data, and there is no other to verify on
+    after: Samples | None = None  # whose samples are left out
+    calibration: Callable[[], Data] | None = field(default=None, compare=False)  # where it differs from the data
     measured: dict[str, dict[str, float]] = field(default_factory=dict, compare=False)  # ranges, by their graph's key
     warnings: list[str] = field(default_factory=list, compare=False)  # from making the cases
 
@@ -41,21 +63,127 @@ class Samples:
         calibrated_on = settings.calibration.data if quantized else None
         path, held_out = wanted.inputs or calibrated_on, bool(calibrated_on and not wanted.inputs)
         if held_out:
-            context.note("verify.data is not set, so every other batch of calibration.data is held out to verify on.")
+            context.note("verify.data is not set, so half of calibration.data is held out to verify on.")
         elif path and path == calibrated_on:
             context.warn("verify.data is calibration.data, so the model is verified on what it was calibrated on.")
-        least = _SAMPLES_FOR_A_SCORE if wanted.labels or wanted.metric else _SAMPLES_FOR_A_BUDGET * quantized
-        least = least if path and not wanted.batches else 0
+        least = _SAMPLES_FOR_A_SCORE if wanted.labels or wanted.metric else _SAMPLES_FOR_A_BUDGET if quantized else 0
         data = context.data_at(path, wanted.labels) if path else None
-        return Samples(source, data, wanted.batches or _BATCHES, wanted.seed, peak_bytes, least, held_out)
+        labels = None
+        if wanted.labels:
+            labels = data if wanted.labels.is_dir() else Data.of_file(wanted.labels)
+        other = calibrated_on if calibrated_on != path else None
+        return Samples(
+            source,
+            data,
+            batches=wanted.batches or _BATCHES,
+            seed=wanted.seed,
+            peak_bytes=peak_bytes,
+            context=context,
+            least_samples=least if data and not wanted.batches else 0,
+            more_if_fast=not wanted.batches,
+            labels=labels,
+            half="held_out" if held_out else None,
+            calibration=functools.partial(context.data_at, other, None) if other else None,
+        )
+
+    @property
+    def held_out(self) -> bool:
+        """Whether calibration must leave half of its data to verification."""
+        return self.half is not None
+
+    @property
+    def cases(self) -> list[Case]:
+        """The drawn samples first, then the picked and the stretched ones, then the profiles' other shapes."""
+        return self._selection[0]
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """How much of the data the cases hold; None without data."""
+        return self._selection[1]
+
+    def for_search(self) -> Samples | None:
+        """Returns other samples for a search to try its candidates on, so that the verdict stays a test.
+
+        They have `labels` only if they come from the same data. None means that the user gave no others.
+        """
+        if not self.coverage:
+            return None
+        fresh = replace(self, measured={}, warnings=[])
+        if self.half:
+            return replace(fresh, half="calibration") if self.coverage.unread else None
+        rest = replace(fresh, after=self) if self.coverage.unread >= _LEAST_SAMPLES_TO_SEARCH else None
+        if self.calibration and not (rest and self.labels):
+            return replace(fresh, data=self.calibration(), labels=None)
+        return rest
 
     @functools.cached_property
-    def cases(self) -> list[Case]:
-        from pipeline.checks.cases import Draw, make_cases, output_bytes
+    def _selection(self) -> tuple[list[Case], Coverage | None]:
+        from pipeline.checks import cases
+        from pipeline.checks.data import Reader
+        from pipeline.graph.images import image_inputs
 
         check_fits("running the model on the CPU at the profile's max", self.peak_bytes)
-        data, fed = self.data, pixels.as_fed(self.source)
-        each = output_bytes(fed.info, fed.opt)
-        draw = Draw(data.listing, self.batches, self.least_samples, self.held_out, each) if data else None
-        made = make_cases(fed.info.inputs, fed.profiles, draw, fed.preprocess, self.seed, self.warnings.append)
-        return [pixels.with_frames(self.source, case) for case in made]
+        fed, real, reader, coverage = pixels.as_fed(self.source), list["Case"](), None, None
+        images = image_inputs(fed.info.inputs, fed.opt, fed.preprocess)
+        if self.data:
+            taken = frozenset(x for case in self.after.cases for x in case.origins) if self.after else frozenset()
+            reader = Reader(
+                self.data.listing, fed.info.inputs, fed.opt, fed.preprocess, self._warn, seed=self.seed, excluded=taken
+            )
+            real, coverage = self._from_data(self.data, reader)
+            if self.half:
+                real += cases.stretched_cases([case for case in real if not case.picked], images, self.seed)
+        declared = {name: x for name, x in images.items() if fed.preprocess.declares_range or name in fed.pixel_inputs}
+        made = cases.with_corners(
+            real, fed.profiles, cases.SyntheticInputs(fed.info.inputs, declared, self.seed), reader
+        )
+        return [pixels.with_frames(self.source, case) for case in made], coverage
+
+    def _from_data(self, data: Data, whole: Reader) -> tuple[list[Case], Coverage]:
+        """Draws a fair sample, and adds the extreme and the rare samples that it missed."""
+        from pipeline.artifacts import scans
+        from pipeline.checks import cases
+        from pipeline.checks.data_files import in_turn
+
+        fed, reader = pixels.as_fed(self.source), replace(whole, half=self.half)
+        scan, size = scans.scan(data, reader, self.context), reader.batch_size or 1
+        work = self._work_of_a_batch(scan, size) if self.more_if_fast and scan.samples > self.batches * size else None
+        cheap = min(_MOST_CHECKED_BATCHES, _WORK_OF_THE_CHECK // work) if work else 0
+        draw = cases.Draw(self.batches, self.least_samples, cases.output_bytes(fed.info, fed.opt), cheap)
+        if not (drawn := cases.drawn_cases(reader, fed.profiles, draw)):
+            drawn = cases.drawn_cases(whole, fed.profiles, draw)
+            self._warn("calibration.data has one sample, so the model is verified on what it was calibrated on.")
+        seen = {origin for case in drawn for origin in case.origins}
+        candidates, surveyed = [scan.extremes], 0
+        if len(seen) < scan.samples:
+            if self.labels and self.labels is not data:
+                candidates.append(scans.rare_by_label(data, self.labels, reader, self.context).places)
+            affordable = _WORK_OF_THE_SURVEY // work if work and scans.tables(self.source) else 0
+            if (batches := min(affordable, _MOST_SURVEYED_BATCHES, _MOST_SURVEYED_SAMPLES // size)) > 2 * len(drawn):
+                survey = scans.survey(self.source, data, reader, batches, self.context)
+                candidates, surveyed = [*candidates, survey.places], survey.surveyed
+        missed = [[x for x in scans.origins(data, places) if x not in seen] for places in candidates]
+        room = -(-max(_LEAST_PICKED, len(seen) // 2) // size) * size  # whole batches
+        wanted: list[Origin] = list(itertools.islice(dict.fromkeys(in_turn(missed)), room))
+        # Reading the damaged files is what warns of them.
+        picked = cases.picked_cases(reader, fed.profiles, wanted + scans.origins(data, scan.damaged))
+        added = len({origin for case in picked for origin in case.origins})
+        checked = len(seen) + added
+        return drawn + picked, Coverage(
+            total=scan.samples,
+            checked=checked,
+            unread=scan.samples - checked,
+            picked=added,
+            scanned=scan.scanned,
+            surveyed=surveyed,
+        )
+
+    def _work_of_a_batch(self, scan: DataScan, size: int) -> int:
+        from pipeline.artifacts import scans
+
+        decoding = _WORK_OF_AN_IMAGE_BYTE * scan.image_bytes * size // scan.samples
+        return max(1, scans.work_of_a_batch(self.source, self.context) + decoding)
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)

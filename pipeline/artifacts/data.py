@@ -22,9 +22,19 @@ class Data:
 
     @staticmethod
     def at(path: Path, without: Path | None = None) -> Data:
-        """`without` is a file of labels, which may be kept among the inputs."""
+        """Lists and fingerprints the data. `without` is a file of labels, which may be kept among the inputs."""
         from pipeline.checks import data_files
 
-        listing = data_files.find(path, without)
-        witness = Witness(path, listing.files, listing.digest)
+        return Data._of(data_files.find(path, without))
+
+    @staticmethod
+    def of_file(path: Path) -> Data:
+        """Fingerprints one file of any format."""
+        from pipeline.checks.data_files import Listing
+
+        return Data._of(Listing(path, ["."]))
+
+    @staticmethod
+    def _of(listing: Listing) -> Data:
+        witness = Witness(listing.path, listing.files, listing.digest)
         return Data(witness.digest, listing, witness)

@@ -14,6 +14,7 @@ from pipeline.artifacts.context import Context
 from pipeline.checks import evidence
 from pipeline.checks.cases import Case
 from pipeline.checks.endings import Ending, endings
+from pipeline.checks.label_orders import class_names
 from pipeline.graph.synthetic import Arrays
 from pipeline.trt.environment import package_version
 
@@ -31,6 +32,7 @@ class Findings:
     endings: dict[str, Ending]
     weak: tuple[str, ...]
     batch_problems: tuple[str, ...]
+    class_names: tuple[tuple[int, str], ...] = ()  # by class number, from the file's metadata
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def _run(samples: Samples, cases: list[Case], folder: Path, context: Context) ->
             problems = evidence.batch_problems(inputs, cases, outputs, run)
         except cpu.CannotRunError:
             problems = []  # the model takes no batch of one, and the profile need not include it
-    ends = endings(samples.source.file.copy(), _outputs(samples))
+    model = samples.source.file.copy()
+    ends = endings(model, _outputs(samples))
     weak = (*evidence.weak_outputs(inputs, cases, outputs), *frames.doubts(samples.source, cases, outputs))
-    return Findings(ends, weak, tuple(problems))
+    return Findings(ends, weak, tuple(problems), tuple(class_names(model.metadata_props).items()))

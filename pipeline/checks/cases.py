@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from pipeline.checks import data, data_files
-from pipeline.config.preprocess import Preprocess
+import numpy as np
+
+from pipeline.checks import contrast, data
 from pipeline.core.errors import InputError
-from pipeline.core.units import GIB
+from pipeline.core.units import GIB, MIB
 from pipeline.graph import synthetic
+from pipeline.graph.images import ImageInput
 from pipeline.graph.synthetic import Arrays
 from pipeline.signature import shapes
 from pipeline.signature.info import UNNAMED, ModelInfo, TensorInfo
 from pipeline.signature.shapes import Point, Profile
 
 _MOST_EXTRA_BYTES = GIB  # the inputs and outputs of all cases are held in memory
+_MOST_CHEAP_BYTES = 32 * MIB
+_MOST_CHEAP_SAMPLES = 4096
+_STRETCHED_SAMPLES = 16
+_LEAST_LEVELS_TO_STRETCH = 8  # fewer hold no picture, so a synthetic one takes their place
+
+
+class OutsideProfilesError(InputError):
+    """Some of the data has a shape that the engine cannot take."""
 
 
 @dataclass(frozen=True)
@@ -36,95 +46,136 @@ class Case:
 
 @dataclass(frozen=True)
 class Draw:
-    """Which part of the user's data to take."""
+    """How much of the user's data to draw at random."""
 
-    listing: data_files.Listing
     batches: int
     least_samples: int = 0  # more batches are taken for this many, while they fit in memory
-    held_out: bool = False  # calibration reads the same data's even batches, so only the odd ones are taken
     output_bytes: int = 0  # of one batch
+    cheap_batches: int = 0  # as many as this are taken where the model is fast, while they take little memory
 
 
-def make_cases(
-    inputs: Sequence[TensorInfo],
-    profiles: Sequence[Profile],
-    draw: Draw | None,
-    preprocess: Preprocess,
-    seed: int = 0,
-    warn: Callable[[str], None] = data.log.warning,
-) -> list[Case]:
-    """Real batches first, if any; then each distinct min, opt and max; and a second sample if no case has one."""
+@dataclass(frozen=True)
+class SyntheticInputs:
+    """Makes inputs where there is no data."""
 
-    def read(point: Point) -> Iterator[data.Batch]:
-        assert draw
-        order = 0 if draw.held_out else seed  # calibration's
-        return data.Reader(draw.listing, inputs, point, preprocess, warn, order).batches()
+    inputs: Sequence[TensorInfo]
+    images: Mapping[str, ImageInput] = field(default_factory=dict)  # the inputs whose pixel range is declared
+    seed: int = 0
 
-    def add(label: str, feeds: Arrays | None, point: Point) -> None:
-        made, size = feeds or synthetic.feeds(inputs, point, seed, len(cases)), shapes.batch_size(inputs, point)
-        cases.append(Case(label, point, made, bool(feeds), size, 0 if draw else size))
+    def at(self, point: Point, number: int) -> Arrays:
+        """Returns the feeds of the case with this number."""
+        rng = np.random.default_rng([self.seed, number])
+        pictures = {name: image.synthetic(point[name], rng) for name, image in self.images.items()}
+        others = [tensor for tensor in self.inputs if tensor.name not in pictures]
+        feeds = synthetic.feeds(others, point, self.seed, number) | pictures
+        return {tensor.name: feeds[tensor.name] for tensor in self.inputs}
 
-    cases: list[Case] = []
-    for batch in _drawn(read(shapes.corner(profiles[0], "opt")), draw, warn) if draw else ():
-        feeds = _in_a_profile(batch, inputs, profiles)
-        point = synthetic.point_of(inputs, feeds)
-        cases.append(
-            Case(f"data batch {len(cases)}", point, feeds, True, batch.size, len(batch.origins), batch.origins)
+
+def drawn_cases(reader: data.Reader, profiles: Sequence[Profile], draw: Draw) -> list[Case]:
+    """Returns a fair sample of the data."""
+    cases, samples, size_bytes = list[Case](), 0, 0
+    for batch in reader.batches():
+        cases.append(_real_case(f"data batch {len(cases)}", batch, reader.inputs, profiles))
+        samples += len(batch.origins)
+        size_bytes += draw.output_bytes + sum(array.nbytes for array in batch.feeds.values())
+        needs_more = len(cases) < draw.batches or (samples < draw.least_samples and size_bytes <= _MOST_EXTRA_BYTES)
+        more_is_cheap = (
+            len(cases) < draw.cheap_batches and samples < _MOST_CHEAP_SAMPLES and size_bytes < _MOST_CHEAP_BYTES
         )
+        if not (needs_more or more_is_cheap):
+            break
+    return cases
+
+
+def picked_cases(reader: data.Reader, profiles: Sequence[Profile], origins: Sequence[data.Origin]) -> list[Case]:
+    """Returns the cases of samples that were picked as extreme or rare."""
+    cases = []
+    for batch in reader.batches(sorted(origins, key=lambda origin: (origin.file, origin.row))):
+        first = batch.origins[0]
+        place = f"'{first.file.name}'" if data.is_image(first.file) else f"sample {first.row} of '{first.file.name}'"
+        label = f"the extreme or rare {place}" + (f" and {len(batch.origins) - 1} more" if batch.origins[1:] else "")
+        try:
+            cases.append(replace(_real_case(label, batch, reader.inputs, profiles), picked=True))
+        except OutsideProfilesError as error:
+            reader.warn(f"{error.message} The engine cannot take such samples, so they are left out.")
+    return cases
+
+
+def stretched_cases(drawn: Sequence[Case], images: Mapping[str, ImageInput], seed: int) -> list[Case]:
+    """Returns the first drawn cases with their images stretched over the pixel range, if they use only part of it."""
+    ranges = {name: contrast.covered_range(x, [case.feeds[name] for case in drawn]) for name, x in images.items()}
+    narrow = {name: levels for name, levels in ranges.items() if levels}
+    cases, rng = list[Case](), np.random.default_rng(seed)
+    for case in drawn if narrow else ():
+        if sum(made.samples for made in cases) >= _STRETCHED_SAMPLES:
+            break
+        feeds = dict(case.feeds)
+        for name, (low, high) in narrow.items():
+            if high - low < _LEAST_LEVELS_TO_STRETCH:
+                feeds[name] = images[name].synthetic(feeds[name].shape, rng)
+            else:
+                feeds[name] = contrast.stretched(images[name], feeds[name], low, high)
+        low, high = next(iter(narrow.values()))
+        label = f"{case.label}, stretched from the data's pixel levels of {low} to {high} over 0 to 255"
+        cases.append(Case(label, case.point, feeds, real=False, samples=case.samples, fresh=0, stretched=True))
+    return cases
+
+
+def with_corners(
+    real: Sequence[Case], profiles: Sequence[Profile], invented: SyntheticInputs, reader: data.Reader | None
+) -> list[Case]:
+    """Adds each min, opt and max that no case has yet, and a second sample if there would be only one."""
+    cases, inputs = list(real), invented.inputs
+
+    def add(label: str, point: Point) -> None:
+        batch = next(reader.at(point).batches(), None) if reader else None
+        fits = batch is not None and synthetic.point_of(inputs, batch.feeds) == point
+        feeds = batch.feeds if batch and fits else invented.at(point, len(cases))
+        size = shapes.batch_size(inputs, point)
+        cases.append(Case(label, point, feeds, real=fits, samples=size, fresh=0 if reader else size))
+
     for (index, profile), which in itertools.product(enumerate(profiles), ("opt", "min", "max")):
         point = shapes.corner(profile, which)
         if all(case.point != point for case in cases):
-            found = next(read(point)).feeds if draw else None
-            add(
-                f"profile {index} {which}",
-                found if found and synthetic.point_of(inputs, found) == point else None,
-                point,
-            )
+            add(f"profile {index} {which}", point)
     axes = shapes.batch_axes(inputs)
-    if not draw and not any(case.point[name][axis] > 1 for case in cases for name, axis in axes.items()):
+    if not reader and not any(case.point[name][axis] > 1 for case in cases for name, axis in axes.items()):
         smallest = min(cases, key=lambda case: sum(map(math.prod, case.point.values())))
-        add(f"{smallest.label}, again", None, smallest.point)
+        add(f"{smallest.label}, again", smallest.point)
     return cases
 
 
 def output_bytes(info: ModelInfo, point: Point) -> int:
-    """About what one batch gives. A dimension that no input shares counts as 1."""
-    sizes = {name: size for item in info.inputs for name, size in zip(item.shape, point[item.name], strict=False)}
+    """Estimates the size of one batch's outputs. A dimension that no input shares counts as 1."""
+    sizes = {name: size for x in info.inputs for name, size in zip(x.shape, point[x.name], strict=False)}
     sizes.pop(UNNAMED, None)
-    counts = ([sizes.get(size, 1) if isinstance(size, str) else size for size in item.shape] for item in info.outputs)
-    return sum(item.item_bytes * math.prod(count) for item, count in zip(info.outputs, counts, strict=True))
+    counts = ([sizes.get(size, 1) if isinstance(size, str) else size for size in x.shape] for x in info.outputs)
+    return sum(tensor.item_bytes * math.prod(count) for tensor, count in zip(info.outputs, counts, strict=True))
 
 
-def _drawn(batches: Iterator[data.Batch], draw: Draw, warn: Callable[[str], None]) -> list[data.Batch]:
-    first = list(itertools.islice(batches, int(draw.held_out)))
-    taken, samples, size_bytes = [], 0, 0
-    for batch in itertools.islice(batches, 0, None, 1 + draw.held_out):
-        taken.append(batch)
-        samples += len(batch.origins)
-        size_bytes += draw.output_bytes + sum(array.nbytes for array in batch.feeds.values())
-        if len(taken) >= draw.batches and (samples >= draw.least_samples or size_bytes > _MOST_EXTRA_BYTES):
-            break
-    if not taken:
-        warn("calibration.data has one batch, so the model is verified on what it was calibrated on.")
-    return taken or first
+def _real_case(label: str, batch: data.Batch, inputs: Sequence[TensorInfo], profiles: Sequence[Profile]) -> Case:
+    feeds = _in_a_profile(batch, inputs, profiles)
+    point = synthetic.point_of(inputs, feeds)
+    return Case(label, point, feeds, real=True, samples=batch.size, fresh=len(batch.origins), origins=batch.origins)
 
 
 def _in_a_profile(batch: data.Batch, inputs: Sequence[TensorInfo], profiles: Sequence[Profile]) -> Arrays:
-    """The batch as it is, or else with its sequences padded to a profile's least length."""
+    """Returns the batch as it is, or else with its sequences padded to a profile's least length."""
     mask = data.mask_of(inputs)
     for length in [0, *sorted(profile[mask.name].min[1] for profile in profiles if mask)]:
         feeds = data.padded(batch.feeds, inputs, length)
         if any(shapes.holds(profile, synthetic.point_of(inputs, feeds)) for profile in profiles):
             return feeds
     shape = shapes.describe(synthetic.point_of(inputs, batch.feeds))
-    raise InputError(
+    raise OutsideProfilesError(
         f"the data in '{batch.origins[0].file}' is {shape}, which no profile allows.",
         "widen the profile, or resize the data.",
     )
 
 
 def samples_for_ranges(inputs: Sequence[TensorInfo], cases: Sequence[Case]) -> Iterator[Arrays]:
-    """All real data, but one sample of a synthetic batch: the others are drawn alike, and show nothing new."""
+    """Yields all that comes from the data, but one sample of a synthetic batch, whose others show nothing new."""
     axes = shapes.batch_axes(inputs)
     for case in cases:
-        yield {name: x.take([0], axes[name]) if name in axes and not case.real else x for name, x in case.feeds.items()}
+        cut = {} if case.real or case.stretched else axes
+        yield {name: x.take([0], cut[name]) if name in cut else x for name, x in case.feeds.items()}

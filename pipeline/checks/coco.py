@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
-from pipeline.checks.boxes import Boxes
+from pipeline.checks import label_orders
+from pipeline.checks.boxes import Boxes, overlap
 from pipeline.checks.cases import Case
 from pipeline.checks.measures.detections import Detections
 from pipeline.checks.scores import Scorer
@@ -25,6 +27,9 @@ from pipeline.record.verify import Score
 
 _LEAST_SCORE = 0.001  # low, as is usual for mAP, which is the area under the whole curve
 _UNUSED_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)  # COCO's 80 classes have ids up to 90
+_SURE_SCORE = 0.25  # from which the source model's objects show how it numbers the categories
+_SAME_OBJECT = 0.5  # IoU
+_LEAST_OBJECTS_TO_REFUSE = 8
 Marks = dict[int, Boxes]  # by image id, in the image's own pixels
 
 
@@ -33,39 +38,78 @@ class Annotations:
     path: Path
     images: dict[Path, int]
     objects: dict[int, list[dict[str, Any]]]  # by image id
-    categories: list[int]
+    categories: dict[int, str]  # their names by id, in the file's order
 
     @staticmethod
-    def read(path: Path, found: Sequence[Path]) -> Annotations:
-        """Each file is the image whose `file_name` ends as the file's own path does, for the most folders."""
+    def read(path: Path, samples: Sequence[Path]) -> Annotations:
+        """Reads the file. A sample is the image whose `file_name` ends as its own path does, for the most folders.
+
+        Ids may be numbers or text, and 7 is the same as "7". Images, and categories whose ids are not numbers, are
+        numbered in the file's order.
+        """
         try:
             with files.open_text(path) as file:
                 record = json.load(file)
+            image_ids = {_id(image["id"]): number for number, image in enumerate(record["images"], 1)}
             named: dict[str, list[tuple[list[str], int]]] = {}
             for image in record["images"]:
                 parts = _backwards(PureWindowsPath(image["file_name"]).parts)
-                named.setdefault(parts[0], []).append((parts, image["id"]))
-            objects: dict[int, list[dict[str, Any]]] = {image["id"]: [] for image in record["images"]}
-            for item in record["annotations"]:
-                *_, width, height = box = np.array(item["bbox"], float).reshape(4).tolist()
-                kept = {"category_id": item["category_id"], "bbox": box, "iscrowd": item.get("iscrowd", 0)}
-                objects[item["image_id"]].append(kept | {"area": item.get("area", width * height)})
-            categories = sorted(int(item["id"]) for item in record["categories"])
+                named.setdefault(parts[0], []).append((parts, image_ids[_id(image["id"])]))
+            names = {
+                _id(category["id"]): str(category.get("name", category["id"])) for category in record["categories"]
+            }
+            numbered = all(key.isdecimal() for key in names)
+            category_ids = {key: int(key) if numbered else place for place, key in enumerate(names)}
+            categories = {category_ids[key]: name for key, name in names.items()}
+            objects: dict[int, list[dict[str, Any]]] = {number: [] for number in image_ids.values()}
+            for annotation in record["annotations"]:
+                if (category := category_ids.get(_id(annotation["category_id"]))) is None:
+                    continue  # as pycocotools does, so that a file can be cut down to some of its categories
+                *_, width, height = box = np.array(annotation["bbox"], float).reshape(4).tolist()
+                area, crowd = float(annotation.get("area") or width * height), int(annotation.get("iscrowd") or 0)
+                labelled = {"category_id": category, "bbox": box, "iscrowd": crowd, "area": area}
+                objects[image_ids[_id(annotation["image_id"])]].append(labelled)
         except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"'{path}' is not COCO's JSON: {type(error).__name__}: {error}.",
                 "give a file with images, annotations that have a bbox, and categories.",
             ) from error
         ids = {}
-        for sample in found:
+        for sample in samples:
             own = _backwards(sample.parts)
             if sample.suffix.lower() not in images.SUFFIXES or own[0] not in named:
                 raise InputError(f"'{path}' has no image named '{sample.name}'.", "give verify.data its images alone.")
-            ids[sample] = max(named[own[0]], key=lambda item: sum(map(str.__eq__, item[0], own)))[1]
+            ids[sample] = max(named[own[0]], key=lambda pair: sum(map(str.__eq__, pair[0], own)))[1]
         return Annotations(path, ids, objects, categories)
 
     def of(self, case: Case) -> list[Any]:
         return [self.objects[self.images[origin.file]] for origin in case.origins]
+
+    def rare_categories(self, samples: Sequence[Path]) -> list[np.ndarray]:
+        """Returns which samples show each category that is in under half as many as the average category."""
+        rows: dict[int, list[int]] = {}
+        for row, sample in enumerate(samples):
+            for category in sorted({labelled["category_id"] for labelled in self.objects[self.images[sample]]}):
+                rows.setdefault(category, []).append(row)
+        total = sum(map(len, rows.values()))
+        return [np.array(group) for group in rows.values() if 2 * len(group) * len(rows) < total]
+
+    def numberings(self, class_names: Mapping[int, str]) -> list[dict[int, int]]:
+        """Returns the ways in which a model's classes may stand for the categories, the most usual first."""
+        used = {labelled["category_id"] for objects in self.objects.values() for labelled in objects}
+        ids = sorted(self.categories)
+        # Roboflow starts with a category for the whole set, which has no objects and may share a real one's name.
+        real = [number for number in ids if number in used or number != ids[0]]
+        matched = label_orders.match_names(list(self.categories.values()), class_names)
+        by_name = {matched[self.categories[x]]: x for x in real if self.categories[x] in matched}
+        complete = used <= set(by_name.values()) or len(by_name) == len(class_names)
+        if by_name and complete and not any(self.categories[number].isdecimal() for number in by_name.values()):
+            return [by_name]
+        alphabetical = sorted(real, key=self.categories.__getitem__)
+        eighty = [number for number in range(1, 91) if number not in _UNUSED_IDS]
+        orders = (ids, real, list(self.categories), alphabetical)
+        counted = [dict(enumerate(order, first)) for order in orders for first in (0, 1)]
+        return [*counted, {number: number for number in ids}, dict(enumerate(eighty)), by_name]
 
 
 @dataclass(frozen=True)
@@ -73,6 +117,7 @@ class MeanAveragePrecision(Scorer):
     measure: Detections
     annotations: Annotations
     image: images.ImageInput  # whose pixels the boxes are in
+    category_ids: Mapping[int, int] = field(default_factory=dict)  # by the model's class
 
     def __post_init__(self) -> None:
         try:
@@ -80,53 +125,71 @@ class MeanAveragePrecision(Scorer):
         except ImportError as error:
             raise InputError("mAP needs pycocotools, which is not installed.", "pip install pycocotools") from error
 
+    def fitted(self, results: Iterable[tuple[Case, Arrays]], class_names: Mapping[int, str]) -> MeanAveragePrecision:
+        """Returns a scorer with the numbering of categories that the source model's results fit best."""
+        marks = {key: x for case, outputs in results for key, x in self._boxes(case, outputs, _SURE_SCORE).items()}
+        pairs = Counter[tuple[int, int]]()  # a class, and the category of the labelled object at the same place
+        for key, boxes in marks.items():
+            for labelled in self.annotations.objects[key] if len(boxes) else ():
+                left, top, width, height = labelled["bbox"]
+                overlaps = overlap(np.array([left, top, left + width, top + height]), boxes.corners)
+                if (near := np.flatnonzero(overlaps >= _SAME_OBJECT)).size:
+                    pairs[int(boxes.labels[near[0]]), labelled["category_id"]] += 1
+
+        def agreeing(ids: Mapping[int, int]) -> int:
+            return sum(count for (label, category), count in pairs.items() if ids.get(label) == category)
+
+        best, placed = max(self.annotations.numberings(class_names), key=agreeing), pairs.total()
+        detected, wanted = sum(map(len, marks.values())), sum(len(self.annotations.objects[key]) for key in marks)
+        start = f"verify.labels='{self.annotations.path}' do not fit the model:"
+        if min(detected, wanted) >= _LEAST_OBJECTS_TO_REFUSE and 10 * placed < min(detected, wanted):
+            raise InputError(
+                f"{start} of the source model's {detected} objects, {placed} are where a labelled box is.",
+                "give each bbox as [left, top, width, height] in its image's pixels, and check model.preprocess.",
+            )
+        if placed >= _LEAST_OBJECTS_TO_REFUSE and 2 * agreeing(best) <= placed:
+            raise InputError(
+                f"{start} the source model finds {placed} of the labelled objects, but gives only {agreeing(best)} "
+                "their category.",
+                "give the categories the model's class numbers as ids, or the names that its metadata has.",
+            )
+        return replace(self, category_ids=best)
+
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> Marks:
-        found = {}
-        for origin, candidates in zip(case.origins, self.measure.head.decode(actual, _LEAST_SCORE), strict=False):
-            boxes = self.measure.objects(candidates, _LEAST_SCORE)
+        return self._boxes(case, actual, _LEAST_SCORE)
+
+    def _boxes(self, case: Case, outputs: Arrays, least_score: float) -> Marks:
+        marks = {}
+        for origin, candidates in zip(case.origins, self.measure.head.decode(outputs, least_score), strict=False):
+            boxes = self.measure.objects(candidates, least_score)
             in_fractions = len(boxes) and np.median(np.abs(boxes.corners[:, 2:])) <= 1
             corners = boxes.corners * ([self.image.width, self.image.height] * 2 if in_fractions else 1)
             corners = self.image.in_file(corners.reshape(-1, 2), origin.file).reshape(-1, 4)
-            found[self.annotations.images[origin.file]] = Boxes(corners, boxes.scores, boxes.labels)
-        return found
+            marks[self.annotations.images[origin.file]] = Boxes(corners, boxes.scores, boxes.labels)
+        return marks
 
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
         source, other = ({key: x for mark in side for key, x in mark.items()} for side in zip(*marks, strict=True))
-        ids = self._category_ids(source)
-        return Score("mAP", self._evaluate(source, ids), self._evaluate(other, ids), len(source))
+        return Score("mAP", self._evaluate(source), self._evaluate(other), len(source))
 
-    def _category_ids(self, source: Marks) -> dict[int, int]:
-        """Models number their classes in one of four ways. This takes the one that the source model fits best."""
-        listed = self.annotations.categories
-        eighty = [number for number in range(1, 91) if number not in _UNUSED_IDS]
-        ways = [dict(enumerate(listed)), dict(enumerate(listed, 1)), {x: x for x in listed}, dict(enumerate(eighty))]
-        present = {key: {item["category_id"] for item in self.annotations.objects[key]} for key in source}
-        return max(
-            ways,
-            key=lambda way: sum(
-                score**2
-                for key, boxes in source.items()
-                for label, score in zip(boxes.labels.tolist(), boxes.scores.tolist(), strict=True)
-                if way.get(label) in present[key]
-            ),
-        )
+    def _evaluate(self, marks: Marks) -> float:
+        ids = self.category_ids
 
-    def _evaluate(self, found: Marks, ids: dict[int, int]) -> float:
         def index(objects: list[dict[str, Any]]) -> Any:
             made = import_module("pycocotools.coco").COCO()
             made.dataset = {
-                "images": [{"id": key} for key in found],
+                "images": [{"id": key} for key in marks],
                 "categories": [{"id": number} for number in self.annotations.categories],
-                "annotations": [item | {"id": number} for number, item in enumerate(objects, 1)],
+                "annotations": [box | {"id": number} for number, box in enumerate(objects, 1)],
             }
             made.createIndex()
             return made
 
-        wanted = [item | {"image_id": key} for key in found for item in self.annotations.objects[key]]
+        wanted = [box | {"image_id": key} for key in marks for box in self.annotations.objects[key]]
         got = [
             {"image_id": key, "category_id": ids[label], "score": score, "area": (right - left) * (low - top)}
             | {"bbox": [left, top, right - left, low - top]}
-            for key, x in found.items()
+            for key, x in marks.items()
             for (left, top, right, low), score, label in zip(
                 x.corners.tolist(), x.scores.tolist(), x.labels.tolist(), strict=True
             )
@@ -137,6 +200,11 @@ class MeanAveragePrecision(Scorer):
             for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
                 step()
         return max(0.0, float(evaluation.stats[0]))  # -1 where no image has an object
+
+
+def _id(value: object) -> str:
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return str(int(text)) if text.isdecimal() else text
 
 
 def _backwards(parts: Sequence[str]) -> list[str]:

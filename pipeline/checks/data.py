@@ -1,17 +1,19 @@
-"""Users' real inputs, streamed in batches that fit the model."""
+"""Reads a user's real inputs, in batches that fit the model. Only the samples that are asked for are decoded."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from pipeline.checks import data_files
+from pipeline.checks.json_lines import JsonLines
 from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
 from pipeline.core.units import format_shape
@@ -22,10 +24,17 @@ from pipeline.signature.info import TensorInfo
 from pipeline.signature.shapes import Point
 
 log = logging.getLogger(__name__)
+# Where one set of data serves for both, calibration reads one half and verification the other.
+Half = Literal["calibration", "held_out"]
+_HALVES: tuple[Half, Half] = ("calibration", "held_out")
+_LEAST_BATCHES_TO_KEEP_WHOLE = 16
+_STACK_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a sample is: a row of an array, a line of a .jsonl, or row 0 of an image file."""
+
     file: Path
     row: int
 
@@ -37,6 +46,154 @@ class Batch:
     size: int
 
 
+@dataclass(frozen=True)
+class SampleFile:
+    """An open data file."""
+
+    count: int
+    read: Callable[[int], Arrays]  # one sample, with a batch axis
+    # All samples, as row numbers and arrays with a sample for each. An image has none, as decoding it is slow.
+    stacks: Callable[[], Iterable[tuple[np.ndarray, Arrays]]] = tuple
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Draws samples from all over the data, in an order that the seed decides, and groups them into batches."""
+
+    listing: data_files.Listing
+    inputs: Sequence[TensorInfo]
+    point: Point
+    preprocess: Preprocess
+    warn: Callable[[str], None] = log.warning
+    seed: int = 0
+    half: Half | None = None
+    excluded: frozenset[Origin] = frozenset()
+    # The file that was opened last, since a .npz is loaded whole and a .jsonl is indexed.
+    _last_opened: dict[Path, SampleFile] = field(default_factory=dict, compare=False, repr=False)
+
+    @functools.cached_property
+    def fed_inputs(self) -> list[TensorInfo]:
+        """The inputs that the data supplies, which are all but shape tensors."""
+        return [tensor for tensor in self.inputs if not tensor.is_shape_tensor]
+
+    @functools.cached_property
+    def batch_size(self) -> int | None:
+        """The first dimension that all inputs share. Without one, samples cannot be regrouped."""
+        sizes = {self.point[tensor.name][0] if tensor.shape else None for tensor in self.fed_inputs}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def at(self, point: Point) -> Reader:
+        """Returns a reader of the same samples for other shapes."""
+        moved = replace(self, point=point)
+        return moved if (moved.batch_size is None) == (self.batch_size is None) else replace(moved, _last_opened={})
+
+    def open(self, file: Path) -> SampleFile:
+        """Opens a file without decoding its samples."""
+        fed = self.fed_inputs
+        if is_image(file):
+            image = images.ImageInput(fed[0], self.point[fed[0].name], self.preprocess)
+            return SampleFile(1, lambda row: _fitted({"": image.read(file)}, fed, file))
+        if file not in self._last_opened:
+            self._last_opened.clear()
+            self._last_opened[file] = _open_arrays(file, fed, by_row=self.batch_size is not None)
+        return self._last_opened[file]
+
+    def batches(self, origins: Iterable[Origin] | None = None) -> Iterator[Batch]:
+        """Yields the given samples, or else all of them, in batches of the point's size.
+
+        Arrays keep their other dimensions, so samples go together if they are alike in shape, or if an attention mask
+        lets the shorter ones be padded.
+        """
+        fed, size = self.fed_inputs, self.batch_size
+        fixed = synthetic.feeds([tensor for tensor in self.inputs if tensor.is_shape_tensor], self.point, 0)
+        samples = self._samples(origins)
+        if size is None:
+            yield from (Batch(_typed(sample, fed) | fixed, (origin,), 1) for origin, sample in samples)
+            return
+
+        def stack(group: list[tuple[Origin, Arrays]]) -> Batch:
+            longest = max(_length(sample, fed) for _, sample in group)
+            filled = list(itertools.islice(itertools.cycle([padded(x, fed, longest) for _, x in group]), size))
+            feeds = {tensor.name: np.concatenate([sample[tensor.name] for sample in filled]) for tensor in fed}
+            return Batch(_typed(feeds, fed) | fixed, tuple(origin for origin, _ in group), size)
+
+        waiting: dict[object, list[tuple[Origin, Arrays]]] = {}
+        for origin, arrays in samples:
+            ragged = _ragged(arrays, fed)
+            kind = tuple(array.shape[2 if name in ragged else 1 :] for name, array in arrays.items())
+            for row in range(_count(arrays, origin.file)):  # a line may hold a whole batch
+                waiting.setdefault(kind, []).append((origin, {name: x[row : row + 1] for name, x in arrays.items()}))
+                if len(waiting[kind]) == size:
+                    yield stack(waiting.pop(kind))
+        yield from map(stack, waiting.values())
+
+    def _samples(self, origins: Iterable[Origin] | None) -> Iterator[tuple[Origin, Arrays]]:
+        """Decodes samples. A damaged file is left out with a warning, unless there is nothing else to draw."""
+        errors, any_read = list[UnreadableError](), origins is not None
+
+        def report() -> None:
+            while any_read and errors:
+                self.warn(f"{errors.pop().message} It is left out.")
+
+        if origins is None and (warning := self.listing.unsupported_warning()):
+            self.warn(warning)
+        for origin in self._origins(errors.append) if origins is None else origins:
+            if origin in self.excluded:
+                continue
+            try:
+                sample = self.open(origin.file).read(origin.row)
+            except UnreadableError as error:
+                errors.append(error)
+                continue
+            any_read = True
+            report()
+            yield origin, sample
+        report()
+        if errors and not self.half:  # the other half may be sound
+            raise errors[0]
+
+    def _origins(self, on_damage: Callable[[UnreadableError], None]) -> Iterator[Origin]:
+        """Takes a batch's worth from each file, then ever more from those that hold more, so few are opened often."""
+        # Files take turns within their folder, so that each half gets a share of every class folder.
+        turn = {file: number % 2 for number, file in enumerate(itertools.chain(*self.listing.by_folder(0)))}
+        groups = self.listing.by_folder(self.seed)
+        if self.half:
+            side = _HALVES.index(self.half)
+            groups = [[file for file in group if not is_image(file) or turn[file] == side] for group in groups]
+        size, left, done = self.batch_size or 1, data_files.in_turn(groups), 0
+        while left:
+            unfinished, share = [], 1 + 3 * done
+            for file in left:
+                try:
+                    rows = self._rows(self.open(file).count, turn[file])
+                except UnreadableError as error:
+                    on_damage(error)
+                    continue
+                # The rows of a batch stay together and in order, since a first axis may be time and not samples.
+                whole = np.argsort(data_files.random_keys(self.seed, len(rows) // size), kind="stable") * size
+                starts = np.append(whole, len(whole) * size) if len(rows) % size else whole
+                for start in starts[done:] if len(left) == 1 else starts[done : done + share]:
+                    yield from (Origin(file, row) for row in rows[start : start + size].tolist())
+                if len(left) > 1 and len(starts) > done + share:
+                    unfinished.append(file)
+            left, done = unfinished, done + share
+
+    def _rows(self, count: int, turn: int) -> np.ndarray:
+        """Returns the rows of a file that are in this reader's half.
+
+        Of each two neighbours, chance gives one to each half. That splits every class evenly, whether the rows are
+        sorted by class or take the classes in turn. In a long file the neighbours are whole batches.
+        """
+        rows, size = np.arange(count), self.batch_size or 1
+        if not self.half:
+            return rows
+        units = rows // size if count >= _LEAST_BATCHES_TO_KEEP_WHOLE * size else rows
+        coins = (data_files.random_keys(0, units[-1] // 2 + 1) % 2).astype(np.int64)
+        if units[-1] % 2 == 0:
+            coins[-1] = turn  # the last one has no neighbour
+        return rows[(units + coins[units // 2]) % 2 == _HALVES.index(self.half)]
+
+
 def batches(
     listing: data_files.Listing,
     inputs: Sequence[TensorInfo],
@@ -44,105 +201,49 @@ def batches(
     preprocess: Preprocess,
     warn: Callable[[str], None] = log.warning,
 ) -> Iterator[Arrays]:
+    """Yields the feeds of all the data."""
     return (batch.feeds for batch in Reader(listing, inputs, point, preprocess, warn).batches())
 
 
-@dataclass(frozen=True)
-class Reader:
-    listing: data_files.Listing
-    inputs: Sequence[TensorInfo]
-    point: Point
-    preprocess: Preprocess
-    warn: Callable[[str], None] = log.warning
-    seed: int = 0
+def calibration_batches(reader: Reader, *, hold_out: bool) -> Iterator[Arrays]:
+    """Yields the batches to calibrate on. With `hold_out`, half of the samples are left for verification."""
+    drawn = replace(reader, half="calibration" if hold_out else None).batches()
+    first = next(drawn, None)
+    return (batch.feeds for batch in (itertools.chain([first], drawn) if first else reader.batches()))
 
-    @functools.cached_property
-    def _fed(self) -> list[TensorInfo]:
-        return [item for item in self.inputs if not item.is_shape_tensor]
 
-    def batches(self) -> Iterator[Batch]:
-        """Batches of the point's size, drawn from all over the data. Arrays keep their other dimensions, so samples
-        go together if they are alike in shape, or if an attention mask lets the shorter ones be padded."""
-        fixed = synthetic.feeds([item for item in self.inputs if item.is_shape_tensor], self.point, 0)
-        batched = [item for item in self._fed if item.shape]
-        sizes = {self.point[item.name][0] for item in batched}
-        if len(sizes) != 1 or len(batched) < len(self._fed):  # no first dimension in common, so nothing to regroup
-            for file, items in self._files(self.listing.shuffled(self.seed)):
-                yield from (Batch(_typed(x, self._fed) | fixed, (Origin(file, n),), 1) for n, x in enumerate(items))
-            return
-        size, pads = sizes.pop(), mask_of(self._fed) is not None
-        waiting: dict[object, list[tuple[Origin, Arrays]]] = {}
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() not in (*data_files.ARRAYS, data_files.LINES)
 
-        def emit(group: list[tuple[Origin, Arrays]]) -> Batch:
-            longest = max(_length(sample, self._fed) for _, sample in group)
-            samples = itertools.islice(itertools.cycle([padded(x, self._fed, longest) for _, x in group]), size)
-            columns = zip(*(sample.values() for sample in samples), strict=True)
-            feeds = {item.name: np.concatenate(column) for item, column in zip(self._fed, columns, strict=True)}
-            return Batch(_typed(feeds, self._fed) | fixed, tuple(origin for origin, _ in group), size)
 
-        for origin, sample in self._samples(size):
-            ragged = _ragged(sample, self._fed) if pads else []
-            kind = tuple(array.shape[1 + (name in ragged) :] for name, array in sample.items())
-            waiting.setdefault(kind, []).append((origin, sample))
-            if len(waiting[kind]) == size:
-                yield emit(waiting.pop(kind))
-        yield from map(emit, waiting.values())
+def _open_arrays(file: Path, inputs: Sequence[TensorInfo], *, by_row: bool) -> SampleFile:
+    if file.suffix.lower() == data_files.LINES:
+        lines = JsonLines(file, [tensor.name for tensor in inputs])
+        return SampleFile(len(lines), lambda row: _fitted(lines[row], inputs, file), lines.stacks)
+    arrays = _fitted(data_files.load_arrays(file), inputs, file)
+    if not by_row:
+        return SampleFile(
+            1, lambda row: arrays, lambda: [(np.arange(1), {name: x[None] for name, x in arrays.items()})]
+        )
+    count = _count(arrays, file)
 
-    def _samples(self, size: int) -> Iterator[tuple[Origin, Arrays]]:
-        """A batch's worth from each file, then ever more from those that hold more, so that few are opened often.
-        The rows of a batch stay together and in order, since a first axis may be time and not samples."""
-        left, done = self.listing.shuffled(self.seed), 0
-        while left:
-            unfinished, share = [], 1 + 3 * done
-            for file, items in self._files(left):
-                rows = [(item, row) for item in items for row in range(_count(item, file))]
-                starts = sorted(
-                    range(0, len(rows), size), key=lambda x: (x + size > len(rows), data_files.lot(self.seed, x))
-                )
-                for start in starts[done:] if len(left) == 1 else starts[done : done + share]:
-                    for number, (item, row) in enumerate(rows[start : start + size], start):
-                        yield Origin(file, number), {name: array[row : row + 1] for name, array in item.items()}
-                unfinished += [file] * (len(left) > 1 and len(starts) > done + share)
-            left, done = unfinished, done + share
+    def stacks() -> Iterator[tuple[np.ndarray, Arrays]]:
+        step = max(1, _STACK_BYTES * count // (sum(array.nbytes for array in arrays.values()) or 1))
+        for start in range(0, count, step):
+            yield np.arange(start, min(start + step, count)), {n: x[start : start + step] for n, x in arrays.items()}
 
-    def _files(self, order: Sequence[Path]) -> Iterator[tuple[Path, list[Arrays]]]:
-        """One damaged file in a folder does not end a run, but a folder of nothing else does."""
-        errors, any_read = list[UnreadableError](), False
-        for file in order:
-            try:
-                found = [(file, self._read(file))]
-                any_read = True
-            except UnreadableError as error:
-                found = []
-                errors.append(error)
-            while any_read and errors:
-                self.warn(f"{errors.pop().message} It is left out.")
-            yield from found
-        if errors:
-            raise errors[0]
-
-    def _read(self, file: Path) -> list[Arrays]:
-        names = [item.name for item in self._fed]
-        if file.suffix.lower() == data_files.LINES:
-            return [_fitted(sample, self._fed, file) for sample in data_files.load_lines(file, names)]
-        if file.suffix.lower() in data_files.ARRAYS:
-            return [_fitted(data_files.load_arrays(file), self._fed, file)]
-        image = images.ImageInput(self._fed[0], self.point[names[0]], self.preprocess)
-        return [_fitted({"": image.read(file)}, self._fed, file)]
+    return SampleFile(count, lambda row: {name: array[row : row + 1] for name, array in arrays.items()}, stacks)
 
 
 def sample_count(file: Path, inputs: Sequence[TensorInfo]) -> int:
-    fed = [item for item in inputs if not item.is_shape_tensor]
-    if file.suffix.lower() == data_files.LINES:
-        return len(data_files.load_lines(file, [item.name for item in fed]))
-    if file.suffix.lower() in data_files.ARRAYS:
-        return _count(_fitted(data_files.load_arrays(file), fed, file), file)
-    return 1
+    """Counts the samples in a file, without decoding them."""
+    fed = [tensor for tensor in inputs if not tensor.is_shape_tensor]
+    return 1 if is_image(file) else _open_arrays(file, fed, by_row=True).count
 
 
 def mask_of(inputs: Sequence[TensorInfo]) -> TensorInfo | None:
-    """The input whose zeros make a model pass over padding."""
-    masks = [item for item in inputs if "attention_mask" in item.name.lower() and len(item.shape) == 2]
+    """Returns the input whose zeros make a model pass over padding."""
+    masks = [tensor for tensor in inputs if "attention_mask" in tensor.name.lower() and len(tensor.shape) == 2]
     return masks[0] if len(masks) == 1 else None
 
 
@@ -152,7 +253,7 @@ def _length(arrays: Arrays, inputs: Sequence[TensorInfo]) -> int:
 
 
 def _ragged(arrays: Arrays, inputs: Sequence[TensorInfo]) -> list[str]:
-    """The inputs that are as long as the mask."""
+    """Returns the inputs that are as long as the mask."""
     mask, length = mask_of(inputs), _length(arrays, inputs)
     alike = [
         x.name for x in inputs if mask and x.shape[1:] and (isinstance(x.shape[1], str) or x.shape[1] == mask.shape[1])
@@ -161,48 +262,49 @@ def _ragged(arrays: Arrays, inputs: Sequence[TensorInfo]) -> list[str]:
 
 
 def padded(arrays: Arrays, inputs: Sequence[TensorInfo], length: int) -> Arrays:
-    """With zeros at the end of each sequence, up to this length."""
+    """Adds zeros at the end of each sequence, up to this length."""
     more = length - _length(arrays, inputs)
     names = _ragged(arrays, inputs) if more > 0 else []
     return arrays | {x: np.pad(arrays[x], [(0, more * (axis == 1)) for axis in range(arrays[x].ndim)]) for x in names}
 
 
-def _count(item: Arrays, file: Path) -> int:
-    counts = {name: len(np.atleast_1d(array)) for name, array in item.items()}
+def _count(arrays: Arrays, file: Path) -> int:
+    counts = {name: len(np.atleast_1d(array)) for name, array in arrays.items()}
     if len(set(counts.values())) > 1 or not all(counts.values()):
         raise InputError(f"the arrays in '{file}' hold {counts} samples.", "give each input the same, positive number.")
     return max(counts.values())
 
 
-def _typed(item: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
+def _typed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
     with np.errstate(over="ignore"):
         typed = {
-            tensor.name: np.array(item[tensor.name], synthetic.numpy_type(tensor.dtype), order="C") for tensor in inputs
+            tensor.name: np.array(arrays[tensor.name], synthetic.numpy_type(tensor.dtype), order="C")
+            for tensor in inputs
         }
     for name, array in typed.items():
-        given = item[name]
-        if given.dtype != array.dtype and array.dtype != bool:
-            lost = array != given if array.dtype.kind in "iu" else np.isinf(array) & np.isfinite(given)
+        saved = arrays[name]
+        if saved.dtype != array.dtype and array.dtype != bool:
+            lost = array != saved if array.dtype.kind in "iu" else np.isinf(array) & np.isfinite(saved)
             if lost.any():
                 raise InputError(
-                    f"the data for input '{name}' holds {given[lost].flat[0]:g}, which its type {array.dtype} cannot.",
+                    f"the data for input '{name}' holds {saved[lost].flat[0]:g}, which its type {array.dtype} cannot.",
                     "scale the data as the model expects it.",
                 )
     return typed
 
 
-def _fitted(given: Arrays, inputs: Sequence[TensorInfo], file: Path) -> Arrays:
-    names = [item.name for item in inputs]
-    if len(names) == len(given) == 1:
-        given = dict(zip(names, given.values(), strict=True))
-    if missing := [name for name in names if name not in given]:
+def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], file: Path) -> Arrays:
+    names = [tensor.name for tensor in inputs]
+    if len(names) == len(saved) == 1:
+        saved = dict(zip(names, saved.values(), strict=True))
+    if missing := [name for name in names if name not in saved]:
         raise InputError(
             f"'{file}' has no data for: {', '.join(missing)}.", f"save a .npz with the keys {', '.join(names)}."
         )
-    arrays = {item.name: _batched(given[item.name], len(item.shape)) for item in inputs}
+    arrays = {tensor.name: _batched(saved[tensor.name], len(tensor.shape)) for tensor in inputs}
     if (mask := mask_of(inputs)) and isinstance(mask.shape[1], int):
         arrays = padded(arrays, inputs, mask.shape[1])
-    return {item.name: _checked(arrays[item.name], given[item.name].shape, item, file) for item in inputs}
+    return {tensor.name: _checked(arrays[tensor.name], saved[tensor.name].shape, tensor, file) for tensor in inputs}
 
 
 def _batched(array: np.ndarray, rank: int) -> np.ndarray:
@@ -212,12 +314,12 @@ def _batched(array: np.ndarray, rank: int) -> np.ndarray:
     return array.reshape(len(array) * array.shape[1], *array.shape[2:]) if array.ndim == rank + 1 and rank else array
 
 
-def _checked(array: np.ndarray, given: tuple[int, ...], tensor: TensorInfo, file: Path) -> np.ndarray:
+def _checked(array: np.ndarray, saved: tuple[int, ...], tensor: TensorInfo, file: Path) -> np.ndarray:
     rank = len(tensor.shape)
     pairs = zip(array.shape[1:], tensor.shape[1:], strict=False)
     if array.ndim != rank or any(isinstance(wanted, int) and wanted != size for size, wanted in pairs):
         raise InputError(
-            f"'{file}' holds {format_shape(given)}, but input '{tensor.name}' is {format_shape(tensor.shape)}.",
+            f"'{file}' holds {format_shape(saved)}, but input '{tensor.name}' is {format_shape(tensor.shape)}.",
             "save the data in the model's layout, with samples along the first axis.",
         )
     if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and "float" not in tensor.dtype):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
-import json
 import os
 import posixpath
+import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,8 +23,16 @@ from pipeline.graph import images
 from pipeline.graph.images import UnreadableError
 from pipeline.graph.synthetic import Arrays
 
+T = TypeVar("T")
 ARRAYS = (".npy", ".npz")
 LINES = ".jsonl"  # only when named, since folders of images often keep their captions in one
+# Images and arrays that cannot be read here. A run names them, since the user may think that they were checked.
+_UNSUPPORTED = re.compile(
+    r"\.(arw|cr2|cr3|dcm|dng|eps|exr|hdr|heic|heif|jxl|nef|nii|nii\.gz|svg"
+    r"|bin|h5|hdf5?|mat|parquet|pb|pickle|pkl|pth?|raw|safetensors|tfrecords?)$",
+    re.IGNORECASE,
+)
+_CONVERT = "Save images as PNG or JPEG, and arrays as .npy or .npz."
 # What numpy and zipfile raise for a damaged file depends on where the damage is.
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
@@ -39,6 +47,7 @@ class Listing:
 
     path: Path
     names: Sequence[str]  # relative to it, and in the same order on every OS; "." where it is a file itself
+    unsupported: Sequence[str] = ()  # images and arrays in other formats
 
     @functools.cached_property
     def files(self) -> list[Path]:
@@ -48,36 +57,62 @@ class Listing:
         """Names count as well as contents, since they decide which files are sampled, and what their labels are."""
         return files.fingerprint(list(zip(self.names, map(_content, self.files), strict=True)))
 
+    def by_folder(self, seed: int) -> list[list[Path]]:
+        """Returns each folder's files, with the files and the folders in an order that the seed decides."""
+        groups: dict[str, list[Path]] = {}
+        for name, file in sorted(zip(self.names, self.files, strict=True), key=lambda pair: _sort_key(seed, pair[0])):
+            groups.setdefault(posixpath.dirname(name), []).append(file)
+        return list(groups.values())
+
     def shuffled(self, seed: int) -> list[Path]:
-        """A file from each folder in turn, so that a folder for each class gives every class."""
-        by_folder: dict[str, list[Path]] = {}
-        for name, file in sorted(zip(self.names, self.files, strict=True), key=lambda pair: lot(seed, pair[0])):
-            by_folder.setdefault(posixpath.dirname(name), []).append(file)
-        turns = (pair for group in by_folder.values() for pair in enumerate(group))
-        return [file for _, file in sorted(turns, key=lambda pair: pair[0])]
+        """Returns all files in the order in which they are sampled."""
+        return in_turn(self.by_folder(seed))
+
+    def unsupported_warning(self) -> str | None:
+        """Names the images and arrays that are in a format that cannot be read."""
+        if not self.unsupported:
+            return None
+        others = f" and {len(self.unsupported) - 1:,} more files are" if self.unsupported[1:] else " is"
+        return f"'{self.path / self.unsupported[0]}'{others} left out, as the format cannot be read. {_CONVERT}"
+
+
+def in_turn(groups: Iterable[Sequence[T]]) -> list[T]:
+    """Takes the first of each group, then the second of each, and so on, so that any first few cover the groups."""
+    turns = (pair for group in groups for pair in enumerate(group))
+    return [member for _, member in sorted(turns, key=lambda pair: pair[0])]
 
 
 def find(path: Path, without: Path | None = None) -> Listing:
-    """Links are followed, and each folder is read once. Hidden files and folders, and files that are no data, are
-    passed over."""
+    """Lists the data at a path, but for the file `without`.
+
+    Links are followed, and each folder is read once. Hidden files and folders are passed over, as are files that
+    are neither images nor arrays.
+    """
     suffixes, seen = ARRAYS + images.SUFFIXES, set(path.resolve().parents)
-    found = ["."] if path.is_file() and path.suffix.lower() in (*suffixes, LINES) else []
+    readable = ["."] if path.is_file() and path.suffix.lower() in (*suffixes, LINES) else []
+    unsupported = []
     for folder, inner, names in os.walk(path, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             inner.clear()
             continue
         seen.add(real)
         inner[:] = sorted(name for name in inner if not is_hidden(name))
-        kept = [name for name in names if name.lower().endswith(suffixes) and not is_hidden(name)]
+        visible = [name for name in names if not is_hidden(name)]
         if without and without.parent == Path(folder):
-            kept = [name for name in kept if Path(folder, name) != without]
+            visible = [name for name in visible if Path(folder, name) != without]
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(path).parts)
-        found += [prefix + name for name in kept if os.path.isfile(os.path.join(folder, name))]
-    if not found:
+        for name in visible:
+            if name.lower().endswith(suffixes) and os.path.isfile(os.path.join(folder, name)):
+                readable.append(prefix + name)
+            elif _UNSUPPORTED.search(name):
+                unsupported.append(prefix + name)
+    if not readable:
+        detail = f" in a format that can be read: '{min(unsupported)}' is not" if unsupported else ""
         raise InputError(
-            f"'{path}' holds no data.", "give a .npy, .npz or .jsonl file, or a folder of arrays or of images."
+            f"'{path}' holds no data{detail}.",
+            "give a .npy, .npz or .jsonl file, or a folder of such arrays or of images such as PNG and JPEG.",
         )
-    return Listing(path, sorted(found))
+    return Listing(path, sorted(readable), sorted(unsupported))
 
 
 def _content(file: Path) -> str | None:
@@ -87,9 +122,14 @@ def _content(file: Path) -> str | None:
         return None  # reading passes over it too
 
 
-def lot(seed: int, name: object) -> bytes:
-    """Sorting by this shuffles, alike on every OS and in every release of numpy."""
+def _sort_key(seed: int, name: str) -> bytes:
+    """Sorting by this shuffles, alike on every OS."""
     return hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()
+
+
+def random_keys(seed: int, count: int) -> np.ndarray:
+    """Returns random integers that are the same in every release of numpy, whose bit streams are fixed."""
+    return np.random.PCG64(seed).random_raw(count)
 
 
 def load_arrays(file: Path) -> Arrays:
@@ -104,20 +144,3 @@ def load_arrays(file: Path) -> Arrays:
             f"'{file}' is damaged, or holds Python objects.",
             "save plain numeric arrays with numpy.save or numpy.savez; for ragged samples, a file each or a .jsonl.",
         ) from error
-
-
-def load_lines(file: Path, names: Sequence[str]) -> list[Arrays]:
-    """A sample on each line: an object with a list for each input. Other keys are passed over."""
-    samples = []
-    with files.open_text(file) as lines:
-        for number, line in zip(itertools.count(1), lines):
-            try:
-                if line.strip():
-                    found = json.loads(line)
-                    samples.append({name: np.array(found[name]) for name in names})
-            except (ValueError, KeyError, TypeError, RecursionError) as error:
-                raise InputError(
-                    f"line {number} of '{file}' is not a sample: {type(error).__name__}: {error}.",
-                    f"write an object on each line, with a list of numbers for each of: {', '.join(names)}.",
-                ) from error
-    return samples

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.checks import coco, data, data_files
+from pipeline.checks import coco, data, data_files, label_fit, label_orders, rare
 from pipeline.checks.cases import Case
 from pipeline.checks.measures.base import Measure
 from pipeline.checks.measures.classes import Classes
@@ -27,6 +28,7 @@ from pipeline.signature.info import TensorInfo
 
 Truth = Callable[[Case], list[Any]]  # the label of each of a case's fresh samples
 _UNLABELLED_PIXEL = 255  # as in Pascal VOC and Cityscapes
+_PIXELS_TO_FIT = 4096  # of each batch
 
 
 @dataclass(frozen=True)
@@ -34,75 +36,161 @@ class Dataset:
     files: Sequence[Path]
     inputs: Sequence[TensorInfo]
     image: Callable[[], ImageInput]  # the input whose pixels boxes are in
+    # The source model's outputs for the fresh samples of each drawn case
+    source_results: Callable[[], Iterable[tuple[Case, Arrays]]] = tuple
+    class_names: Mapping[int, str] = field(default_factory=dict)
 
 
 def read(path: Path, dataset: Dataset, measures: Sequence[Measure], example: Arrays) -> tuple[Truth, Scorer | None]:
-    """The labels, and a scorer for the first output that they suit. `example` is one case's outputs."""
-    if path.is_file() and path.suffix.lower() == ".json":
+    """Returns the labels, and a scorer for the first output that they suit. `example` is one case's outputs."""
+    if _is_coco(path):
         annotations = coco.Annotations.read(path, dataset.files)
-        detector = next((measure for measure in measures if isinstance(measure, Detections)), None)
-        return annotations.of, coco.MeanAveragePrecision(detector, annotations, dataset.image()) if detector else None
+        if (detector := next((measure for measure in measures if isinstance(measure, Detections)), None)) is None:
+            return annotations.of, None
+        unnumbered = coco.MeanAveragePrecision(detector, annotations, dataset.image())
+        return annotations.of, unnumbered.fitted(dataset.source_results(), dataset.class_names)
+    scorers: list[_LabelScorer]
     if path.is_dir():
         classes = next((x for x in measures if isinstance(x, Classes) and x.task == Classes.task), None)
-        truth = _from_folders(path, dataset.files, classes.class_count(example) if classes else None)
-        return truth, _Accuracy(classes, truth) if classes else None
-    if path.suffix.lower() != ".npy":
+        readings = _from_folders(path, dataset, classes.class_count(example) if classes else None)
+        scorers = [_Accuracy(readings[0], classes)] if classes else []
+        fix = "name each folder by the number that the model gives its class"
+    elif path.suffix.lower() == ".npy":
+        readings = _from_array(path, dataset)
+        scorers = [
+            _Accuracy(readings[0], x) if isinstance(x, Classes) else _MeanIou(readings[0], x)
+            for x in measures
+            if isinstance(x, Classes | Masks)
+        ]
+        fix = "save the model's class numbers, in the order of the data files' names"
+    else:
         raise InputError(f"'{path}' is no kind of labels.", "give a folder for each class, a .npy file or COCO JSON.")
-    truth = _from_array(path, dataset.files, dataset.inputs)
-    scorers = (
-        _Accuracy(x, truth) if isinstance(x, Classes) else _MeanIou(x, truth)
-        for x in measures
-        if isinstance(x, Classes | Masks)
-    )
-    return truth, next(scorers, None)
+    if not scorers:
+        return readings[0], None
+    scorer, problem = _best_fitting([replace(scorers[0], truth=truth) for truth in readings], dataset)
+    if problem:
+        raise InputError(
+            f"verify.labels='{path}' do not fit the model: {problem}. No loss of accuracy could show against them.",
+            f"{fix}; and check that model.preprocess is what the model was trained with.",
+        )
+    return scorer.truth, scorer
+
+
+def rare_samples(path: Path, reader: data.Reader) -> list[data.Origin]:
+    """Returns samples of the classes that are rare in a file of labels, taking the classes in turn."""
+    files = reader.listing.shuffled(reader.seed)
+    if _is_coco(path):
+        groups = coco.Annotations.read(path, files).rare_categories(files)
+        return [data.Origin(files[row], 0) for row in rare.chosen_rows(groups)]
+    if path.suffix.lower() != ".npy":
+        return []
+    labels, starts = _load(path, reader.listing.files, reader.inputs)
+    if labels.dtype.kind not in "biuf" or not rare.is_table(labels.shape) or not labels.size:
+        return []  # masks, whose classes are not a sample's
+    order = np.argsort(data_files.random_keys(reader.seed, len(labels)), kind="stable")
+    table = rare.compact(labels)[order]
+    groups = rare.class_groups(table[:, 0]) if table.shape[1] == 1 else rare.answer_groups(table.astype(np.float32))
+    rows = order[rare.chosen_rows(groups)]
+
+    def origins(first_rows: dict[Path, int]) -> list[data.Origin]:
+        names, firsts = list(first_rows), np.array(list(first_rows.values()))
+        numbers = np.searchsorted(firsts, rows, side="right") - 1
+        return [data.Origin(names[n], int(row - firsts[n])) for n, row in zip(numbers.tolist(), rows, strict=True)]
+
+    return list(dict.fromkeys(data_files.in_turn(map(origins, starts))))
 
 
 def class_folders(root: Path) -> list[str]:
-    return sorted(item.name for item in root.iterdir() if item.is_dir() and not data_files.is_hidden(item.name))
+    return sorted(path.name for path in root.iterdir() if path.is_dir() and not data_files.is_hidden(path.name))
 
 
-def _from_folders(root: Path, found: Sequence[Path], classes: int | None) -> Truth:
-    """A folder's class is its name if all are numbers, and else its place in sorted order."""
-    names = class_folders(root)
-    numbered = all(name.isdecimal() for name in names)
-    index = {name: int(name) if numbered else place for place, name in enumerate(names)}
-    for file in found:
+def _is_coco(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() == ".json"
+
+
+def _best_fitting(scorers: Sequence[_LabelScorer], dataset: Dataset) -> tuple[_LabelScorer, str | None]:
+    """Returns the reading of the labels that the source model gets most right, and why even that does not fit."""
+    pairs: list[list[np.ndarray]] = [[] for _ in scorers]
+    for case, outputs in dataset.source_results():
+        for scorer, collected in zip(scorers, pairs, strict=True):
+            collected.append(np.stack(scorer.pairs(case, outputs)).astype(np.int64))
+    if not pairs[0]:
+        return scorers[0], None
+    tables = [np.concatenate(collected, axis=1) for collected in pairs]
+    best = int(np.argmax([np.count_nonzero(labels == answers) for labels, answers in tables]))
+    return scorers[best], label_fit.misfit(*tables[best])
+
+
+def _from_folders(root: Path, dataset: Dataset, classes: int | None) -> list[Truth]:
+    """Returns a reading of the labels for each way in which the folders may be numbered."""
+    for file in dataset.files:
         if root not in file.parent.parents:
             raise InputError(
                 f"'{file}' is in no class folder of verify.labels='{root}'.",
                 "keep each sample in the folder of its class, and leave verify.data out or give the same path.",
             )
-    if classes and not numbered and len(names) != classes:
+    names = class_folders(root)
+    if not (numberings := label_orders.folder_numberings(names, classes, dataset.class_names)):
         raise InputError(
             f"'{root}' has {len(names)} class folders, but the model has {classes} classes.",
             "name each folder by its class number, or add empty folders for the classes that are missing.",
         )
-    return lambda case: [index[origin.file.relative_to(root).parts[0]] for origin in case.origins]
+
+    def reading(numbers: dict[str, int]) -> Truth:
+        return lambda case: [numbers[origin.file.relative_to(root).parts[0]] for origin in case.origins]
+
+    return [reading(numbers) for numbers in _distinct(numberings)]
 
 
-def _from_array(path: Path, found: Sequence[Path], inputs: Sequence[TensorInfo]) -> Truth:
-    """A label for each sample, in the order of the files' names and of the rows in each."""
+def _from_array(path: Path, dataset: Dataset) -> list[Truth]:
+    """Returns a reading of the labels for each order in which the data files may be meant."""
+    labels, starts = _load(path, dataset.files, dataset.inputs)
+
+    def reading(first_rows: dict[Path, int]) -> Truth:
+        return lambda case: [np.asarray(labels[first_rows[origin.file] + origin.row]) for origin in case.origins]
+
+    return [reading(first_rows) for first_rows in starts]
+
+
+def _load(path: Path, files: Sequence[Path], inputs: Sequence[TensorInfo]) -> tuple[np.ndarray, list[dict[Path, int]]]:
+    """Returns an array of labels, and where each file's labels start in it for each usual order of the files."""
     labels = next(iter(data_files.load_arrays(path).values()), np.zeros(0))
-    counts = [data.sample_count(file, inputs) for file in found]
-    if labels.shape[:1] != (sum(counts),):
+    counts = {file: data.sample_count(file, inputs) for file in files}
+    if labels.shape[:1] != (total := sum(counts.values()),):
         raise InputError(
-            f"'{path}' holds {format_shape(labels.shape)} labels, but the data has {sum(counts)} samples.",
+            f"'{path}' holds {format_shape(labels.shape)} labels, but the data has {total} samples.",
             "save a label for each sample along the first axis, in the order of the files' names.",
         )
-    first = dict(zip(found, itertools.accumulate(counts, initial=0), strict=False))
-    return lambda case: [np.asarray(labels[first[origin.file] + origin.row]) for origin in case.origins]
+
+    def first_rows(key: Callable[[str], Any]) -> dict[Path, int]:
+        order = sorted(files, key=lambda file: key(file.as_posix()))
+        return dict(zip(order, itertools.accumulate(map(counts.__getitem__, order), initial=0), strict=False))
+
+    return labels, list(_distinct([first_rows(key) for key in label_orders.SORT_KEYS]))
+
+
+def _distinct(mappings: Sequence[dict[Any, int]]) -> Iterator[dict[Any, int]]:
+    return (mapping for place, mapping in enumerate(mappings) if mapping not in mappings[:place])
 
 
 @dataclass(frozen=True)
-class _Accuracy(Scorer):
+class _LabelScorer(Scorer):
+    truth: Truth
+
+    @abc.abstractmethod
+    def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a case's labels and the model's answers beside them, to test whether the two belong together."""
+
+
+@dataclass(frozen=True)
+class _Accuracy(_LabelScorer):
     """Of classes or tokens. A negative label marks a position that does not count."""
 
     measure: Classes
-    truth: Truth
 
-    def mark(self, case: Case, expected: Arrays, actual: Arrays) -> tuple[float, int]:
-        wanted, got = np.array(self.truth(case)).reshape(case.fresh, -1), self.measure.predictions(actual)
-        classes = self.measure.class_count(expected)
+    def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        wanted, got = np.array(self.truth(case)).reshape(case.fresh, -1), self.measure.predictions(outputs)
+        classes = self.measure.class_count(outputs)
         if got.size == case.fresh and wanted.shape[1] == classes:  # one-hot
             wanted = wanted.argmax(axis=1)[:, None]
         elif got.size > case.fresh and got.size % case.fresh == 0:  # ragged sequences have their labels padded
@@ -114,20 +202,34 @@ class _Accuracy(Scorer):
                 f"{wanted.shape[1]} labels for a sample, and the model gives {got.size / case.fresh:g} answers"
             )
         _check_range(wanted, classes)
-        return int((wanted.reshape(-1) == got).sum()), int((wanted >= 0).sum())
+        known = wanted.reshape(-1) >= 0
+        return wanted.reshape(-1)[known], got[known]
+
+    def mark(self, case: Case, expected: Arrays, actual: Arrays) -> tuple[float, int]:
+        wanted, got = self.pairs(case, actual)
+        return int((wanted == got).sum()), len(wanted)
 
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
         return mean_score("accuracy", marks)
 
 
 @dataclass(frozen=True)
-class _MeanIou(Scorer):
+class _MeanIou(_LabelScorer):
     measure: Masks
-    truth: Truth
+
+    def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        wanted, got = self._pixels(case, outputs)
+        step = len(wanted) // _PIXELS_TO_FIT | 1  # odd, so that it does not keep to a few columns
+        return wanted[::step], got[::step]
 
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> tuple[Counter[int], Counter[int], int]:
-        """The pixels that each class has in common with its labels, and those that the two have in all."""
-        wanted, got = np.array(self.truth(case)), self.measure.class_maps(actual[self.measure.outputs[0]])
+        """Counts the pixels that each class has in common with its labels, and those that the two have in all."""
+        wanted, got = self._pixels(case, actual)
+        return _areas(got[wanted == got]), _areas(np.concatenate([wanted, got[wanted != got]])), case.fresh
+
+    def _pixels(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the label and the answer of each pixel that has a label."""
+        wanted, got = np.array(self.truth(case)), self.measure.class_maps(outputs[self.measure.outputs[0]])
         if wanted.squeeze().shape != got.squeeze().shape:
             raise _misfit(
                 f"masks of {format_shape(wanted.shape[1:])}, and the model gives {format_shape(got.shape[2:])}"
@@ -137,8 +239,7 @@ class _MeanIou(Scorer):
             wanted = wanted > 0  # black and white, however white is written
         _check_range(wanted, None)
         known = (wanted >= 0) & (wanted.astype(np.int64) != _UNLABELLED_PIXEL)
-        wanted, got = wanted[known].astype(np.int64), got[known]
-        return _areas(got[wanted == got]), _areas(np.concatenate([wanted, got[wanted != got]])), case.fresh
+        return wanted[known].astype(np.int64), got[known]
 
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
         means = []

@@ -32,6 +32,11 @@ class Preprocess:
     )
     frame_channels: str | None = option(None, one_of("rgb", "bgr"), "The frames' channel order; as `channels` if null")
 
+    @property
+    def declares_range(self) -> bool:
+        """Whether the user said what values black and white become."""
+        return self.scale is not None or any(self.mean) or set(self.std) != {1}
+
     def __post_init__(self) -> None:
         if self.crop_fraction != 1 and self.resize != "center_crop":
             raise InputError(

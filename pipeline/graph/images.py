@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,14 +12,19 @@ import numpy as np
 from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
 from pipeline.core.units import format_shape
-from pipeline.graph.synthetic import channel_axis, numpy_type
+from pipeline.graph.synthetic import channel_axis, is_cache, numpy_type, picture
 from pipeline.signature.info import Shape, TensorInfo
+from pipeline.signature.shapes import Point
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = tuple(f".{name}" for name in "bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split())  # noqa: SIM905
-_LETTERBOX_GREY = 114
+# What Pillow decodes by itself. They are listed here because asking Pillow imports every one of its plugins.
+_FORMATS = """apng avif avifs blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico iim im j2c j2k
+jfif jp2 jpc jpe jpeg jpf jpg jpx mpo msp pbm pcd pcx pfm pgm png pnm ppm psd pxr qoi ras rgb rgba sgi tga tif tiff vda
+vst webp xbm xpm"""
+SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
+LETTERBOX_GREY = 114
 _SAMPLE_FORMAT = 339  # the TIFF tag
 
 
@@ -46,15 +53,28 @@ class ImageInput:
         scale = settings.scale or (1.0 if "int" in tensor.dtype else 1 / 255)
         self.gain = (scale / np.array(settings.std)).astype(np.float32)
         self.offset = (-np.array(settings.mean) / np.array(settings.std)).astype(np.float32)
+        self.letterboxed = settings.resize == "letterbox"
         self._settings, self._dtype = settings, numpy_type(tensor.dtype)
 
     def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
         values = pixels.astype(np.float32) * self.gain + self.offset
         return np.ascontiguousarray(values.transpose(0, 3, 1, 2) if self.channels_first else values, self._dtype)
 
-    def to_pixels(self, values: np.ndarray) -> np.ndarray:
+    def levels(self, values: np.ndarray) -> np.ndarray:
+        """Maps an input's values back to NHWC pixel levels, without rounding or clipping them."""
         values = (values.transpose(0, 2, 3, 1) if self.channels_first else values).astype(np.float32)
-        return np.ascontiguousarray(np.clip(np.rint((values - self.offset) / self.gain), 0, 255), np.uint8)
+        return (values - self.offset) / self.gain
+
+    def to_pixels(self, values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.clip(np.rint(self.levels(values)), 0, 255), np.uint8)
+
+    def synthetic(self, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+        """Makes a batch of pictures that each reach from black to white, as the input's values."""
+        pictures = picture((shape[0], *shape[2:], shape[1]) if self.channels_first else shape, 3, rng)
+        if pictures.size > len(pictures):
+            pictures -= pictures.min(axis=(1, 2, 3), keepdims=True)
+            pictures /= pictures.max(axis=(1, 2, 3), keepdims=True)
+        return self.from_pixels(np.rint(pictures * 255))
 
     def read(self, path: Path) -> np.ndarray:
         """One file as a batch of one."""
@@ -62,8 +82,8 @@ class ImageInput:
 
         image = _open(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
         size, smooth = (self.width, self.height), Image.Resampling.BILINEAR
-        if self._settings.resize == "letterbox":
-            image = ImageOps.pad(image, size, smooth, color=(_LETTERBOX_GREY,) * self.channels)
+        if self.letterboxed:
+            image = ImageOps.pad(image, size, smooth, color=(LETTERBOX_GREY,) * self.channels)
         else:
             image = image.resize(size, smooth, self._window(*image.size))
         pixels = np.asarray(image).reshape(1, self.height, self.width, self.channels)
@@ -87,6 +107,16 @@ class ImageInput:
         if self._settings.resize == "center_crop":
             left, top = max(0, left), max(0, top)  # a rounding error must not reach outside
         return left, top, width - left, height - top
+
+
+def image_inputs(inputs: Sequence[TensorInfo], point: Point, settings: Preprocess) -> dict[str, ImageInput]:
+    """Returns the inputs that can be read as batches of images with these settings."""
+    readable = {}
+    for tensor in inputs:
+        if tensor.domain in ("any", "positive") and tensor.dtype != "int8" and not is_cache(tensor):
+            with contextlib.suppress(InputError):
+                readable[tensor.name] = ImageInput(tensor, point[tensor.name], settings)
+    return readable
 
 
 def _open(path: Path, mode: str) -> Image:

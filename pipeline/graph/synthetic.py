@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from pipeline.signature.info import Shape, TensorInfo
 from pipeline.signature.shapes import Point
 
 Arrays = dict[str, np.ndarray]
+_CACHE = re.compile(r"past|cache|(^|[._/])kv", re.IGNORECASE)
+_POSITIONS = re.compile(r"(^|[._/])(position_ids|positions?|pos_ids|cache_position|input_pos)$", re.IGNORECASE)
 
 
 def numpy_type(name: str) -> np.dtype:
@@ -51,18 +54,61 @@ def _values(tensor: TensorInfo, shape: Shape, rng: np.random.Generator) -> np.nd
         return keep
     if tensor.domain == "positive":
         return rng.integers(1, 10, shape) if integer else rng.random(shape, np.float32) + 0.125
-    if (axis := channel_axis(shape)) is not None and tensor.dtype != "int8":
+    if (axis := channel_axis(shape)) is not None and tensor.dtype != "int8" and not is_cache(tensor):
         return picture(shape, axis, rng) * (255 if integer else 1)
     return rng.integers(0, 128, shape) if integer else (rng.random(shape, np.float32) - 0.5) * 3.5
 
 
 def feeds(inputs: Sequence[TensorInfo], point: Point, *seed: int) -> Arrays:
+    """Makes a value for each input, of the shape that the point gives it."""
     rng = np.random.default_rng(seed)
-    return {x.name: np.asarray(_values(x, point[x.name], rng)).astype(numpy_type(x.dtype)) for x in inputs}
+    values = {tensor.name: _values(tensor, point[tensor.name], rng) for tensor in inputs} | decoder_step(inputs, point)
+    return {tensor.name: np.asarray(values[tensor.name]).astype(numpy_type(tensor.dtype)) for tensor in inputs}
+
+
+def is_cache(tensor: TensorInfo) -> bool:
+    """Tells whether an input holds a decoder's keys or values from earlier steps."""
+    return "float" in tensor.dtype and len(tensor.shape) >= 3 and bool(_CACHE.search(tensor.name))
+
+
+def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
+    """Returns the inputs that must agree with each other in a step of decoding: masks, positions and lengths.
+
+    Fused attention takes the cache's length from the sum of the mask, so a decoder's mask has no gaps, and the new
+    tokens take the last positions that it covers.
+    """
+    caches = [tensor for tensor in inputs if is_cache(tensor)]
+    whole = [x for x in inputs if not x.is_shape_tensor and ("int" in x.dtype or x.dtype == "bool")]
+    masks = [tensor for tensor in whole if "mask" in tensor.name.lower() and len(tensor.shape) == 2]
+    positions = [tensor for tensor in whole if _POSITIONS.search(tensor.name) and tensor.shape]
+    values = {mask.name: np.ones(point[mask.name], bool) for mask in masks if caches}
+    total = next((point[mask.name][1] for mask in masks if _is_decoders_own(mask)), None)
+    # The length of a cache is its last dynamic dimension. A cache of fixed size does not show how full it is.
+    own_caches = [cache for cache in caches if _is_decoders_own(cache)]
+    lengths = [
+        size
+        for cache in own_caches[:1]
+        for size, declared in zip(point[cache.name][1:], cache.shape[1:], strict=True)
+        if isinstance(declared, str)
+    ]
+    for tensor in positions:
+        tokens = point[tensor.name][-1]
+        start = lengths[-1] if lengths else max(0, (total or 0) - tokens) if caches else 0
+        steps = np.arange(start, start + tokens)
+        steps = np.minimum(steps, tensor.limit - 1) if tensor.domain == "index" else steps
+        values[tensor.name] = np.broadcast_to(steps, point[tensor.name])
+    if caches and total is not None:
+        counts = {"seqlens_k": total - 1, "total_sequence_length": total, "total_seq_len": total}
+        values |= {x.name: np.full(point[x.name], counts[x.name]) for x in whole if x.name in counts}
+    return values
+
+
+def _is_decoders_own(tensor: TensorInfo) -> bool:
+    return not re.search("encoder|cross", tensor.name, re.IGNORECASE)
 
 
 def point_of(inputs: Sequence[TensorInfo], arrays: Arrays) -> Point:
     return {
-        item.name: tuple(map(int, arrays[item.name].reshape(-1))) if item.is_shape_tensor else arrays[item.name].shape
-        for item in inputs
+        x.name: tuple(map(int, arrays[x.name].reshape(-1))) if x.is_shape_tensor else arrays[x.name].shape
+        for x in inputs
     }

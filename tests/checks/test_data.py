@@ -10,13 +10,13 @@ import pytest
 from PIL import Image
 
 from pipeline.artifacts.data import Data
-from pipeline.checks import data, data_files
-from pipeline.checks.cases import Draw, make_cases
+from pipeline.checks import data, data_files, json_lines
+from pipeline.checks.cases import Draw, drawn_cases
 from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
-from pipeline.graph.images import ImageInput
+from pipeline.graph.images import SUFFIXES, ImageInput
 from pipeline.signature.info import TensorInfo
-from pipeline.signature.shapes import Span
+from pipeline.signature.shapes import Span, corner
 
 GREY = [TensorInfo("x", "float32", ("n", 1, 8, 8))]
 TEXT = [TensorInfo(name, "int64", ("n", "length")) for name in ("input_ids", "attention_mask")]
@@ -139,13 +139,10 @@ def test_a_centre_crop_keeps_the_middle_and_maps_points_back():
         Preprocess(crop_fraction=0.5)
 
 
-def text_cases(inputs, path, low, high, **draw):
-    profile = {item.name: Span((1, low), (2, high), (2, high)) for item in inputs}
-    return [
-        case
-        for case in make_cases(inputs, [profile], Draw(data_files.find(Path(path)), 8, **draw), Preprocess())
-        if case.fresh
-    ]
+def text_cases(inputs, path, low, high):
+    profile = {tensor.name: Span((1, low), (2, high), (2, high)) for tensor in inputs}
+    reader = data.Reader(data_files.find(Path(path)), inputs, corner(profile, "opt"), Preprocess())
+    return drawn_cases(reader, [profile], Draw(8))
 
 
 def write_lines(*lengths):
@@ -170,8 +167,60 @@ def test_ragged_samples_without_a_mask_are_batched_by_length():
     assert found == {((2, 3), 2), ((2, 5), 2), ((2, 7), 1)}
 
 
-def test_held_out_batches_are_not_those_that_calibration_reads():
-    np.save("t.npy", np.arange(12)[:, None] * np.ones(4, np.int64))
-    batches = list(data.batches(data_files.find(Path("t.npy")), TEXT[:1], {"input_ids": (2, 4)}, Preprocess()))
-    held_out = [case.feeds["input_ids"].tolist() for case in text_cases(TEXT[:1], "t.npy", 4, 4, held_out=True)]
-    assert held_out == [batch["input_ids"].tolist() for batch in batches[1::2]]
+def halves(path, batch):
+    return [levels(path, batch=batch, half=half) for half in ("calibration", "held_out")]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_with_two_class_folders_each_half_has_both_classes(batch):
+    for label, index in itertools.product(range(2), range(8)):
+        grey(f"d/{label}/{index}.png", 100 * label + index)
+    calibration, held_out = halves("d", batch)
+    assert sorted(calibration + held_out) == [*range(8), *range(100, 108)]
+    assert {level // 100 for level in calibration[:2]} == {level // 100 for level in held_out[:2]} == {0, 1}
+
+
+@pytest.mark.parametrize(("rows", "batch"), [(16, 8), (16, 1), (256, 4)])
+def test_each_half_of_an_array_has_every_class_whether_they_are_sorted_or_alternate(rows, batch):
+    np.save("t.npy", np.arange(rows)[:, None, None, None] * np.ones((1, 8, 8)))
+    both = halves("t.npy", batch)
+    assert sorted(both[0] + both[1]) == list(range(rows))
+    for half in both:
+        assert {row % 2 for row in half} == {2 * row // rows for row in half} == {0, 1}
+
+
+def test_a_single_sample_is_still_calibrated_on():
+    grey("d/a.png", 9)
+    reader = data.Reader(data_files.find(Path("d")), GREY, {"x": (1, 1, 8, 8)}, Preprocess(scale=1))
+    assert [feeds["x"].max() for feeds in data.calibration_batches(reader, hold_out=True)] == [9]
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff", "\r\n  \n"])
+def test_an_empty_jsonl_is_an_input_error(text):
+    Path("t.jsonl").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match="is empty"):
+        text_cases(TEXT, "t.jsonl", 2, 4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_lines_are_found_across_blocks_and_only_those_asked_for_are_parsed(encoding, monkeypatch):
+    monkeypatch.setattr(json_lines, "_BLOCK_BYTES", 16)
+    lines = [f'{{"text": "é", "x": [{number}, NaN]}}' for number in range(5)]
+    Path("t.jsonl").write_bytes("\r\n \r\n".join([*lines, "not JSON"]).encode(encoding))
+    opened = json_lines.JsonLines(Path("t.jsonl"), ["x"])
+    assert (len(opened), [opened[row]["x"][0] for row in range(5)]) == (6, [0, 1, 2, 3, 4])
+    with pytest.raises(InputError, match="line 11 of"):
+        list(opened.stacks())
+
+
+def test_all_that_pillow_decodes_is_listed_and_other_images_and_arrays_are_named():
+    needs_other_programs = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+    known = Image.registered_extensions()
+    assert {x for x, name in known.items() if name in set(Image.OPEN) - needs_other_programs} <= set(SUFFIXES)
+    grey("d/a.avif" if ".avif" in known else "d/a.tga", 50)
+    for name in ("b.HEIC", "c.pt", "notes.txt"):
+        Path("d", name).write_bytes(b"other")
+    warnings = []
+    assert levels("d", warn=warnings.append) == [pytest.approx(50, abs=1)]
+    assert len(warnings) == 1
+    assert "b.HEIC' and 1 more files are left out" in warnings[0]

@@ -1,0 +1,204 @@
+"""Passes over a user's data that decide which samples are checked. Each is stored, so a repeated run makes none."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.artifacts import keys, pixels
+from pipeline.artifacts.context import Context
+from pipeline.artifacts.data import Data
+from pipeline.artifacts.source import Source
+from pipeline.checks import rare
+from pipeline.checks.data import Origin, Reader, is_image
+from pipeline.checks.data_files import in_turn
+from pipeline.checks.extremes import Extremes
+from pipeline.graph.images import UnreadableError
+from pipeline.signature.info import TensorInfo
+
+Place = tuple[int, int]  # a file's number in the listing, and a row in it
+_KIND = "scans"
+_MOST_STORED = 1024
+_MOST_DAMAGED = 4
+_WORK_OF_AN_ELEMENT = 16  # writing one to memory takes about as long as this many multiply-adds
+_USES_OF_A_WEIGHT = 256  # assumed where shapes cannot be followed
+
+
+@dataclass(frozen=True)
+class DataScan:
+    samples: int
+    scanned: int  # all but the images
+    image_bytes: int  # of all image files together
+    extremes: tuple[Place, ...]  # the most telling first
+    damaged: tuple[Place, ...]
+
+
+@dataclass(frozen=True)
+class RareSamples:
+    places: tuple[Place, ...]  # the most telling first
+    surveyed: int = 0
+
+
+@dataclass(frozen=True)
+class _ScanSpec:
+    data: Data
+    inputs: tuple[TensorInfo, ...]
+    by_row: bool
+
+
+@dataclass(frozen=True)
+class _SurveySpec:
+    source: Source
+    data: Data
+    seed: int
+    half: str | None
+    batches: int
+
+
+@dataclass(frozen=True)
+class _RareLabelsSpec:
+    scan: _ScanSpec
+    labels: Data
+    seed: int
+
+
+@dataclass(frozen=True)
+class _WorkSpec:
+    source: Source
+
+
+@dataclass(frozen=True)
+class _Work:
+    multiply_adds: int
+
+
+def origins(data: Data, places: Iterable[Place]) -> list[Origin]:
+    return [Origin(data.listing.files[number], row) for number, row in places]
+
+
+def _places(data: Data, samples: Iterable[Origin]) -> tuple[Place, ...]:
+    numbers = {file: number for number, file in enumerate(data.listing.files)}
+    return tuple((numbers[origin.file], origin.row) for origin in itertools.islice(samples, _MOST_STORED))
+
+
+def _scan_spec(data: Data, reader: Reader) -> _ScanSpec:
+    return _ScanSpec(data, tuple(reader.fed_inputs), reader.batch_size is not None)
+
+
+def scan(data: Data, reader: Reader, context: Context) -> DataScan:
+    """Counts the samples, and finds those with extreme values.
+
+    Images are not decoded, since their values cannot leave 0 to 255. The smallest and the largest file stand for the
+    flattest and the busiest image.
+    """
+
+    def make(folder: Path) -> DataScan:
+        extremes, image_sizes, damaged, scanned = Extremes[int](), {}, [], 0
+        for number, file in enumerate(data.listing.files):
+            if is_image(file):
+                image_sizes[number] = file.stat().st_size
+                continue
+            context.progress("scanning the data", number, len(data.listing.files))
+            try:
+                opened = reader.open(file)
+            except UnreadableError:
+                damaged.append((number, 0))
+                continue
+            scanned += opened.count
+            for rows, arrays in opened.stacks():
+                for tensor in reader.fed_inputs:
+                    extremes.add(tensor, arrays[tensor.name], number, rows)
+        by_size = sorted(image_sizes, key=image_sizes.__getitem__)
+        places = dict.fromkeys([*((number, 0) for number in by_size[:1] + by_size[-1:]), *extremes.ranked()])
+        return DataScan(
+            samples=scanned + len(image_sizes),
+            scanned=scanned,
+            image_bytes=sum(image_sizes.values()),
+            extremes=tuple(places)[:_MOST_STORED],
+            damaged=tuple(damaged[:_MOST_DAMAGED]),
+        )
+
+    return keys.obtain(context.store, _KIND, _scan_spec(data, reader), DataScan, make).value
+
+
+def survey(source: Source, data: Data, reader: Reader, batches: int, context: Context) -> RareSamples:
+    """Runs the source model on the first batches, and finds the samples with rare answers or extreme outputs."""
+
+    def make(folder: Path) -> RareSamples:
+        from pipeline.artifacts.source_run import open_source
+        from pipeline.graph import cpu
+
+        outputs = tables(source)
+        seen, answers, extremes = (
+            list[Origin](),
+            {tensor.name: list[np.ndarray]() for tensor in outputs},
+            Extremes[int](),
+        )
+        with open_source(source, context) as run:
+            for number, batch in enumerate(itertools.islice(reader.batches(), batches)):
+                context.progress("looking for rare answers", number, batches)
+                try:
+                    results = run(pixels.source_feeds(source, batch.feeds))
+                except cpu.CannotRunError:  # it may be a sample that no profile allows
+                    continue
+                fresh = len(batch.origins)
+                for tensor in outputs:
+                    if (values := results[tensor.name]).shape[:1] == (batch.size,) and values.size:
+                        answers[tensor.name].append(rare.compact(values[:fresh]))
+                seen += batch.origins
+        groups = []
+        for tensor in outputs:
+            parts = answers[tensor.name]
+            if sum(map(len, parts)) == len(seen) and len({part.shape[1] for part in parts}) == 1:
+                table = np.concatenate(parts)
+                groups += rare.answer_groups(table)
+                if table.dtype.kind == "f":
+                    extremes.add(tensor, table, 0, np.arange(len(seen)))
+        rows = in_turn([rare.chosen_rows(groups), [row for _, row in extremes.ranked()][: rare.SAMPLES_OF_A_CLASS]])
+        return RareSamples(_places(data, (seen[row] for row in rows)), len(seen))
+
+    spec = _SurveySpec(source, data, reader.seed, reader.half, batches)
+    return keys.obtain(context.store, _KIND, spec, RareSamples, make).value
+
+
+def tables(source: Source) -> list[TensorInfo]:
+    """Returns the outputs that may hold a class for each sample."""
+    wanted = [tensor for tensor in source.info.outputs if not source.outputs or tensor.name in source.outputs]
+    return [tensor for tensor in wanted if rare.is_table(tensor.shape) and tensor.dtype not in ("object", "string")]
+
+
+def rare_by_label(data: Data, labels: Data, reader: Reader, context: Context) -> RareSamples:
+    """Finds the samples of the classes that are rare in a file of labels."""
+
+    def make(folder: Path) -> RareSamples:
+        from pipeline.checks.labels import rare_samples
+
+        return RareSamples(_places(data, rare_samples(labels.listing.path, reader)))
+
+    spec = _RareLabelsSpec(_scan_spec(data, reader), labels, reader.seed)
+    return keys.obtain(context.store, _KIND, spec, RareSamples, make).value
+
+
+def work_of_a_batch(source: Source, context: Context) -> int:
+    """Counts the multiply-adds of one batch at the first profile's opt, with memory traffic in the same unit.
+
+    It is counted and not timed, so that a busy host checks the same samples.
+    """
+
+    def make(folder: Path) -> _Work:
+        from pipeline.graph import cost, static
+
+        model = source.graph()
+        facts = static.propagate(model, source.opt, source.shape_tensors)
+        results = [value for node in model.graph for value in node.outputs if value.uses() or value.is_graph_output()]
+        work = sum(cost.multiply_adds(node, facts) for node in model.graph)
+        work += _WORK_OF_AN_ELEMENT * (source.info.parameters + sum(facts[x].size for x in results if x in facts))
+        if not all(value in facts for value in results):
+            work = max(work, _USES_OF_A_WEIGHT * source.info.parameters)
+        return _Work(work)
+
+    return keys.obtain(context.store, _KIND, _WorkSpec(source), _Work, make).value.multiply_adds

@@ -1,0 +1,120 @@
+"""Reads chosen lines of a .jsonl file without parsing the others, or holding the file in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.graph.synthetic import Arrays
+
+_BLOCK_BYTES = 1 << 22
+_NEWLINE, _RETURN, _SPACE = 10, 13, 32
+_BAD_LINE = (ValueError, KeyError, TypeError, RecursionError, OverflowError)
+
+
+class JsonLines:
+    """A sample on each line: an object with a list for each input. Other keys and blank lines are passed over."""
+
+    def __init__(self, file: Path, names: Sequence[str]) -> None:
+        self._file, self._names = file, names
+        with file.open("rb") as stream:
+            self._encoding, self._unit = _encoding(stream.read(2))
+            self._spans = self._find_lines(stream)
+        if not len(self._spans):
+            raise InputError(f"'{file}' is empty.", self._expected_form())
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __getitem__(self, row: int) -> Arrays:
+        with self._file.open("rb") as stream:
+            try:
+                return {
+                    name: np.array(value) for name, value in zip(self._names, self._parse(stream, row), strict=True)
+                }
+            except _BAD_LINE as error:
+                raise self._bad_line(stream, row, error) from error
+
+    def stacks(self) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Yields every line once, as row numbers and arrays in which lines of one shape are stacked."""
+        blocks = np.flatnonzero(np.diff(self._spans[:, 0] // _BLOCK_BYTES)) + 1
+        with self._file.open("rb") as stream:
+            for block in np.split(np.arange(len(self)), blocks):
+                by_length: dict[tuple[int, ...], dict[int, list[Any]]] = {}
+                for row in block.tolist():
+                    try:
+                        values = self._parse(stream, row)
+                    except _BAD_LINE as error:
+                        raise self._bad_line(stream, row, error) from error
+                    lengths = tuple(len(value) if isinstance(value, list) else -1 for value in values)
+                    by_length.setdefault(lengths, {})[row] = values
+                for lines in by_length.values():
+                    yield from self._stacked(lines)
+
+    def _stacked(self, lines: dict[int, list[Any]]) -> Iterator[tuple[np.ndarray, Arrays]]:
+        try:
+            columns = [np.array(column) for column in zip(*lines.values(), strict=True)]
+        except ValueError:  # they differ in an inner dimension
+            for row in lines:
+                yield np.array([row]), {name: array[None] for name, array in self[row].items()}
+        else:
+            yield np.array(list(lines)), dict(zip(self._names, columns, strict=True))
+
+    def _find_lines(self, stream: BinaryIO) -> np.ndarray:
+        """Returns the first and the end byte of each line that is not blank."""
+        step, offset, breaks, inked = self._unit.itemsize, 0, [], []
+        stream.seek(0)
+        while block := stream.read(_BLOCK_BYTES):
+            units = np.frombuffer(block, self._unit, len(block) // step)
+            places = np.flatnonzero((units == _NEWLINE) | (units == _RETURN))
+            # A line without printable ASCII holds at most spaces or a byte order mark.
+            starts = np.concatenate([[0], places + 1])
+            printable = np.append((units > _SPACE) & (units < 127), False)
+            inked.append(offset + starts[np.logical_or.reduceat(printable, starts)] * step)
+            breaks.append(offset + places * step)
+            offset += len(block)
+        ends = np.concatenate([*breaks, [offset]]).astype(np.int64)
+        spans = np.stack([np.concatenate([[0], ends[:-1] + step]), ends], axis=1)
+        return spans[np.unique(np.searchsorted(ends, np.concatenate([*inked, []])))]
+
+    def _parse(self, stream: BinaryIO, row: int) -> list[Any]:
+        start, end = self._spans[row].tolist()
+        stream.seek(start)
+        line = stream.read(end - start)
+        try:
+            text = line.decode(self._encoding)
+        except UnicodeDecodeError:
+            text = line.decode("cp1252", errors="replace")
+        text = text.removeprefix("\ufeff")
+        try:
+            record = msgspec.json.decode(text)
+        except msgspec.DecodeError:  # Python's slower parser also takes the NaN that Python writes
+            record = json.loads(text)
+        return [record[name] for name in self._names]
+
+    def _bad_line(self, stream: BinaryIO, row: int, error: Exception) -> InputError:
+        stream.seek(0)
+        number, left = 1, int(self._spans[row, 0])
+        while left and (block := stream.read(min(left, _BLOCK_BYTES))):
+            number += int(np.count_nonzero(np.frombuffer(block, self._unit) == _NEWLINE))
+            left -= len(block)
+        message = f"line {number} of '{self._file}' is not a sample: {type(error).__name__}: {error}."
+        return InputError(message, self._expected_form())
+
+    def _expected_form(self) -> str:
+        return f"write an object on each line, with a list of numbers for each of: {', '.join(self._names)}."
+
+
+def _encoding(start: bytes) -> tuple[str, np.dtype]:
+    """Tells UTF-16 by its byte order mark, or by the zero byte that it puts beside JSON's first character."""
+    if start == b"\xff\xfe" or start[1:] == b"\0":
+        return "utf-16-le", np.dtype("<u2")
+    if start == b"\xfe\xff" or start[:1] == b"\0":
+        return "utf-16-be", np.dtype(">u2")
+    return "utf-8", np.dtype("u1")
