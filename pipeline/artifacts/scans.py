@@ -110,7 +110,7 @@ def scan(data: Data, reader: Reader, context: Context) -> DataScan:
                 continue
             scanned += opened.count
             for rows, arrays in opened.stacks():
-                for tensor in reader.fed_inputs:
+                for tensor in (x for x in reader.fed_inputs if x.name in arrays):
                     extremes.add(tensor, arrays[tensor.name], number, rows)
         by_size = sorted(image_sizes, key=image_sizes.__getitem__)
         places = dict.fromkeys([*((number, 0) for number in by_size[:1] + by_size[-1:]), *extremes.ranked()])

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.checks import data_files
+from pipeline.checks import data_files, prompts
 from pipeline.checks.json_lines import JsonLines
 from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
@@ -218,7 +218,7 @@ def is_image(file: Path) -> bool:
 
 def _open_arrays(file: Path, inputs: Sequence[TensorInfo], *, by_row: bool) -> SampleFile:
     if file.suffix.lower() == data_files.LINES:
-        lines = JsonLines(file, [tensor.name for tensor in inputs])
+        lines = JsonLines(file, [tensor.name for tensor in inputs], prompts.optional_inputs(inputs))
         return SampleFile(len(lines), lambda row: _fitted(lines[row], inputs, file), lines.stacks)
     arrays = _fitted(data_files.load_arrays(file), inputs, file)
     if not by_row:
@@ -294,17 +294,20 @@ def _typed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
 
 
 def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], file: Path) -> Arrays:
-    names = [tensor.name for tensor in inputs]
-    if len(names) == len(saved) == 1:
-        saved = dict(zip(names, saved.values(), strict=True))
-    if missing := [name for name in names if name not in saved]:
-        raise InputError(
-            f"'{file}' has no data for: {', '.join(missing)}.", f"save a .npz with the keys {', '.join(names)}."
-        )
-    arrays = {tensor.name: _batched(saved[tensor.name], len(tensor.shape)) for tensor in inputs}
+    """Returns what a file or a line holds as an array for each input, with a batch axis."""
+    optional = prompts.optional_inputs(inputs)
+    needed = [tensor.name for tensor in inputs if tensor.name not in optional]
+    if len(needed) == len(saved) == 1:
+        saved = dict(zip(needed, saved.values(), strict=True))
+    arrays = prompts.completed(
+        {x.name: _batched(saved[x.name], len(x.shape)) for x in inputs if x.name in saved}, inputs
+    )
+    if missing := [tensor.name for tensor in inputs if tensor.name not in arrays]:
+        keys = ", ".join(dict.fromkeys([*needed, *missing]))
+        raise InputError(f"'{file}' has no data for: {', '.join(missing)}.", f"save a .npz with the keys {keys}.")
     if (mask := mask_of(inputs)) and isinstance(mask.shape[1], int):
         arrays = padded(arrays, inputs, mask.shape[1])
-    return {tensor.name: _checked(arrays[tensor.name], saved[tensor.name].shape, tensor, file) for tensor in inputs}
+    return {x.name: _checked(arrays[x.name], saved.get(x.name, arrays[x.name]).shape, x, file) for x in inputs}
 
 
 def _batched(array: np.ndarray, rank: int) -> np.ndarray:

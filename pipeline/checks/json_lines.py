@@ -21,8 +21,8 @@ _BAD_LINE = (ValueError, KeyError, TypeError, RecursionError, OverflowError)
 class JsonLines:
     """A sample on each line: an object with a list for each input. Other keys and blank lines are passed over."""
 
-    def __init__(self, file: Path, names: Sequence[str]) -> None:
-        self._file, self._names = file, names
+    def __init__(self, file: Path, names: Sequence[str], optional: Sequence[str] = ()) -> None:
+        self._file, self._names, self._optional = file, names, optional
         with file.open("rb") as stream:
             self._encoding, self._unit = _encoding(stream.read(2))
             self._spans = self._find_lines(stream)
@@ -35,9 +35,7 @@ class JsonLines:
     def __getitem__(self, row: int) -> Arrays:
         with self._file.open("rb") as stream:
             try:
-                return {
-                    name: np.array(value) for name, value in zip(self._names, self._parse(stream, row), strict=True)
-                }
+                return {name: np.array(value) for name, value in self._parse(stream, row).items()}
             except _BAD_LINE as error:
                 raise self._bad_line(stream, row, error) from error
 
@@ -46,25 +44,25 @@ class JsonLines:
         blocks = np.flatnonzero(np.diff(self._spans[:, 0] // _BLOCK_BYTES)) + 1
         with self._file.open("rb") as stream:
             for block in np.split(np.arange(len(self)), blocks):
-                by_length: dict[tuple[int, ...], dict[int, list[Any]]] = {}
+                by_length: dict[object, dict[int, dict[str, Any]]] = {}
                 for row in block.tolist():
                     try:
                         values = self._parse(stream, row)
                     except _BAD_LINE as error:
                         raise self._bad_line(stream, row, error) from error
-                    lengths = tuple(len(value) if isinstance(value, list) else -1 for value in values)
+                    lengths = tuple((name, len(x) if isinstance(x, list) else -1) for name, x in values.items())
                     by_length.setdefault(lengths, {})[row] = values
                 for lines in by_length.values():
                     yield from self._stacked(lines)
 
-    def _stacked(self, lines: dict[int, list[Any]]) -> Iterator[tuple[np.ndarray, Arrays]]:
+    def _stacked(self, lines: dict[int, dict[str, Any]]) -> Iterator[tuple[np.ndarray, Arrays]]:
         try:
-            columns = [np.array(column) for column in zip(*lines.values(), strict=True)]
+            columns = {name: np.array([line[name] for line in lines.values()]) for name in next(iter(lines.values()))}
         except ValueError:  # they differ in an inner dimension
             for row in lines:
                 yield np.array([row]), {name: array[None] for name, array in self[row].items()}
         else:
-            yield np.array(list(lines)), dict(zip(self._names, columns, strict=True))
+            yield np.array(list(lines)), columns
 
     def _find_lines(self, stream: BinaryIO) -> np.ndarray:
         """Returns the first and the end byte of each line that is not blank."""
@@ -83,7 +81,7 @@ class JsonLines:
         spans = np.stack([np.concatenate([[0], ends[:-1] + step]), ends], axis=1)
         return spans[np.unique(np.searchsorted(ends, np.concatenate([*inked, []])))]
 
-    def _parse(self, stream: BinaryIO, row: int) -> list[Any]:
+    def _parse(self, stream: BinaryIO, row: int) -> dict[str, Any]:
         start, end = self._spans[row].tolist()
         stream.seek(start)
         line = stream.read(end - start)
@@ -96,7 +94,7 @@ class JsonLines:
             record = msgspec.json.decode(text)
         except msgspec.DecodeError:  # Python's slower parser also takes the NaN that Python writes
             record = json.loads(text)
-        return [record[name] for name in self._names]
+        return {name: record[name] for name in self._names if name not in self._optional or name in record}
 
     def _bad_line(self, stream: BinaryIO, row: int, error: Exception) -> InputError:
         stream.seek(0)
@@ -108,7 +106,8 @@ class JsonLines:
         return InputError(message, self._expected_form())
 
     def _expected_form(self) -> str:
-        return f"write an object on each line, with a list of numbers for each of: {', '.join(self._names)}."
+        needed = [name for name in self._names if name not in self._optional]
+        return f"write an object on each line, with a list of numbers for each of: {', '.join(needed)}."
 
 
 def _encoding(start: bytes) -> tuple[str, np.dtype]:

@@ -80,11 +80,11 @@ def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
     caches = [tensor for tensor in inputs if is_cache(tensor)]
     whole = [x for x in inputs if not x.is_shape_tensor and ("int" in x.dtype or x.dtype == "bool")]
     masks = [tensor for tensor in whole if "mask" in tensor.name.lower() and len(tensor.shape) == 2]
-    positions = [tensor for tensor in whole if _POSITIONS.search(tensor.name) and tensor.shape]
+    positions = [tensor for tensor in whole if is_positions(tensor)]
     values = {mask.name: np.ones(point[mask.name], bool) for mask in masks if caches}
-    total = next((point[mask.name][1] for mask in masks if _is_decoders_own(mask)), None)
+    total = next((point[mask.name][1] for mask in masks if is_decoders_own(mask)), None)
     # The length of a cache is its last dynamic dimension. A cache of fixed size does not show how full it is.
-    own_caches = [cache for cache in caches if _is_decoders_own(cache)]
+    own_caches = [cache for cache in caches if is_decoders_own(cache)]
     lengths = [
         size
         for cache in own_caches[:1]
@@ -103,7 +103,13 @@ def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
     return values
 
 
-def _is_decoders_own(tensor: TensorInfo) -> bool:
+def is_positions(tensor: TensorInfo) -> bool:
+    """Tells whether an input holds each token's place in its sequence."""
+    return "int" in tensor.dtype and bool(tensor.shape) and bool(_POSITIONS.search(tensor.name))
+
+
+def is_decoders_own(tensor: TensorInfo) -> bool:
+    """Tells a decoder's mask or cache from that of the encoder that it attends to."""
     return not re.search("encoder|cross", tensor.name, re.IGNORECASE)
 
 

@@ -224,3 +224,16 @@ def test_all_that_pillow_decodes_is_listed_and_other_images_and_arrays_are_named
     assert levels("d", warn=warnings.append) == [pytest.approx(50, abs=1)]
     assert len(warnings) == 1
     assert "b.HEIC' and 1 more files are left out" in warnings[0]
+
+
+def test_a_prompt_is_completed_to_a_decoders_first_step():
+    cache = TensorInfo("past_key_values.0.key", "float16", ("n", 3, "past", 8))
+    inputs = [*TEXT, TensorInfo("position_ids", "int64", ("n", "length")), cache]
+    Path("t.jsonl").write_text('{"input_ids": [7, 8, 9]}\n{"input_ids": [0, 5], "attention_mask": [0, 1]}', "utf-8")
+    point = {tensor.name: (2, 1) for tensor in inputs} | {cache.name: (2, 3, 7, 8)}
+    (feeds,) = data.batches(data_files.find(Path("t.jsonl")), inputs, point, Preprocess())
+    assert feeds["attention_mask"].tolist() == [[1, 1, 1], [0, 1, 0]]
+    assert feeds["position_ids"].tolist() == [[0, 1, 2], [0, 0, 0]]
+    assert (feeds[cache.name].shape, feeds[cache.name].dtype) == ((2, 3, 0, 8), np.float16)
+    with pytest.raises(InputError, match="line 1 of"):
+        text_cases(TEXT, "t.jsonl", 2, 4)  # only a decoder's mask can be left out
