@@ -17,7 +17,7 @@ from pipeline.config.model import Model
 from pipeline.core import files
 from pipeline.core.credentials import USER_INFO, without_credentials, without_secrets
 from pipeline.core.errors import InputError
-from pipeline.store.entries import Make, Store
+from pipeline.store.entries import Make, Store, read_entry
 
 if TYPE_CHECKING:
     from urllib.request import OpenerDirector
@@ -205,12 +205,30 @@ def _is_inside(name: str) -> bool:
     return not {"..", ""} & set(re.split(r"[\\/:]", name))
 
 
-def _from_hub(source: str, pin: str | None, store: Store, progress: Progress) -> tuple[Path, str]:
+def _hub_file(source: str) -> tuple[str, str, str]:
+    """Returns the repository, the revision and the file that an hf:// address names."""
     if not (match := _HUB.fullmatch(source)) or not _is_inside(match[3]):
         raise InputError(
             f"'{source}' is not a Hugging Face file.", "write hf://owner/repo/file or hf://owner/repo@revision/file."
         )
-    repository, revision, name = match[1], unquote(match[2] or "main"), match[3]
+    return match[1], unquote(match[2] or "main"), match[3]
+
+
+def _hub_key(source: str, pin: str | None) -> list[str | None]:
+    repository, revision, name = _hub_file(source)
+    return ["hf", repository.lower(), revision, name, pin]
+
+
+def stored_hub_sha256(source: str, store: Store) -> str | None:
+    """Returns the checksum of the store's unpinned download of an hf:// model, if it has one. Nothing is written."""
+    if (entry := read_entry(store.root / "sources" / files.fingerprint(_hub_key(source, None)))) is None:
+        return None
+    checksums = {name: checksum["sha256"] for name, checksum in entry.manifest["files"].items()}
+    return whole_sha256(checksums.pop(f"hub/{PurePosixPath(_hub_file(source)[2])}"), checksums)
+
+
+def _from_hub(source: str, pin: str | None, store: Store, progress: Progress) -> tuple[Path, str]:
+    repository, revision, name = _hub_file(source)
 
     def make(folder: Path) -> dict[str, str]:
         progress(f"downloading from {repository}", 0, None)
@@ -221,11 +239,10 @@ def _from_hub(source: str, pin: str | None, store: Store, progress: Progress) ->
         _checked(folder / "hub" / name, source, pin)
         return {"model": source}
 
-    key = ["hf", repository.lower(), revision, name]
-    if pin and (entry := store.get("sources", files.fingerprint([*key, None]))):
+    if pin and (entry := store.get("sources", files.fingerprint(_hub_key(source, None)))):
         with contextlib.suppress(InputError):  # the branch may have moved since that download
             return _checked(entry.folder / "hub" / name, source, pin)
-    path, graph_sha256 = _stored(store, [*key, pin], make, f"hub/{PurePosixPath(name)}")
+    path, graph_sha256 = _stored(store, _hub_key(source, pin), make, f"hub/{PurePosixPath(name)}")
     # A stored download may have been made under a pin of its graph alone.
     return _checked(path, source, pin) if pin == graph_sha256 and weights_files(path) else (path, graph_sha256)
 

@@ -59,7 +59,9 @@ class TextConfigSource(ConfigSource):
         assert path
         text, config = read_yaml(path)
         header = self._get_header_dict(_header_of(text))
-        if config_path.startswith("model/") and header["package"] is None:
+        if config_path.startswith("experiment/") and header["package"] is None:
+            header["package"] = "_global_"  # no setting is called `experiment`, so it can mean nothing else
+        elif config_path.startswith("model/") and header["package"] is None:
             own, others = _split_groups(config, config_path)
             config = others if GROUPS_SUFFIX in config_path else own
         elif path.parent == Path(self.path) and path.stem.lower() == self.primary.lower() and BASE not in text:

@@ -27,6 +27,7 @@ from pipeline.compose.locations import bundled_conf, user_confs
 from pipeline.config import options
 from pipeline.config.settings import Settings
 from pipeline.core import files, system
+from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import InputError, choices
 from pipeline.core.overrides import quoted
 from pipeline.core.system import shell_quote
@@ -87,7 +88,7 @@ def resolve(overrides: Sequence[str], config_dir: str | None = None) -> tuple[di
         if not JobRuntime.instance().conf:
             JobRuntime().set("name", "pipeline")
         config = loader.load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
-        folder = str(config.hydra.run.dir)
+        folder = without_credentials(str(config.hydra.run.dir))  # it may be named after the overrides
     return plain_values(config), folder
 
 

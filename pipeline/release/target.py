@@ -17,6 +17,7 @@ from pipeline.cuda.devices import find_driver
 from pipeline.export import place
 from pipeline.export.manifest import Manifest, RunsOn, altered_files
 from pipeline.release import earlier_exports, made_from, stored_ranges
+from pipeline.store.entries import Store
 from pipeline.trt import environment, targets
 
 
@@ -102,9 +103,15 @@ def _fits(built_for: str, name: str, capability: str) -> bool:
 
 
 def _pin_changes(settings: Settings, manifest: Manifest) -> list[str]:
+    """Compares the checksum that the model is known by without reading it: its pin, or that of its download."""
     pin = settings.model.sha256
     if pin is None and model_file.scheme_of(settings.model) == "https":
         return ["model.sha256 is not set, so the model at the URL is unknown"]
+    if pin is None and model_file.scheme_of(settings.model) == "hf":
+        stored = model_file.stored_hub_sha256(str(settings.model.onnx), Store(settings.engines_dir))
+        return (
+            [] if stored in (None, manifest.source_sha256) else ["the store's download is another version of the model"]
+        )
     if pin in (None, manifest.source_sha256):
         return []
     return ["model.sha256 leaves out the external weights" if pin == manifest.graph_sha256 else "model.sha256 changed"]

@@ -186,6 +186,17 @@ def test_each_hub_name_has_a_download_of_its_own(hub):
     assert all(path.with_suffix(".weights").exists() for path in paths)
 
 
+def test_an_export_is_stale_once_the_store_has_another_version_of_its_hub_model(cli, hub, monkeypatch):
+    job = ("model.onnx=hf://a/b/external_data.onnx", "stages=[build]", "export.to=dist")
+    cli(*job).ok()
+    cli("status", *job).ok()
+    shutil.rmtree("engines")
+    cli("status", *job).ok()
+    monkeypatch.setattr(shutil, "copy", lambda source, target: support.conv_file(target))
+    fetch("hf://a/b/external_data.onnx")
+    assert "another version" in cli("status", *job).out
+
+
 def test_with_no_network_the_hubs_own_cache_serves(monkeypatch, case_folder):
     from huggingface_hub import constants
 
