@@ -250,8 +250,8 @@ def _calibrate(spec: RangesSpec, folder: Path, context: Context) -> _About:
 
     def batches() -> Iterator[Arrays]:
         fed = pixels.as_fed(origin)
-        found = data.batches(spec.data.listing, fed.info.inputs, fed.opt, fed.preprocess, warn)
-        taken = itertools.islice(itertools.islice(found, 0, None, 2 if spec.hold_out else 1), spec.batches)
+        reader = data.Reader(spec.data.listing, fed.info.inputs, fed.opt, fed.preprocess, warn=warn)
+        taken = itertools.islice(data.calibration_batches(reader, hold_out=spec.hold_out), spec.batches)
         return (pixels.source_feeds(origin, feeds) for feeds in taken)
 
     found = (

@@ -38,8 +38,9 @@ _EFFECTS = {
     "timing_cache": Effect.HOST,
     "tuning.workers": Effect.RUN,
     "verify": Effect.EXPORT,
-    "verify.batches": Effect.ENGINE,  # these three choose the samples on which fp16's ranges are measured
+    "verify.batches": Effect.ENGINE,  # these four choose the samples on which fp16's ranges are measured
     "verify.data": Effect.ENGINE,
+    "verify.labels": Effect.ENGINE,
     "verify.seed": Effect.ENGINE,
 }
 

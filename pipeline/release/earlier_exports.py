@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.artifacts import model_file
+from pipeline.config.postprocess import Postprocess
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values
 from pipeline.export.manifest import Manifest
 from pipeline.store.entries import Store
+from pipeline.trt.capabilities import CLASSIC
 
 # Raise it with each correction that makes some earlier exports wrong, and add the test for those to `corrections`.
 REVISION = 1
@@ -66,7 +68,7 @@ def corrections(settings: Settings, manifest: Manifest, folder: Path) -> Iterato
         return
     if settings.model.postprocess.nms:
         yield "it was made before suppression in the engine was corrected"
-    yield from _consumer_corrections(manifest, folder)
+    yield from _consumer_corrections(settings, manifest, folder)
     precision, built = manifest.settings["precision"], manifest.runs_on
     if path := _model_at_hand(settings, manifest):
         if unlisted := set(model_file.weights_files(path)) - manifest.weights_sha256.keys():
@@ -77,14 +79,18 @@ def corrections(settings: Settings, manifest: Manifest, folder: Path) -> Iterato
         yield "it was made before known faults were corrected, and its model is not in the store to look for them"
 
 
-def _consumer_corrections(manifest: Manifest, folder: Path) -> Iterator[str]:
-    spans = [span for profile in manifest.profiles for span in profile.values()]
+def _consumer_corrections(settings: Settings, manifest: Manifest, folder: Path) -> Iterator[str]:
     if manifest.layout == "triton" and b"max_batch_size: 0" not in (folder / "config.pbtxt").read_bytes():
-        yield "it lets Triton batch requests without a check that each output follows the batch"
-    if manifest.layout == "ultralytics" and any(span.min != span.max for span in spans):
-        yield "it lets Ultralytics choose image sizes that its profile may refuse"
-    if manifest.runs_on.later_tensorrt and manifest.runtime.plugins:
-        yield "it is version compatible, but its plan lacks its plugins"
+        yield "it lets Triton batch requests, though its outputs were not seen to follow the batch"
+    if manifest.layout == "ultralytics" and (
+        manifest.runtime.backend != CLASSIC
+        or manifest.runtime.plugins
+        or manifest.runs_on.later_tensorrt
+        or settings.model.postprocess != Postprocess()
+        or len(manifest.profiles) > 1
+        or any(name != "images" or span.min != span.max for name, span in manifest.profiles[0].items())
+    ):
+        yield "Ultralytics cannot load it, or would misread it"
 
 
 @functools.cache

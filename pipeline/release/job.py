@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pipeline.config.settings import STAGES, Settings
 from pipeline.core.errors import GateError
 from pipeline.core.units import format_ms
-from pipeline.export import place, supplied, triton
+from pipeline.export import consumers, place, supplied
 from pipeline.journal import Journal
 from pipeline.record.export import ExportFacts
 from pipeline.record.figures import figures_of, identity_of
@@ -55,8 +55,8 @@ class Release:
         later.check_source(self._settings, record.parse.facts)
         if isinstance(self._baseline, gate.Baseline) and (model := identity_of(record)):
             gate.check_model(self._baseline, model)
-        if self._target and self._settings.export.format == "triton":
-            triton.check_backend(record.environment.backend)
+        if self._target:
+            consumers.check_before_build(self._settings, record)
 
     def keep_current(self) -> None:
         """In place of the stages. The gate still runs, on the figures of the run that made the export."""

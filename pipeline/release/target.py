@@ -119,7 +119,7 @@ def _pin_changes(settings: Settings, manifest: Manifest) -> list[str]:
 
 def _untuned(settings: Settings, manifest: Manifest) -> list[str]:
     """An export whose search could not run stays current until a host comes that can run it."""
-    is_untuned = getattr(manifest, "untuned", None) or earlier_exports.may_be_untuned(manifest)
+    is_untuned = manifest.untuned or earlier_exports.may_be_untuned(manifest)
     if not (settings.tune and is_untuned and "build" in settings.stages) or settings.engine:
         return []
     host = environment.find_host(manifest.runs_on.backend, settings.builder.device, None)

@@ -21,12 +21,12 @@ g (float[1, 3, 8, 8] x) => (float[1, 8, 6, 6] y) <float low = {0}, float high = 
 HEAD = "g (float[1, 3, 8, 8] x) => (float[1, 6, 32] y) <int64[3] rows = {1, 6, 32}> { y = Reshape(x, rows) }"
 
 
-def as_made_earlier(made_from=None, **fields):
-    manifest = support.read_json("dist/export.json")
+def as_made_earlier(made_from=None, folder="dist", **fields):
+    manifest = support.read_json(f"{folder}/export.json")
     kept = {
         key: value for key, value in manifest["made_from"].items() if not key.startswith(("the pipe", "the stored"))
     }
-    write_manifest(Path("dist"), manifest | fields | {"made_from": kept | (made_from or {})})
+    write_manifest(Path(folder), manifest | fields | {"made_from": kept | (made_from or {})})
 
 
 def why(cli, *more):
@@ -48,6 +48,16 @@ def test_only_an_export_that_a_correction_changes_is_stale(cli, text, more, reas
     assert why(cli, *more) == ""
     as_made_earlier()
     assert why(cli, *more) == reason
+
+
+def test_a_triton_export_that_batches_is_stale(cli, double):
+    support.conv_file(Path("m.onnx"))
+    host = double(classic="10.16.0")
+    job = (JOB[0], "batch=[1,2,4]", "export.to=dist", "export.format=triton", "stages=[build,verify]")
+    cli(*job, env=host).ok()
+    cli("status", *job, env=host).ok()
+    as_made_earlier(folder="dist/m")
+    assert "it lets Triton batch requests" in cli("status", *job, env=host).out
 
 
 def test_weights_that_it_did_not_record_make_it_stale(cli):

@@ -88,7 +88,7 @@ VALUES = {
     "tuning.rewrites": ["pad_channels"],
     "tuning.precisions": ["bf16"],
     "verify.data": "data",
-    "verify.labels": "data/a.npy",
+    "verify.labels": "labels.npy",
     "verify.metric": "score.py:score",
     "benchmark.shapes": "x:1x3x8x8",
 }
@@ -129,6 +129,7 @@ def base():
         Path(folder).mkdir()
         np.save(f"{folder}/a.npy", np.random.default_rng(seed).random((8, 3, 8, 8), np.float32))
     files.write_json(Path("ranges.json"), {"format": 1, "ranges": {"s": 3.0, "x": 3.0}})
+    np.save("labels.npy", np.arange(8) % 2)
     Path("plan").touch()
     return Config(loader.resolve([])[0]).changed(BASE)
 
