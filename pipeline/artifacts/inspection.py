@@ -48,7 +48,7 @@ def _inspect(spec: InspectionSpec, context: Context) -> Inspection:
     if spec.parser:
         context.child.post(library.load, context.target(gpu=False))  # loads while we read the model
     from pipeline.artifacts import refusals
-    from pipeline.graph import adapting, domains, load, lowering, normalize, wanted_outputs
+    from pipeline.graph import adapting, domains, load, lowering, normalize, switches, wanted_outputs
 
     context.progress("reading the model", 0, None)
     saved = load.load(spec.file.path)
@@ -60,17 +60,19 @@ def _inspect(spec: InspectionSpec, context: Context) -> Inspection:
     selected = wanted_outputs.expand(saved, spec.interface.outputs)
     model = adapting.adapt(spec.file.copy(), dataclasses.replace(spec.interface, outputs=selected))
     taken = {*(value.name for value in model.graph.inputs), *spec.interface.constants}
-    adapted, asked = load.describe(model), selected or [item.name for item in info.outputs]
-    outputs = {item.name: item for item in info.outputs} | dict(zip(asked, adapted.outputs, strict=True))
+    adapted, asked = load.describe(model), selected or [tensor.name for tensor in info.outputs]
+    outputs = {tensor.name: tensor for tensor in info.outputs} | dict(zip(asked, adapted.outputs, strict=True))
     claimed = lowering.is_claimed(model)
     parsed = refusals.ask(model, context) if spec.parser and not claimed else None
+    deciding = {name for setting in switches.settings(model) for name in setting}
     inputs = [
         dataclasses.replace(
-            domains.with_domain(model, item),
-            is_shape_tensor=parsed is not None and item.name in parsed.shape_tensors,
+            domains.with_domain(model, tensor),
+            is_shape_tensor=parsed is not None and tensor.name in parsed.shape_tensors,
             unread=not value.uses(),
+            picks_branch=tensor.name in deciding,
         )
-        for item, value in zip(adapted.inputs, model.graph.inputs, strict=True)
+        for tensor, value in zip(adapted.inputs, model.graph.inputs, strict=True)
     ]
     info = dataclasses.replace(
         info,

@@ -14,7 +14,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.units import MIB, format_size
 from pipeline.signature import shapes
 from pipeline.signature.framing import Framing
-from pipeline.signature.info import Interface, ModelInfo
+from pipeline.signature.info import Branch, Interface, ModelInfo
 from pipeline.signature.shapes import Given, Point, Profile
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class Source:
     pixel_inputs: tuple[str, ...]  # those that the engine takes as uint8 NHWC
     lowered: OnnxFile | None = None  # has the interface already
     framing: Framing = field(default_factory=Framing)
+    branches: tuple[Branch, ...] = ()  # where an input picks one
 
     def graph(self) -> ir.Model:
         """What TensorRT can take, with the interface that was asked for, to edit."""

@@ -18,6 +18,7 @@ class TensorInfo:
     domain: str = "any"  # which values are valid: any, positive, mask or index
     limit: int = 0  # for an index, the size of the smallest axis that it picks from
     unread: bool = False  # an input that no output depends on
+    picks_branch: bool = False  # an input of one number that decides an If
 
     @property
     def dynamic(self) -> bool:
@@ -27,6 +28,18 @@ class TensorInfo:
     def item_bytes(self) -> int:
         bits = re.search(r"\d+", self.dtype)
         return max(1, int(bits[0]) // 8) if bits else 1
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Values for the inputs that pick a branch, and the shapes within the profiles at which the model then runs."""
+
+    values: dict[str, float]
+    points: tuple[dict[str, Shape], ...]
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={number:g}" for name, number in self.values.items())
 
 
 @dataclass(frozen=True)

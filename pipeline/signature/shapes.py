@@ -14,7 +14,7 @@ from pipeline.signature.dims import Dims
 from pipeline.signature.info import UNNAMED, ModelInfo, Shape, TensorInfo
 
 CORNERS = ("min", "opt", "max")
-_MOST_LISTED = 4  # inputs in a suggestion; more are given by the names of their dimensions
+MOST_LISTED = 3  # inputs in an offer of shapes; more are given by the names of their dimensions
 _PROFILE_FORM = "a list of profiles such as [{x: {min: 1x3x8x8, opt: 4x3x8x8, max: 8x3x8x8}}] or [{x: 1x3x8x8}]"
 
 
@@ -45,6 +45,32 @@ class Named:
 
 
 Given = Profile | Named
+
+
+class MissingShapesError(InputError):
+    """An input has no profile. The fix shows only the form, since sizes that work depend on the graph."""
+
+    def __init__(self, tensor: TensorInfo, inputs: Sequence[TensorInfo], known: Point) -> None:
+        self.inputs, self.known, self._wants_values = inputs, known, tensor.is_shape_tensor
+        if tensor.is_shape_tensor:
+            problem = "is a shape tensor: its values decide other shapes, and the profile gives no values for it"
+        else:
+            problem = f"has dynamic dimensions {format_shape(tensor.shape)} and no optimization profile"
+        forms = [f"{x.name}:{'VALUES' if x.is_shape_tensor else 'SHAPE'}" for x in inputs if x.dynamic or x is tensor]
+        setting = {"dims": {"NAME": "SIZE"}} if len(forms) > MOST_LISTED else forms[0] if len(forms) == 1 else forms
+        paste = shell_quote(override("shapes", setting))
+        super().__init__(f"input '{tensor.name}' {problem}.", self.fix_with(paste))
+
+    def __reduce__(self) -> tuple[type[InputError], tuple[str, str]]:
+        return InputError, (self.message, self.fix)  # for a job in a process of its own
+
+    def fix_with(self, paste: str) -> str:
+        """Returns the fix that offers this override."""
+        own = "values" if self._wants_values else "sizes"
+        fix = f"add {paste} with your own {own}, or set model.profiles in the model's YAML."
+        if self._wants_values:
+            fix += " Values in a verify.data .npz serve too, and model.constants fixes them."
+        return fix
 
 
 def by_input(inputs: Sequence[TensorInfo], given: Given) -> Profile:
@@ -236,38 +262,14 @@ def _check_names(inputs: Sequence[TensorInfo], given: Profile) -> None:
             raise InputError(f"the model has no input '{name}'.", choices(name, names))
 
 
-def _check_complete(inputs: Sequence[TensorInfo], given: Profile, axes: Mapping[str, int]) -> None:
+def _check_complete(inputs: Sequence[TensorInfo], profile: Profile, axes: Mapping[str, int]) -> None:
     def needs_more(tensor: TensorInfo) -> bool:
         free = (axis for axis, size in enumerate(tensor.shape) if isinstance(size, str))
         return not tensor.unread and any(axis != axes.get(tensor.name) for axis in free)
 
-    def example(tensor: TensorInfo) -> str:
-        if tensor.name in given:
-            return f"{tensor.name}:{format_shape(given[tensor.name].opt)}"
-        if tensor.is_shape_tensor:
-            count = tensor.shape[0] if tensor.shape and isinstance(tensor.shape[0], int) else 1
-            return f"{tensor.name}:{format_shape([1] * count)}"
-        sizes = [1 if axis == axes.get(tensor.name) else size for axis, size in enumerate(tensor.shape)]
-        return f"{tensor.name}:{format_shape([256 if isinstance(size, str) else size for size in sizes])}"
-
     for tensor in inputs:
-        if tensor.name not in given and (tensor.is_shape_tensor or needs_more(tensor)):
-            items = [example(item) for item in inputs if item.dynamic or item.is_shape_tensor]
-            paste = shell_quote(override("shapes", items[0] if len(items) == 1 else items))
-            problem = (
-                "is a shape tensor: its values decide other shapes, and the profile gives no values for it"
-                if tensor.is_shape_tensor
-                else f"has dynamic dimensions {format_shape(tensor.shape)} and no optimization profile"
-            )
-            own = "values" if tensor.is_shape_tensor else "sizes"
-            fix = f"add {paste} with your own {own}, or set model.profiles in the model's YAML."
-            if tensor.is_shape_tensor:
-                fix += " Values in a verify.data .npz serve too, and model.constants fixes them."
-            elif len(items) > _MOST_LISTED:
-                names = (size for item in inputs for size in item.shape if isinstance(size, str) and size != UNNAMED)
-                sizes = {name: 1 if "batch" in name.lower() else 8 for name in names if "+" not in name}
-                fix = f"add {shell_quote(override('shapes', {'dims': sizes}))} with your own sizes." if sizes else fix
-            raise InputError(f"input '{tensor.name}' {problem}.", fix)
+        if tensor.name not in profile and (tensor.is_shape_tensor or needs_more(tensor)):
+            raise MissingShapesError(tensor, inputs, corner(profile, "opt"))
 
 
 def _span(tensor: TensorInfo, given: Span | None, axis: int | None, batch: Shape | None) -> Span:

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.artifacts import frames, inspection, lowered, model_file, profiles
+from pipeline.artifacts import branches, frames, freed_batch, inspection, lowered, model_file, profiles
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.engine import Plan
 from pipeline.artifacts.source import OnnxFile, Source
@@ -68,6 +68,8 @@ def run(spec: Spec, context: Context) -> Parsed:
     else:
         source, changes = _lowered(spec, file, inspected.info, parser, context)
     peak_bytes, info = inspection.peak_bytes(source, context), source.info
+    freed_batch.check(source, context)
+    source = branches.resolve(source, peak_bytes, context)
     source = frames.resolve(source, spec.model.postprocess, context)
     rest = {part.name: part.read_bytes() for part in inspection.remainder(source, context)}
     if rest:
@@ -118,7 +120,14 @@ def _source(spec: Spec, file: OnnxFile, info: ModelInfo, context: Context) -> So
         info = dataclasses.replace(
             info, inputs=profiles.marked(info.inputs, profiles.given_as_values(info.inputs, given))
         )
-    resolved, defaulted = profiles.resolve(info.inputs, given, spec.batch, spec.data, context)
+    try:
+        resolved, defaulted = profiles.resolve(info.inputs, given, spec.batch, spec.data, context)
+    except shapes.MissingShapesError as error:
+        from pipeline.artifacts import shape_offer
+        from pipeline.graph.adapting import adapt
+
+        context.progress("looking for shapes that work", 0, None)
+        raise shape_offer.with_offer(error, adapt(file.copy(), spec.interface)) from None
     if defaulted and spec.model.onnx:
         context.note(
             "the batch dimension is dynamic and no size was given, so it is 1. Set batch=8 or batch=[1,4,8] for more."

@@ -66,11 +66,9 @@ def test_mistakes_are_named(change, phrase):
     assert phrase in str(caught.value)
 
 
-def test_a_missing_size_is_named_and_many_inputs_get_a_suggestion_by_name():
+def test_a_missing_size_is_named():
     with pytest.raises(InputError, match="no size for 'tokens' of input 'ids'"):
         resolve(DECODER, {"dims": {"past": 1}})
-    with pytest.raises(InputError, match=r"shapes=\{dims:\{batch:1,tokens:8,total:8,past:8\}\}"):
-        shapes.resolve(DECODER, [], None)
 
 
 @pytest.mark.parametrize("size", [-1, [1, 2], 1.5, "a +", None, [1, "a", 2]])

@@ -1,0 +1,84 @@
+"""Finds the shapes at which each branch of a model runs, where an input picks the branch.
+
+A merged decoder has one branch for the prompt and one for each later token, and a shape may suit only one of them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.artifacts import keys
+from pipeline.artifacts.context import Context
+from pipeline.artifacts.source import Source, check_fits
+from pipeline.core.errors import InputError
+from pipeline.signature import shapes
+from pipeline.signature.info import Branch
+from pipeline.signature.shapes import Point, Profile
+
+_MOST_MIXED_POINTS = 81
+
+
+@dataclass(frozen=True)
+class _BranchSpec:
+    source: Source
+
+
+@dataclass(frozen=True)
+class _Branches:
+    branches: tuple[Branch, ...]
+
+
+def resolve(source: Source, peak_bytes: int, context: Context) -> Source:
+    """Returns the source with its branches. This runs the model on the CPU, unless the store has the answer."""
+    if not any(tensor.picks_branch for tensor in source.info.inputs):
+        return source
+    try:
+        check_fits("the model", peak_bytes)
+    except InputError:  # no case can run on this host either, and a build needs none
+        return source
+    spec = _BranchSpec(dataclasses.replace(source, lowered=None))
+    stored = keys.obtain(context.store, "shapes", spec, _Branches, lambda folder: _try_each(spec.source, context))
+    branches = stored.value.branches
+    if any(branch.points for branch in branches):
+        for branch in (branch for branch in branches if not branch.points):
+            context.note(
+                f"with {branch.label} the source model runs at no shape of the profiles, so that is not checked."
+            )
+    return dataclasses.replace(source, branches=branches)
+
+
+def _try_each(source: Source, context: Context) -> _Branches:
+    from pipeline.artifacts.source_run import open_source
+    from pipeline.graph import adapting, cpu, switches, synthetic
+
+    def runs(setting: switches.Setting, point: Point) -> bool:
+        context.progress("finding the shapes that each branch takes", 0, None)
+        try:
+            run(switches.applied(setting, synthetic.feeds(source.info.inputs, point, 0)))
+        except cpu.CannotRunError:
+            return False
+        return True
+
+    settings = switches.settings(adapting.adapt(source.file.copy(), source.interface), source.shape_tensors)
+    branches = []
+    try:
+        with open_source(source, context) as run:
+            for setting in settings:
+                points = [point for point in shapes.all_corners(source.profiles) if runs(setting, point)]
+                mixed = (point for profile in source.profiles for point in _mixed(profile) if runs(setting, point))
+                branches.append(Branch(setting, tuple(points or itertools.islice(mixed, 1))))
+    except cpu.CannotRunError:  # onnxruntime cannot load the model, which verification reports
+        return _Branches(())
+    return _Branches(tuple(branches))
+
+
+def _mixed(profile: Profile) -> Iterator[Point]:
+    """Yields points between the corners, such as the longest cache with one token. Equal ranges move together."""
+    ranges = {name: list(zip(span.opt, span.min, span.max, strict=True)) for name, span in profile.items()}
+    distinct = list(dict.fromkeys(sizes for axes in ranges.values() for sizes in axes))
+    for choice in itertools.islice(itertools.product(*map(dict.fromkeys, distinct)), _MOST_MIXED_POINTS):
+        size_of = dict(zip(distinct, choice, strict=True))
+        yield {name: tuple(size_of[sizes] for sizes in axes) for name, axes in ranges.items()}

@@ -1,0 +1,49 @@
+"""Tests that `model.free_batch` left each sample's result as the file gives it.
+
+The freed graph itself is run, before any change of precision and on samples made for the purpose. The limits of int8,
+or data of one sample, would hide samples that mix.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.artifacts import keys
+from pipeline.artifacts.context import Context
+from pipeline.artifacts.source import Source
+from pipeline.core.errors import VerificationError
+
+
+@dataclass(frozen=True)
+class _FreedBatchSpec:
+    source: Source
+
+
+@dataclass(frozen=True)
+class _Finding:
+    problem: str | None
+
+
+def check(source: Source, context: Context) -> None:
+    """Raises VerificationError if the freed graph does not compute each sample as the file does."""
+    if not source.interface.free_batch:
+        return
+
+    def make(folder: Path) -> _Finding:
+        from pipeline.artifacts.source_run import open_source
+        from pipeline.checks.sample_mixing import first_problem
+        from pipeline.graph import adapting, cpu
+
+        context.progress("testing the freed batch", 0, None)
+        freed = adapting.adapt(source.file.copy(), source.interface)
+        with open_source(source, context) as run_file, cpu.open_model(freed) as run_freed:
+            return _Finding(first_problem(source.info, source.profiles, run_file, run_freed))
+
+    spec = _FreedBatchSpec(dataclasses.replace(source, lowered=None))
+    if problem := keys.obtain(context.store, "shapes", spec, _Finding, make).value.problem:
+        raise VerificationError(
+            f"with model.free_batch, the graph does not match the source model: {problem}.",
+            "leave out model.free_batch, or export the model with a dynamic batch.",
+        )
