@@ -1,14 +1,16 @@
 """Whether verdicts are right in both directions: python -m benchmarks.verdicts [--engines]
 
 `healthy` runs the pipeline in fp16 at its default limits, with repair off, and none may fail. `damaged` spoils weights
-and outputs by seed, and none that changed the task's answer may pass. With --engines, which needs a GPU, both judge
-real engines. Exits 1 if any verdict is wrong.
+and outputs by seed, and none that changed the task's answer may pass. `narrow` spoils one class, flag or channel of
+made-up outputs. With --engines, which needs a GPU, the first two judge real engines too, and each engine's verdict must
+be the same as its graph's. Exits 1 if any verdict is wrong.
 """
 
 from __future__ import annotations
 
 import argparse
 import io
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -24,7 +26,7 @@ import numpy as np
 from PIL import Image
 
 import pipeline
-from benchmarks import architectures, damage, trained
+from benchmarks import architectures, damage, narrow_damage, trained
 from pipeline.checks import rules
 from pipeline.checks.cases import Case
 from pipeline.checks.compare import TOLERANCES
@@ -38,6 +40,8 @@ SMALL = ("yolov5n", "ultraface", "mediapipe", "super_resolution")  # these need 
 _SAMPLES = {"resnet50": 12, "distilgpt2": 4, "detr": 6, "yolov5n": 6, "super_resolution": 3}
 # The share of the answer that must change for a case to count as damaged. int8 is allowed a budget of 0.05.
 _CHANGED = {"fp16": 0.02, "int8": 0.08}
+_NARROW_SEEDS = 25
+_WORKS = ("healthy", "damaged", "narrow")
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,14 @@ class Outcome:
     work: str
     model: str
     what: str
-    right: bool
+    wrong: str | None  # "false pass", "false failure", "disagreement" or "not run"
     says: str
+
+
+def _outcome(work: str, model: str, what: str, verdict: tuple[str, str], *, should: str) -> Outcome:
+    status, says = verdict
+    wrong = None if status == should else {"passed": "false pass", "failed": "false failure"}.get(status, "not run")
+    return Outcome(work, model, what, wrong, says)
 
 
 def _samples(name: str) -> int:
@@ -62,9 +72,8 @@ def _verdict(record: dict[str, Any], *, engines: bool) -> tuple[str, str]:
     """A check's status and its words. A run that never came to the check is neither passed nor failed."""
     check = record["stages"]["verify"].get("engine" if engines else "graph") or {}
     figures = f"; max error {check['max_error']:.2g}, RMS {check['rms_error']:.2g}" if "rms_error" in check else ""
-    return check.get(
-        "status", "not run"
-    ), f"{check.get('reason') or check.get('summary') or record.get('error')}{figures}"
+    words = check.get("reason") or check.get("summary") or record.get("error")
+    return check.get("status", "not run"), f"{words}{figures}"
 
 
 def _on_real_data(name: str, batches: int) -> list[str]:
@@ -72,17 +81,34 @@ def _on_real_data(name: str, batches: int) -> list[str]:
     return [*model.overrides(), f"verify.data={model.data('held_out').as_posix()}", f"verify.batches={batches}"]
 
 
-def healthy(name: str, is_trained: bool, given: argparse.Namespace) -> list[Outcome]:
+def healthy(name: str, is_trained: bool, options: argparse.Namespace) -> list[Outcome]:
     if is_trained:
-        overrides = _on_real_data(name, given.samples or 2 * _samples(name))
+        overrides = _on_real_data(name, options.samples or 2 * _samples(name))
     else:
-        overrides = [f"model.onnx={architectures.export(name, given.architectures, small=True).as_posix()}"]
+        overrides = [f"model.onnx={architectures.export(name, options.architectures, small=True).as_posix()}"]
     with files.scratch_folder() as folder:
-        # An engine with a wrong kernel is rightly failed, so the run may get round that, but may apply no pins.
-        on_gpu = ("stages=[parse,build,verify]", "verify.repair=suggest", "verify.repair_budget_s=300")
-        record = _run(folder, *overrides, *(on_gpu if given.engines else ["stages=[verify]"]))
-    status, says = _verdict(record, engines=given.engines)
-    return [Outcome("healthy fp16", name, "trained" if is_trained else "random weights", status == "passed", says)]
+        record = _run(folder, *overrides, "stages=[parse,build,verify]" if options.engines else "stages=[verify]")
+    what, graph = "trained" if is_trained else "random weights", _verdict(record, engines=False)
+    outcomes = [_outcome("healthy fp16 graph", name, what, graph, should="passed")]
+    if options.engines:
+        engine = _verdict(record, engines=True)
+        outcomes.append(_outcome("healthy fp16 engine", name, what, engine, should="passed"))
+        if {graph[0], engine[0]} <= {"passed", "failed"}:
+            wrong = None if graph[0] == engine[0] else "disagreement"
+            outcomes.append(Outcome("graph against engine", name, what, wrong, f"graph {graph[0]}, engine {engine[0]}"))
+    return outcomes
+
+
+def narrow(index: int, options: argparse.Namespace) -> list[Outcome]:
+    make, outcomes = narrow_damage.SCENARIOS[index], []
+    for (precision, error), seed in itertools.product(narrow_damage.ROUNDING.items(), range(_NARROW_SEEDS)):
+        scenario = make(error, np.random.default_rng(seed))
+        for work, actual, should in (("rounding", scenario.healthy, "passed"), ("damage", scenario.damaged, "failed")):
+            check = scenario.check(actual, precision)
+            verdict = check.status, f"{check.reason or check.summary}"
+            title = f"narrow {work}, at {precision}'s limits"
+            outcomes.append(_outcome(title, make.__name__, f"seed {seed}", verdict, should=should))
+    return outcomes
 
 
 def _outputs(path: Path, feeds: Sequence[Arrays]) -> list[Arrays]:
@@ -103,22 +129,23 @@ def _damages(name: str, feeds: Sequence[Arrays], expected: Sequence[Arrays]) -> 
             yield f"{what} in 1 of every {step} samples", actual
 
 
-def damaged(name: str, given: argparse.Namespace) -> list[Outcome]:
+def damaged(name: str, options: argparse.Namespace) -> list[Outcome]:
     """The damaged outputs go straight to the rules, under fp16's limits and under int8's."""
     model = trained.MODELS[name]
     feeds = list(model.feeds("held_out", _samples(name)))
     cases, expected = [Case(f"sample {n}", {}, item, True) for n, item in enumerate(feeds)], _outputs(model.onnx, feeds)
-    measures, found = rules.recognise(cases, expected, endings(load_normalized(model.onnx))), []
+    measures, outcomes = rules.recognise(cases, expected, endings(load_normalized(model.onnx))), []
     for what, actual in _damages(name, feeds, expected):
         share = damage.changed_share(name, expected, actual)
         for precision in (key for key, least in _CHANGED.items() if share >= least):
             check = rules.Rules(measures, TOLERANCES[precision]).check(cases, expected, ({0: x} for x in actual))
             says = f"{share:.0%} changed: {check.reason or check.summary}"
-            found.append(Outcome(f"damaged, at {precision}'s limits", name, what, check.status == "failed", says))
-    return found
+            work = f"damaged, at {precision}'s limits"
+            outcomes.append(_outcome(work, name, what, (check.status, says), should="failed"))
+    return outcomes
 
 
-def damaged_engine(name: str, seed: int, given: argparse.Namespace) -> list[Outcome]:
+def damaged_engine(name: str, seed: int, options: argparse.Namespace) -> list[Outcome]:
     """An engine that was built from damaged weights is given as `engine=` for the sound model."""
     model = trained.MODELS[name]
     with files.scratch_folder() as folder:
@@ -131,7 +158,7 @@ def damaged_engine(name: str, seed: int, given: argparse.Namespace) -> list[Outc
         built = _run(folder / "a", *on_data, f"model.onnx={path.as_posix()}", "stages=[parse,build]")
         plan = Path(built["stages"]["build"]["engine"]).as_posix()
         status, says = _verdict(_run(folder / "b", *on_data, f"engine={plan}", "stages=[verify]"), engines=True)
-    return [Outcome("damaged fp16 engine", name, what, status == "failed", f"{share:.0%} changed: {says}")]
+    return [_outcome("damaged fp16 engine", name, what, (status, f"{share:.0%} changed: {says}"), should="failed")]
 
 
 def cpu_seconds(checkout: Path, overrides: Sequence[str]) -> float:
@@ -165,24 +192,38 @@ def _compare_speed(other: Path) -> None:
             print(f"| {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True)
 
 
-def _jobs(given: argparse.Namespace) -> list[tuple[Any, ...]]:
-    names = given.models or (SMALL if given.engines else list(trained.MODELS))
+def _jobs(options: argparse.Namespace) -> list[tuple[Any, ...]]:
+    """Returns each job as a function and its first arguments."""
+    names = (SMALL if options.engines else list(trained.MODELS)) if options.models is None else options.models
     for name in names:  # made once, before the workers want them
         _on_real_data(name, 1)
-    sound = [(healthy, name, True) for name in names]
-    sound += [(healthy, name, False) for name in architectures.COMMON + architectures.OTHERS if not given.models]
-    spoiled = (
-        [(damaged_engine, x, seed) for seed in range(4) for x in names]
-        if given.engines
-        else [(damaged, x) for x in names]
-    )
-    return [*sound * ("healthy" in given.only), *spoiled * ("damaged" in given.only)]
+    jobs: list[tuple[Any, ...]] = []
+    if "healthy" in options.only:
+        jobs += [(healthy, name, False) for name in options.untrained]
+        jobs += [(healthy, name, True) for name in names]
+    if "damaged" in options.only:
+        jobs += [(damaged, name) for name in names]
+        jobs += [(damaged_engine, name, seed) for seed in range(4) for name in names if options.engines]
+    if "narrow" in options.only:
+        jobs += [(narrow, index) for index in range(len(narrow_damage.SCENARIOS))]
+    return jobs
+
+
+def _print_table(outcomes: Sequence[Outcome]) -> None:
+    kinds = ("false pass", "false failure", "disagreement", "not run")
+    print("\n| Work | Cases | False passes | False failures | Disagreements | Not run |\n|---|---|---|---|---|---|")
+    for work in sorted({outcome.work for outcome in outcomes}):
+        wrong = [outcome.wrong for outcome in outcomes if outcome.work == work]
+        print(f"| {work} | {len(wrong)} | {' | '.join(str(wrong.count(kind)) for kind in kinds)} |")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=["healthy", "damaged"], default=["healthy", "damaged"])
-    parser.add_argument("--models", nargs="+", choices=list(trained.MODELS), help="these trained models alone")
+    parser.add_argument("--only", nargs="*", choices=_WORKS, default=_WORKS)
+    parser.add_argument("--models", nargs="*", choices=list(trained.MODELS), help="of the trained models, only these")
+    parser.add_argument(
+        "--untrained", nargs="*", choices=architectures.ALL, default=architectures.ALL, help="of the others, only these"
+    )
     parser.add_argument("--engines", action="store_true", help="build and run real engines, of the small models")
     parser.add_argument("--samples", type=int, help="for each healthy trained model; 6 to 24 by default")
     parser.add_argument("--workers", type=int, default=1)
@@ -190,33 +231,29 @@ def main() -> int:
     parser.add_argument("--architectures", type=Path, default=trained.FOLDER, help="where those are exported to")
     parser.add_argument("--against", type=Path, help="another checkout, to compare the time that verifying takes")
     parser.add_argument("--out", type=Path, default=Path("outputs") / "benchmark-verdicts")
-    given, deadline, outcomes = parser.parse_args(), time.monotonic(), list[Outcome]()
-    with ProcessPoolExecutor(given.workers, multiprocessing.get_context("spawn")) as pool:
-        started = [pool.submit(*job, given) for job in _jobs(given)]
+    options, start, outcomes = parser.parse_args(), time.monotonic(), list[Outcome]()
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        started = {pool.submit(*job, options): job for job in _jobs(options)}
         for future in as_completed(started):
-            for outcome in [] if future.cancelled() else future.result():
-                outcomes.append(outcome)
-                if not outcome.right or outcome.work == "healthy fp16":
-                    print(
-                        "right" if outcome.right else "WRONG",
-                        outcome.model,
-                        outcome.what,
-                        outcome.says,
-                        sep=" | ",
-                        flush=True,
-                    )
-            files.write_json(given.out / "results.json", {"format": 1, "engines": given.engines, "outcomes": outcomes})
-            for waiting in started if time.monotonic() > deadline + given.seconds else ():
+            if future.cancelled() or future.exception():
+                function, subject, *_ = started[future]
+                why = "it was not started in time" if future.cancelled() else repr(future.exception())
+                results = [Outcome(function.__name__, str(subject), "", "not run", why)]
+            else:
+                results = future.result()
+            outcomes += results
+            for outcome in (each for each in results if each.wrong or each.work.startswith("healthy")):
+                words = (outcome.wrong or "right", outcome.work, outcome.model, outcome.what, outcome.says)
+                print(*words, sep=" | ", flush=True)
+            report = {"format": 2, "engines": options.engines, "outcomes": outcomes}
+            files.write_json(options.out / "results.json", report)
+            for waiting in started if time.monotonic() > start + options.seconds else ():
                 waiting.cancel()
-    print("\n| Work | Cases | Wrong verdicts |\n|---|---|---|")
-    for work in sorted({outcome.work for outcome in outcomes}):
-        verdicts = [outcome.right for outcome in outcomes if outcome.work == work]
-        print(f"| {work} | {len(verdicts)} | {verdicts.count(False)} |")
-    if left := sum(future.cancelled() for future in started):
-        print(f"{left} jobs were not started in time.")
-    if given.against:
-        _compare_speed(given.against)
-    return int(not all(outcome.right for outcome in outcomes))
+    _print_table(outcomes)
+    print(f"\nThat took {time.monotonic() - start:.0f} s in {options.workers} processes.")
+    if options.against:
+        _compare_speed(options.against)
+    return int(any(outcome.wrong for outcome in outcomes))
 
 
 if __name__ == "__main__":

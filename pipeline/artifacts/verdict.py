@@ -39,14 +39,15 @@ _LIMITS = ("max_error", "rms_error", "min_agreement", "min_psnr_db", "max_drop")
 
 
 def tolerance_for(settings: Verify, precision: str) -> Tolerance:
-    default = TOLERANCES[precision]
+    """Returns the precision's limits, with those that the user set in their place. Raising one raises no other."""
     chosen = {name: value for name in _LIMITS if (value := getattr(settings, name)) is not None}
-    found = dataclasses.replace(default, **chosen, asked=tuple(chosen))
-    if default.budget:
-        waived = settings.max_drop is not None  # the user's own measure is the budget
-    else:  # an error that the user accepts may change answers, which matters only if they said what the answers are
-        waived = not settings.task and (found.max_error > default.max_error or found.rms_error > default.rms_error)
-    return dataclasses.replace(found, min_agreement=None) if waived and "min_agreement" not in chosen else found
+    tolerance = TOLERANCES[precision]
+    if tolerance.budget and settings.max_drop is not None:
+        # The user's measure is the budget for what it scores: labels score answers, and a metric sees every output.
+        tolerance = dataclasses.replace(tolerance, min_agreement=None)
+        if settings.metric:
+            tolerance = dataclasses.replace(tolerance, min_psnr_db=0.0, min_cosine=-1.0)
+    return dataclasses.replace(tolerance, **chosen, asked=tuple(chosen))
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,15 @@ class GraphCheckSpec:
 
 def check_graph(spec: GraphCheckSpec, context: Context) -> Check:
     def make(folder: Path | None = None) -> Check:
+        from pipeline.artifacts import pictures
         from pipeline.graph.normalize import load_normalized
 
         context.progress("checking the graph", 0, None)
         with simulated(load_normalized(spec.graph.readable(context))) as execute:
-            return spec.judge.check(map(execute, spec.judge.reference.feeds))
+            outputs = pictures.RememberedOutputs(execute, spec.judge.reference.feeds)
+            check = spec.judge.check(outputs)
+            pictures.draw(spec.judge, spec.graph.digest, check, outputs.of_case, context)
+        return check
 
     method = "simulated rounding on onnxruntime's CPU provider"
     if spec.judge.purpose.metric:  # no key can cover what the user's code imports or reads
@@ -157,7 +162,9 @@ def record(plan: Plan, facts: VerifyFacts, context: Context) -> None:
     if plan.entry is None:
         return
     gpu = context.host.gpu.name if context.host.gpu else None
-    found = {"graph": facts.graph.status, "engine": facts.engine.status, "gpu": gpu, "inputs": facts.inputs}
+    # A pass on too little evidence is stored as no verdict, so that no later export can rest on it.
+    engine = "skipped" if facts.lacks_evidence and facts.engine.status == "passed" else facts.engine.status
+    verdict = {"graph": facts.graph.status, "engine": engine, "gpu": gpu, "inputs": facts.inputs}
     best = facts.graph if facts.engine.status == "skipped" else facts.engine
     extra = {
         "tolerance": facts.tolerance,
@@ -165,6 +172,6 @@ def record(plan: Plan, facts: VerifyFacts, context: Context) -> None:
         **({"workaround": facts.workaround} if facts.workaround else {}),
     }
     try:
-        plans.add_verdict(plan.entry, files.plain(found | extra))
+        plans.add_verdict(plan.entry, files.plain(verdict | extra))
     except OSError as error:
         context.warn(f"the verdict could not be stored beside the engine: {error}.")

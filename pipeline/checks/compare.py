@@ -13,6 +13,7 @@ from pipeline.core.units import format_shape
 # A slice along an axis has units of its own (scores beside boxes) if it is this much smaller than the whole.
 _OWN_UNITS = 16
 _LEAST_SLICE = 8
+_CHANCE = 0.02  # of taking a slice that is near zero by accident for one with units of its own
 _CHUNK = 1 << 21
 
 
@@ -69,10 +70,11 @@ class Squares:
     def rms(self) -> float:
         return math.sqrt(self.error / (self.reference or self.count or 1))
 
-    def problem(self, limit: float) -> str | None:
+    def problem(self, limit: float, part: str = "") -> str | None:
         # A mean over a handful of elements averages nothing out, so its limit widens towards that of one element.
         limit *= 1 + 3 / math.sqrt(self.count or 1)
-        return None if self.rms <= limit else f"has an RMS error of {self.rms:.3g}, limit {limit:.3g}"
+        where = f" in its {part}" if part else ""
+        return None if self.rms <= limit else f"has an RMS error of {self.rms:.3g}{where}, limit {limit:.3g}"
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Comparison:
     cosine: float | None = None
     squares: Squares | None = None  # of a float tensor
     worst: str = ""  # its worst element, in words
+    limit: str | None = None  # the key of `verify` that could accept the problem
 
     def peak_problem(self, limit: float) -> str | None:
         if self.squares is None or self.max_error is None or self.max_error <= limit:
@@ -125,17 +128,24 @@ def unusable(expected: np.ndarray, actual: np.ndarray, *, any_length: bool = Fal
     """Why two tensors cannot be compared at all."""
     if expected.ndim != actual.ndim or (expected.shape != actual.shape and not any_length):
         return f"has shape {format_shape(actual.shape)}, not {format_shape(expected.shape)}"
-    for array, whose in ((expected, " in the source model itself"), (actual, "")):
+    for array, whose in ((actual, ""), (expected, " in the source model itself, where this has numbers")):
         if not is_discrete(array) and (bad := array.size - int(np.count_nonzero(np.isfinite(array)))):
             return f"has {bad} NaN or infinite values{whose}"
     return None
 
 
+def shared_gaps(expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
+    """Returns where both have NaN, or the same infinity; None if the source model has neither."""
+    if is_discrete(expected) or expected.shape != actual.shape or (finite := np.isfinite(expected)).all():
+        return None
+    return ~finite & ((expected == actual) | (np.isnan(expected) & np.isnan(actual)))
+
+
 def without_shared_gaps(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With zeros where both have NaN, or the same infinity; unless nothing else would be left to compare."""
-    if is_discrete(expected) or expected.shape != actual.shape or not (finite := np.isfinite(expected)).any():
+    """Returns both with zeros in their shared gaps, unless nothing else would be left to compare."""
+    shared = shared_gaps(expected, actual)
+    if shared is None or shared.all():
         return expected, actual
-    shared = ~finite & ((expected == actual) | (np.isnan(expected) & np.isnan(actual)))
     return np.where(shared, 0, expected), np.where(shared, 0, actual)
 
 
@@ -193,6 +203,10 @@ def scales(expected: np.ndarray) -> np.ndarray:
             others = tuple(index for index in range(sizes.ndim) if index != axis)
             own = sizes.max(axis=others, keepdims=True)
             if (small := own * _OWN_UNITS < largest).any():
+                # A slice that varies as much as the large ones do has their units, and is near zero by chance.
+                spreads = expected.max(axis=others, keepdims=True) / 2 - expected.min(axis=others, keepdims=True) / 2
+                is_quiet = spreads * (_OWN_UNITS / 2) <= np.median(spreads[~small])
+                small &= is_quiet | (own * (count / _CHANCE) < largest)
                 # A channel that a Relu has all but switched off still carries its neighbours' rounding error.
                 typical = min(float(np.median(own[own > 0])), 1.0)
                 floor = np.where(sizes.min(axis=others, keepdims=True) > 0, typical / _OWN_UNITS, typical)

@@ -1,8 +1,12 @@
-"""How a graph ends, which tells class scores from an embedding where their shapes cannot."""
+"""Describes how each output is computed, and what the file's metadata says that it is for.
+
+The last operator tells class scores from an embedding where their shapes cannot.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import ast
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,6 +20,22 @@ _REARRANGES = frozenset(
 _WITH_A_CONSTANT = frozenset({"Add", "Sub", "Mul", "Div"})  # a bias, a gain or a temperature
 _SELECTIONS = frozenset({"TopK", "NonMaxSuppression", "EfficientNMS_TRT"})
 _POOLS = frozenset({"GlobalAveragePool", "GlobalMaxPool", "AveragePool", "ReduceMean"})
+_TASKS_IN_METADATA = {  # as Ultralytics writes them; a segmenter's or a pose model's first output is a detector's
+    "classify": "classes",
+    "detect": "detections",
+    "segment": "detections",
+    "pose": "detections",
+    "obb": "detections",
+}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """Holds what the file's metadata says of its first output."""
+
+    task: str
+    classes: int = 0  # how many class scores follow each box of a YOLO head; 0 if that is not declared
+    objectness: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,17 +47,18 @@ class Ending:
     sorted: bool = False  # a TopK or a suppression decides the order of rows
     min_score: float = 0.0  # what such a suppression drops,
     max_overlap: float = 0.45  # and what it takes for one object
+    declared: Declaration | None = None
 
 
 def endings(model: ir.Model, names: Collection[str] = ()) -> dict[str, Ending]:
-    """Of the graph's outputs, and of any other tensors that are named."""
-    selections = _selections(model)
-    found = {}
+    """Describes the graph's outputs, and any other tensors that are named."""
+    selections, declaration = _selections(model), _declaration(model.metadata_props)
+    by_name = {}
     for output in (*model.graph.outputs, *(x for node in model.graph for x in node.outputs if x.name in names)):
         node, resized = _last_step(output)
         before = _last_step(node.inputs[0])[0] if node and node.op_type in _POOLS else None
         selection = selections.get(output.producer())
-        found[str(output.name)] = Ending(
+        by_name[str(output.name)] = Ending(
             op=node.op_type if node else "",
             node=str(node.name) if node else "",
             per_pixel=resized or _is_pointwise(node),
@@ -45,8 +66,22 @@ def endings(model: ir.Model, names: Collection[str] = ()) -> dict[str, Ending]:
             sorted=selection is not None,
             min_score=_threshold(selection, 4, "score_threshold", Ending.min_score),
             max_overlap=_threshold(selection, 3, "iou_threshold", Ending.max_overlap),
+            declared=declaration if output is model.graph.outputs[0] else None,
         )
-    return found
+    return by_name
+
+
+def _declaration(metadata: Mapping[str, str]) -> Declaration | None:
+    """Reads the keys of Ultralytics' exporters. YOLOv5's writes `stride` and `names`, and no task."""
+    try:
+        classes = len(ast.literal_eval(metadata.get("names", "[]")))
+    except (ValueError, TypeError, SyntaxError, RecursionError):
+        classes = 0
+    if task := _TASKS_IN_METADATA.get(metadata.get("task", "").strip().lower()):
+        return Declaration(task, 0 if metadata.get("end2end", "").lower() == "true" else classes)
+    if classes and "stride" in metadata and "task" not in metadata:
+        return Declaration("detections", classes, objectness=True)
+    return None
 
 
 def _last_step(value: ir.Value | None) -> tuple[ir.Node | None, bool]:

@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from pipeline.checks import measures
+from pipeline.checks import measures, padding
 from pipeline.checks.cases import Case
-from pipeline.checks.compare import Tolerance, unusable, widened, without_shared_gaps
+from pipeline.checks.compare import Tolerance, is_discrete, widened
 from pipeline.checks.endings import Ending
+from pipeline.checks.ledger import ByProfile, Failure, Ledger, Pool, is_budget, split_fresh
 from pipeline.checks.measures.base import Measure, Output, Tally
 from pipeline.checks.measures.classes import Classes
+from pipeline.checks.measures.embeddings import Embeddings
 from pipeline.checks.measures.tensors import Tensors
 from pipeline.checks.scores import Scorer
 from pipeline.core.errors import InputError
 from pipeline.graph.synthetic import Arrays
 from pipeline.record.verify import Check, OutputCheck, Score
 
-ByProfile = Mapping[int, Arrays]  # one case's outputs, from each of an engine's profiles that ran it
-_CASES_TO_INFER_FROM = 4
+__all__ = ["ByProfile", "Rules", "recognise"]
+
+# Small outputs are read for more cases, since a few numbers say little of their usual size.
+_LEAST_CASES_TO_INFER_FROM, _MOST_CASES_TO_INFER_FROM, _ELEMENTS_TO_INFER_FROM = 4, 32, 1024
 _FEW_ANSWERS = 32  # with fewer, a budget of a few in a hundred cannot be told from twice that
-_LEAST_SPARE_ANSWERS = 8
 _MOST_SUMMARIES = 3
+_WORST_CASES = 3
 
 
 def recognise(
@@ -37,28 +41,83 @@ def recognise(
     asked: Collection[str] = (),
     known: Measure | None = None,
 ) -> tuple[Measure, ...]:
-    """The measures for a model, from how its graph ends and from what it gave on the first cases. `asked` are the
-    keys of `verify` that the user set, each of which some measure must honour. `known` is for outputs of our own."""
-    seen = [widened(outputs) for outputs in itertools.islice(expected, _CASES_TO_INFER_FROM)]
-    seen = [outputs for outputs in seen if all(array.size for array in outputs.values())] or seen[:1]
-    outputs = [Output(name, [item[name] for item in seen], endings.get(name, Ending())) for name in seen[0]]
-    if not known and any(unusable(array, array) for output in outputs for array in output.values):
-        return tuple(Tensors((name,)) for name in seen[0])  # the check will fail, and say why
-    chosen = [known] if known else measures.choose(outputs, cases[0].feeds, task)
-    for key in asked:
-        takers = [name for name, kind in measures.MEASURES.items() if key in kind.limits]
-        if not takers or any(key in measure.limits for measure in chosen):
-            continue
-        tables = [x.name for x in outputs if x.is_float and len(x.shape) == 2 and x.shape[1] > 1 and x.values[0].size]
-        if task or known or not tables or Classes.task not in takers:
-            raise InputError(
-                f"verify.{key} cannot apply: it is for {', '.join(takers)}, and this model is judged as "
-                f"{measures.describe((x.task, name) for x in chosen for name in x.outputs)}.",
-                f"leave verify.{key} out, or say what the outputs are for with verify.task=.",
-            )
+    """Chooses the measures for a model, from what is declared, how its graph ends, and what it gave on the first cases.
+
+    `asked` are the keys of `verify` that the user set, each of which some measure must honour. `known` is the measure
+    for outputs that the pipeline itself added.
+    """
+    if known:
+        _refuse_unused_limits(asked, [known])
+        return (known,)
+    seen, feeds = _first_cases(cases, expected)
+    outputs = {name: Output(name, [each[name] for each in seen], endings.get(name, Ending())) for name in seen[0]}
+    chosen = measures.choose(list(outputs.values()), feeds[0], task)
+    tables = [name for name, x in outputs.items() if x.is_float and len(x.shape) == 2 and x.shape[1] > 1 and x.shape[0]]
+    if tables and not task and set(_unused_limits(asked, chosen)) & set(Classes.limits):
         # Whoever sets such a limit on a table of numbers says that they are class scores.
-        chosen = measures.choose(outputs, cases[0].feeds, dict.fromkeys(tables, Classes.task))
-    return tuple(chosen)
+        chosen = measures.choose(list(outputs.values()), feeds[0], dict.fromkeys(tables, Classes.task))
+    _refuse_unused_limits(asked, chosen)
+    if any("min_agreement" in measure.limits and not isinstance(measure, Embeddings) for measure in chosen):
+        chosen = [dataclasses.replace(x, reads_min_agreement=False) if isinstance(x, Embeddings) else x for x in chosen]
+    return tuple(_completed(measure, outputs, feeds) for measure in chosen)
+
+
+def _first_cases(cases: Sequence[Case], expected: Iterable[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
+    """Returns the outputs and the inputs of the first cases that are not invented, with every output finite."""
+    seen, elements = list[tuple[Arrays, Arrays]](), 0
+    for case, pool, outputs in zip(cases, _pools_of_repeats(cases), expected, strict=False):
+        if pool is Pool.INVENTED and seen:
+            continue
+        seen.append(({name: _finite(array) for name, array in widened(outputs).items()}, case.feeds))
+        elements += sum(array.size for array in outputs.values())
+        if len(seen) >= (
+            _LEAST_CASES_TO_INFER_FROM if elements > _ELEMENTS_TO_INFER_FROM else _MOST_CASES_TO_INFER_FROM
+        ):
+            break
+    seen = [pair for pair in seen if all(array.size for array in pair[0].values())] or seen[:1]
+    return [outputs for outputs, _ in seen], [feeds for _, feeds in seen]
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    if is_discrete(array) or (finite := np.isfinite(array)).all():
+        return array
+    return np.where(finite, array, array[finite].min() if finite.any() else array.dtype.type(0))
+
+
+def _unused_limits(asked: Collection[str], chosen: Sequence[Measure]) -> list[str]:
+    by_task = {key for kind in measures.MEASURES.values() for key in kind.limits}
+    return [key for key in asked if key in by_task and not any(key in measure.limits for measure in chosen)]
+
+
+def _refuse_unused_limits(asked: Collection[str], chosen: Sequence[Measure]) -> None:
+    for key in _unused_limits(asked, chosen):
+        takers = [name for name, kind in measures.MEASURES.items() if key in kind.limits]
+        raise InputError(
+            f"verify.{key} cannot apply: it is for {', '.join(takers)}, and this model is judged as "
+            f"{measures.describe((x.task, name) for x in chosen for name in x.outputs)}.",
+            f"leave verify.{key} out, or say what the outputs are for with verify.task=.",
+        )
+
+
+def _completed(measure: Measure, outputs: Mapping[str, Output], feeds: Sequence[Arrays]) -> Measure:
+    """Tells the measure where padding is. If its task is a guess, its outputs are held as plain tensors as well."""
+    candidates = {name: padding.sequence_axis(name, outputs[name].values, feeds) for name in measure.outputs}
+    axes = {name: axis for name, axis in candidates.items() if axis and not measure.any_length}
+    plain = [Tensors.of(outputs[name]) for name in measure.outputs if measure.guessed and measure.replaces_limits]
+    backstops = tuple(dataclasses.replace(each, sequence_axes=axes) for each in plain)
+    return dataclasses.replace(measure, sequence_axes=axes, backstops=backstops)
+
+
+def _pools_of_repeats(cases: Sequence[Case]) -> list[Pool]:
+    """Returns, for each case, the pool of the samples in it that are not fresh."""
+    has_data = any(case.real for case in cases)
+
+    def pool_of(case: Case) -> Pool:
+        if case.stretched:
+            return Pool.STRETCHED
+        return Pool.INVENTED if has_data and not case.real and not case.fresh else Pool.SPARE
+
+    return [pool_of(case) for case in cases]
 
 
 @dataclass(frozen=True)
@@ -75,41 +134,46 @@ class Rules:
         *,
         stop_early: bool = False,
     ) -> Check:
-        ledgers = [_Ledger(measure, self.tolerance) for measure in self.measures]
+        ledgers = [Ledger(measure, self.tolerance) for measure in self.measures]
+        backstops = [Ledger(backstop, self.tolerance) for measure in self.measures for backstop in measure.backstops]
+        every_ledger, pools = ledgers + backstops, _pools_of_repeats(cases)
         marks: list[list[tuple[Any, Any]]] = [[] for _ in self.scorers]
-        for index, (case, wanted, given) in enumerate(zip(cases, map(widened, expected), results, strict=True)):
-            by_profile = {profile: widened(outputs) for profile, outputs in given.items()}
-            for ledger in ledgers:
-                ledger.enter(index, case, wanted, by_profile)
-            if stop_early and any(ledger.failure for ledger in ledgers):
+        for index, (case, wanted, result) in enumerate(zip(cases, map(widened, expected), results, strict=True)):
+            by_profile = {profile: widened(outputs) for profile, outputs in result.items()}
+            for ledger in every_ledger:
+                ledger.enter(index, case, wanted, by_profile, pools[index])
+            if stop_early and any(ledger.failure for ledger in every_ledger):
                 break
-            if case.fresh and not any(ledger.broken for ledger in ledgers):
-                sides = [_split(case, side)[0] for side in (wanted, next(iter(by_profile.values())))]
-                for scorer, found in zip(self.scorers, marks, strict=True):
-                    found.append((scorer.mark(case, sides[0], sides[0]), scorer.mark(case, *sides)))
+            # Samples that were picked as extreme or rare would bias an accuracy.
+            if case.fresh and not case.picked and not any(ledger.broken for ledger in ledgers):
+                sides = [split_fresh(case, side)[0] for side in (wanted, next(iter(by_profile.values())))]
+                for scorer, marked in zip(self.scorers, marks, strict=True):
+                    marked.append((scorer.mark(case, sides[0], sides[0]), scorer.mark(case, *sides)))
         else:
-            for ledger in ledgers:
+            for ledger in every_ledger:
                 ledger.close()
-        scores = [scorer.score(found) for scorer, found in zip(self.scorers, marks, strict=True) if found]
-        return self._verdict(cases, ledgers, scores)
+        scores = [scorer.score(marked) for scorer, marked in zip(self.scorers, marks, strict=True) if marked]
+        return self._verdict(cases, ledgers, backstops, scores)
 
-    def _verdict(self, cases: Sequence[Case], ledgers: Sequence[_Ledger], scores: Sequence[Score]) -> Check:
-        rows = tuple(row for ledger in ledgers for row in ledger.rows())
-        most = self.tolerance.max_drop
-        failures = [ledger.failure for ledger in ledgers if ledger.failure] + [
-            _Failure("", f"it has {_sentence(score)}, a drop of {score.drop:.3g}, limit {most:g}", 0, "max_drop")
-            for score in scores
-            if most is not None and not score.drop <= most + 1e-12
-        ]
-        first = min(failures, key=lambda failure: (not failure.output, failure.case), default=None)
-        agreements = [found for ledger in ledgers if (found := ledger.counted.agreement) is not None]
+    def _verdict(
+        self, cases: Sequence[Case], ledgers: Sequence[Ledger], backstops: Sequence[Ledger], scores: Sequence[Score]
+    ) -> Check:
+        failures = [ledger.failure for ledger in ledgers if ledger.failure]
+        explained = {failure.output for failure in failures}
+        failures += [x.failure for x in backstops if x.failure and x.failure.output not in explained]
+        rows = tuple(_rows(ledgers, {failure.output for failure in failures}))
+        first = min(failures, key=lambda failure: failure.case, default=None) or self._too_large_drop(scores)
+        agreements = [share for ledger in ledgers if (share := ledger.counted.agreement) is not None]
+        sound = [ledger for ledger in ledgers if not ledger.broken]
         return Check(
             "failed" if first else "passed",
-            reason=f"output '{first.output}' " * bool(first.output) + first.text if first else None,
+            reason=first and (f"output '{first.output}' {first.text}" if first.output else first.text),
             limit=first.limit if first else None,
             failing_case=first.case if first else None,
+            worst_cases=_worst_cases(ledgers, first),
             summary="; ".join([*_summaries(ledgers), *map(_sentence, scores)]) or None,
-            caveats=tuple(dict.fromkeys(self._caveats(cases, ledgers, scores))),
+            caveats=tuple(dict.fromkeys(self._caveats(cases, sound, scores))),
+            shortfalls=tuple(dict.fromkeys(self._shortfalls(sound))),
             agreement=min(agreements, default=None),
             max_error=max((row.max_error for row in rows if row.max_error is not None), default=None),
             rms_error=max((row.rms_error for row in rows if row.rms_error is not None), default=None),
@@ -117,13 +181,28 @@ class Rules:
             scores=tuple(scores),
         )
 
-    def _caveats(self, cases: Sequence[Case], ledgers: Sequence[_Ledger], scores: Sequence[Score]) -> Iterable[str]:
-        judged = [ledger for ledger in ledgers if ledger.measure.limits and not ledger.broken]
+    def _too_large_drop(self, scores: Sequence[Score]) -> Failure | None:
+        most = self.tolerance.max_drop
+        for score in scores:
+            if most is not None and not score.drop <= most + 1e-12:
+                return Failure(
+                    "", f"it has {_sentence(score)}, a drop of {score.drop:.3g}, limit {most:g}", 0, "max_drop"
+                )
+        return None
+
+    def _shortfalls(self, ledgers: Sequence[Ledger]) -> Iterator[str]:
+        if self.tolerance.budget:
+            yield from filter(None, (ledger.measure.shortfall(ledger.counted) for ledger in ledgers))
+
+    def _caveats(self, cases: Sequence[Case], ledgers: Sequence[Ledger], scores: Sequence[Score]) -> Iterator[str]:
+        judged = [ledger for ledger in ledgers if ledger.measure.limits]
         samples = sum(case.fresh for case in cases)
         if not any(case.real for case in cases):
             if judged or self.tolerance.budget:
                 yield "the inputs are synthetic"
-        elif samples < _FEW_ANSWERS and (judged or scores) and (scores or _is_pooled(self.tolerance)):
+            for name in sorted({name for ledger in ledgers for name in ledger.with_gaps})[:1]:
+                yield f"the source model itself gives NaN or infinity in '{name}' on synthetic inputs"
+        elif samples < _FEW_ANSWERS and (scores or (judged and is_budget(self.tolerance))):
             yield f"{samples} {'sample is' if samples == 1 else 'samples are'} too few to measure a small loss"
         yield from filter(None, (ledger.measure.caveat(ledger.counted) for ledger in judged))
         yield from (
@@ -133,160 +212,39 @@ class Rules:
         )
 
 
-@dataclass(frozen=True)
-class _Failure:
-    output: str
-    text: str
-    case: int
-    limit: str | None = None
+def _worst_cases(ledgers: Sequence[Ledger], failure: Failure | None) -> tuple[int, ...]:
+    by_task = [ledger for ledger in ledgers if ledger.measure.limits] or ledgers
+    ranked = sorted((standing, index) for ledger in by_task for index, standing in ledger.standings.items())
+    failed = [failure.case] if failure and failure.output else []
+    return tuple(dict.fromkeys([*failed, *(index for _, index in ranked)]))[:_WORST_CASES]
 
 
-@dataclass
-class _Ledger:
-    """One measure's account of all cases. Each sample is counted once; a repeat, which fills a batch or reaches a
-    corner of a profile, is held to the limits as well, but apart."""
-
-    measure: Measure
-    tolerance: Tolerance
-    counted: Tally = field(default_factory=Tally)
-    spare: Tally = field(default_factory=Tally)
-    failure: _Failure | None = None
-    broken: bool = False  # an output could not be compared at all
-    worst: dict[bool, tuple[tuple[float, float], int]] = field(default_factory=dict)  # case, of the counted and not
-
-    def fail(self, text: str | None, case: int, output: str = "", label: str = "") -> None:
-        if text and not self.failure:
-            self.failure = _Failure(output or self.measure.outputs[0], f"{text} ({label})" if label else text, case)
-
-    def _hold_answers(self, tally: Tally, tolerance: Tolerance, case: int, label: str = "") -> None:
-        if not self.failure:
-            self.fail(self.measure.problem(tally, tolerance), case, label=label)
-            self.failure = self.failure and dataclasses.replace(self.failure, limit=self.measure.limits[0])
-
-    def enter(self, index: int, case: Case, source: Arrays, by_profile: ByProfile) -> None:
-        measure, pieces = self.measure, []
-        for profile, given in by_profile.items():
-            expected, actual = _comparable(case, source, given)
-            wanted = _split(case, {name: expected[name] for name in (*measure.outputs, *measure.evidence)})
-            label = f"{case.label}, run on profile {profile}" if len(by_profile) > 1 else case.label
-            for name in measure.outputs:
-                problem = "is missing"
-                if name not in actual or (
-                    problem := unusable(expected[name], actual[name], any_length=measure.any_length) or ""
-                ):
-                    self.fail(problem, index, name, label)
-                    self.broken = True
-                    return
-            got = _split(case, {name: actual[name] for name in measure.outputs})
-            for counts, *sides, feeds in zip((True, False), wanted, got, _split(case, case.feeds), strict=True):
-                if all(sides) and any(array.size for side in sides for array in side.values()):
-                    tally = measure.tally(sides[0], sides[1], feeds, self.tolerance)
-                    self._hold_one(tally, index, label)
-                    pieces.append((not counts, _standing(tally), tally))
-        # Where several profiles ran the case, the worst one's results are the ones that count.
-        for place, (spare, standing, tally) in enumerate(sorted(pieces, key=lambda piece: piece[:2])):
-            counts = place == 0 and not spare
-            (self.counted if counts else self.spare).add(tally)
-            self.worst[counts] = min(self.worst.get(counts, (standing, index)), (standing, index))
-
-    def _hold_one(self, tally: Tally, index: int, label: str) -> None:
-        measure, tolerance = self.measure, self.tolerance
-        if not _is_pooled(tolerance):
-            self._hold_answers(tally, tolerance, index, label)
-        for item in tally.differences:
-            self.fail(item.problem or item.peak_problem(measure.max_limit(tolerance)), index, item.output, label)
-        if not measure.pools_errors(tolerance):
-            self._hold_errors(tally, index, label)
-
-    def _hold_errors(self, tally: Tally, index: int, label: str = "") -> None:
-        for (output, part), squares in tally.squares.items():
-            problem = squares.problem(self.measure.rms_limit(self.tolerance))
-            self.fail(problem and problem.replace(",", f" in its {part},", bool(part)), index, output, label)
-
-    def close(self) -> None:
-        """Hold the totals to the limits that are for all cases together."""
-        measure, tolerance = self.measure, self.tolerance
-        if self.broken:
-            return
-        if True in self.worst:
-            self._hold_answers(self.counted, tolerance, self.worst[True][1])
-        if measure.pools_errors(tolerance):
-            for part, squares in self.spare.squares.items():
-                # A corner's inputs may leave the model idle, where errors are large only beside nothing.
-                usual = self.counted.squares.get(part, squares)
-                least = usual.reference * squares.count / usual.count
-                self.spare.squares[part] = dataclasses.replace(squares, reference=max(squares.reference, least))
-            for counts, (_, index) in self.worst.items():
-                self._hold_errors(self.counted if counts else self.spare, index)
-        spare = max((total for _, total in self.spare.answers.values()), default=0)
-        if tolerance.min_agreement and spare >= _LEAST_SPARE_ANSWERS:
-            halved = dataclasses.replace(tolerance, min_agreement=tolerance.min_agreement / 2)
-            self._hold_answers(self.spare, halved, self.worst[False][1], "at the profile's other shapes")
-
-    def rows(self) -> Iterable[OutputCheck]:
-        measure = self.measure
-        for name in measure.outputs:
-            items = [x for tally in (self.counted, self.spare) for x in tally.differences if x.output == name]
-            figures: dict[str, Any] = {
-                key: worst((value for item in items if (value := getattr(item, key)) is not None), default=None)
-                for key, worst in (("max_error", max), ("rms_error", max), ("max_abs_error", max), ("cosine", min))
-            }
-            pooled = [
-                x.rms for tally in (self.counted, self.spare) for key, x in tally.squares.items() if key[0] == name
-            ]
-            if pooled and measure.pools_errors(self.tolerance):
-                figures["rms_error"] = max(pooled)
-            if name == measure.outputs[0] and not self.broken:
-                figures |= measure.metrics(self.counted)
-            failed = self.failure is not None and self.failure.output == name
-            row = OutputCheck(name, "failed" if failed else "passed", task=measure.task, **figures)
-            yield row if self.broken else msgspec.structs.replace(row, summary=measure.summary(self.counted))
+def _rows(ledgers: Sequence[Ledger], failed: Collection[str]) -> Iterator[OutputCheck]:
+    for ledger in ledgers:
+        for row in ledger.rows():
+            yield msgspec.structs.replace(row, status="failed") if row.name in failed else row
 
 
-def _comparable(case: Case, expected: Arrays, actual: Arrays) -> tuple[Arrays, Arrays]:
-    """Data with missing values gives outputs with missing values, and an engine is right to pass them on."""
-    if not any(unusable(array, array) for array in case.feeds.values()):
-        return expected, actual
-    pairs = {name: without_shared_gaps(array, actual[name]) for name, array in expected.items() if name in actual}
-    return expected | {name: x[0] for name, x in pairs.items()}, actual | {name: x[1] for name, x in pairs.items()}
-
-
-def _is_pooled(tolerance: Tolerance) -> bool:
-    return tolerance.budget or "min_agreement" in tolerance.asked
-
-
-def _standing(tally: Tally) -> tuple[float, float]:
-    """Lower is worse."""
-    agreement = tally.agreement
-    return 1.0 if agreement is None else agreement, -max((x.rms for x in tally.squares.values()), default=0.0)
-
-
-def _split(case: Case, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    """The case's fresh samples, and its repeats; either may be empty."""
-    if not case.fresh:
-        return {}, arrays
-    if case.fresh == case.samples or any(array.shape[:1] != (case.samples,) for array in arrays.values()):
-        return arrays, {}
-    return {name: x[: case.fresh] for name, x in arrays.items()}, {name: x[case.fresh :] for name, x in arrays.items()}
-
-
-def _summaries(ledgers: Sequence[_Ledger]) -> list[str]:
-    """A sentence for each task. Plain tensors are mentioned only where there is nothing else to say."""
+def _summaries(ledgers: Sequence[Ledger]) -> list[str]:
+    """Returns a sentence for each task. Plain tensors are mentioned only where there is nothing else to say."""
     sound = [ledger for ledger in ledgers if not ledger.broken]
     if tasks := [ledger for ledger in sound if ledger.measure.limits]:
         tasks.sort(key=lambda ledger: ledger.failure is None)
-        alike = len({ledger.measure.task for ledger in tasks}) < len(tasks)
-        found = [f"{x.measure.outputs[0]}: " * alike + x.measure.summary(x.counted) for x in tasks[:_MOST_SUMMARIES]]
-        return found + [f"and {len(tasks) - _MOST_SUMMARIES} more outputs"] * (len(tasks) > _MOST_SUMMARIES)
+        sentences = [ledger.measure.summary(ledger.counted) for ledger in tasks[:_MOST_SUMMARIES]]
+        if len({ledger.measure.task for ledger in tasks}) < len(tasks):
+            sentences = [f"{x.measure.outputs[0]}: {text}" for x, text in zip(tasks, sentences, strict=False)]
+        if len(tasks) > _MOST_SUMMARIES:
+            sentences.append(f"and {len(tasks) - _MOST_SUMMARIES} more outputs")
+        return sentences
     if len(sound) < len(ledgers):
         return []
     total = Tally()
     for ledger in sound:
-        total.add(ledger.counted)
-        total.add(ledger.spare)
+        for tally in ledger.judged:
+            total.add(tally)
     return [ledger.measure.summary(total) for ledger in sound[:1]]
 
 
 def _sentence(score: Score) -> str:
-    found = "not finite" if score.found is None else f"{score.found:.4g}"
-    return f"{score.name} {found} against the source model's {score.source:.4g}"
+    figure = "not finite" if score.found is None else f"{score.found:.4g}"
+    return f"{score.name} {figure} against the source model's {score.source:.4g}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pipeline.artifacts import pixels, ranges, reference, verdict
+from pipeline.artifacts import pictures, pixels, ranges, reference, verdict
 from pipeline.artifacts.cases import Samples
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.engine import Plan
@@ -20,20 +20,25 @@ from pipeline.artifacts.verdict import Judge, Purpose
 from pipeline.checks.compare import Tolerance
 from pipeline.checks.measures import describe
 from pipeline.checks.rules import ByProfile
+from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core.errors import BuildError, VerificationError
 from pipeline.core.process import in_background
 from pipeline.graph.synthetic import Arrays
 from pipeline.record.step import Skip, Step
-from pipeline.record.verify import CaseFacts, Check, Limits, VerifyFacts
+from pipeline.record.verify import MORE_EVIDENCE, CaseFacts, Check, Limits, VerifyFacts
 from pipeline.stages.result import Result, failed
+
+_WIDER = {"int8": "fp16", "fp8": "fp16", "bf16": "tf32", "fp16": "tf32", "tf32": "fp32"}
 
 
 @dataclass(frozen=True)
 class Spec:
     samples: Samples
     tolerance: Tolerance
-    with_tf32: Tolerance | None  # for an fp32 engine from a library that uses TF32 regardless
+    at_tf32: Tolerance | None  # for an fp32 engine: the limits that precision=tf32 would have
+    wider_precision: str | None  # one that would make this model's arithmetic more exact
+    quantized_here: bool  # the pipeline chose the scales, so nobody else has checked what they cost
     purpose: Purpose
     mixing_fails: bool  # whether samples that affect each other are a failure, or a warning
     graph: Graph | None
@@ -44,13 +49,22 @@ class Spec:
     def of(
         settings: Settings, samples: Samples, graph: Graph | None, plan: Plan | None, cannot_run: Skip | None
     ) -> Spec:
-        precision = effective_precision(samples.source, settings.precision, settings.casting)
-        wanted = settings.verify
-        mixing_fails = wanted.batch_check == "fail" or (wanted.batch_check == "auto" and bool(settings.batch))
-        tolerance, relaxed = (verdict.tolerance_for(wanted, name) for name in (precision, "tf32"))
-        may_relax = precision == "fp32" and wanted.max_error is None and wanted.rms_error is None
-        limits = tolerance, relaxed if may_relax else None
-        return Spec(samples, *limits, Purpose.of(wanted), mixing_fails, graph, plan, cannot_run)
+        wanted, source = settings.verify, samples.source
+        precision = effective_precision(source, settings.precision, settings.casting)
+        wider = _WIDER.get(precision)
+        return Spec(
+            samples=samples,
+            tolerance=verdict.tolerance_for(wanted, precision),
+            at_tf32=verdict.tolerance_for(wanted, "tf32") if precision == "fp32" else None,
+            # A file's own fp16 or Q/DQ nodes round in any precision.
+            wider_precision=wider if wider and effective_precision(source, wider, settings.casting) == wider else None,
+            quantized_here=bool(graph) and settings.precision in QUANTIZED and source.info.precision not in QUANTIZED,
+            purpose=Purpose.of(wanted),
+            mixing_fails=wanted.batch_check == "fail" or (wanted.batch_check == "auto" and bool(settings.batch)),
+            graph=graph,
+            plan=plan,
+            cannot_run=cannot_run,
+        )
 
 
 @dataclass(frozen=True)
@@ -74,48 +88,75 @@ def run(spec: Spec, context: Context) -> Verified:
         graph = verdict.check_graph(verdict.GraphCheckSpec(judge, spec.graph), context)
         if samples.data and (made := spec.graph.spec).ranges_entry:
             ranges.record(made.ranges_entry, made.precision, made.skip_nodes, graph.status == "passed", context)
+    meets_tf32, drawn = False, {}
     if spec.cannot_run:
         engine = Check("skipped", spec.cannot_run.reason, spec.cannot_run.wants_gpu)
     else:
         assert plan
         try:
-            engine = replace(
-                _check_engine(spec, judge, outputs(), context), runtime_cache=context.first_loads.get(plan.path)
-            )
+            results = outputs()
         except BuildError as fault:
             engine, crash = Check("failed", fault.message), fault
             context.child.close()  # a CUDA error can spoil the whole process
-    _say_what_was_judged(spec, engine if engine.outputs else graph, context)
-    cases = tuple(CaseFacts(case.label, case.point, case.real) for case in judge.reference.cases)
-    limits = Limits(**vars(spec.tolerance))
+        else:
+            engine = replace(judge.check(results), runtime_cache=context.first_loads.get(plan.path))
+            pictures.draw(judge, plan.sha256, engine, results.__getitem__, context)
+            drawn = pictures.run_files(judge, plan.sha256, engine, context)
+            if engine.status == "failed" and spec.at_tf32 and context.host.can.ignores_tf32_off:
+                meets_tf32 = dataclasses.replace(judge, tolerance=spec.at_tf32).check(results).status == "passed"
+    if spec.graph and not engine.outputs:
+        drawn = pictures.run_files(judge, spec.graph.digest, graph, context)
+    decisive = engine if engine.outputs else graph
     facts = VerifyFacts(
-        graph, engine, "real" if samples.data else "synthetic", cases, limits, not findings.batch_problems
+        graph=graph,
+        engine=engine,
+        inputs="real" if samples.data else "synthetic",
+        cases=tuple(CaseFacts(case.label, case.point, case.real) for case in judge.reference.cases),
+        tolerance=Limits(**vars(spec.tolerance)),
+        samples_independent=not findings.batch_problems,
+        lacks_evidence=(", and ".join(decisive.shortfalls) or None) if spec.quantized_here else None,
     )
+    _say_what_was_judged(spec, decisive, facts.lacks_evidence, context)
     if crash:  # the host may be to blame, so the engine gets no verdict
         return Verified(failed(crash, facts), judge, error=crash)
     if plan:
         verdict.record(plan, facts, context)
-    return _conclude(spec, facts, judge, context)
+    verified = _refuse_tf32(facts, judge, context) if meets_tf32 else _conclude(spec, facts, judge, context)
+    return dataclasses.replace(verified, files=drawn)
 
 
-def _say_what_was_judged(spec: Spec, check: Check, context: Context) -> None:
-    if check.outputs and not spec.samples.source.framing.outputs:
-        tasks = describe((row.task or "", row.name) for row in check.outputs)
-        context.note(f"judged as {tasks}" + ("." if spec.purpose.task else ", by inference; verify.task declares it."))
-    for score in check.scores:
-        more = ", which verify.batches can raise" * (len(spec.samples.cases) >= spec.samples.batches)
-        unlimited = "; verify.max_drop would make it a limit" * (spec.tolerance.max_drop is None)
-        context.note(f"the {score.name} is over {sum(x.fresh for x in spec.samples.cases)} samples{more}{unlimited}.")
-    if check.caveats and check.status == "passed":
+def _refuse_tf32(facts: VerifyFacts, judge: Judge, context: Context) -> Verified:
+    error = VerificationError(
+        f"the engine has the accuracy of tf32 and not of fp32, as {context.host.can.title} may use TF32 even when it "
+        f"is turned off: {facts.engine.reason}.",
+        "set precision=tf32, whose limits this engine meets, or build with classic TensorRT for true fp32.",
+    )
+    return Verified(failed(error, facts), judge, facts.engine, error=error)
+
+
+def _say_what_was_judged(spec: Spec, check: Check, lacks_evidence: str | None, context: Context) -> None:
+    if guesses := [(row.task or "", row.name) for row in check.outputs if row.guessed]:
+        context.note(
+            f"the outputs were compared as {describe(guesses)}, which is a guess. Set verify.task if it is wrong."
+        )
+    if check.scores and spec.tolerance.max_drop is None:
+        names = " and the ".join(score.name for score in check.scores)
+        context.note(f"a drop in the {names} is only reported. Set verify.max_drop to fail on it.")
+    if check.status != "passed":
+        return
+    if lacks_evidence:
+        context.warn(f"this engine cannot be exported, because {lacks_evidence}. To export it, {MORE_EVIDENCE}")
+    elif check.caveats:
         more = "more or better inputs" if spec.samples.data else "real inputs with verify.data="
-        text = f"the match proves little about the model's answers: {', and '.join(check.caveats)}. Give {more}."
+        text = f"this check says little about the model's answers, because {' and '.join(check.caveats)}. Give {more}."
         context.note(text, "warning" if spec.samples.data or spec.tolerance.budget else "note")
 
 
 def _conclude(spec: Spec, facts: VerifyFacts, judge: Judge, context: Context) -> Verified:
     for which, check in (("engine", facts.engine), ("graph", facts.graph)):
         if check.status == "failed":
-            error = VerificationError(f"the {which} does not match the source model: {check.reason}.", _fix(check))
+            message = f"the {which} does not match the source model: {check.reason}."
+            error = VerificationError(message, _fix(spec, check, judge))
             return Verified(failed(error, facts), judge, check, error=error)
     for problem in judge.reference.findings.batch_problems:
         if spec.mixing_fails:  # the engine matches such a model, but not what its user expects of a batch
@@ -137,26 +178,22 @@ def _run_engine(plan: Plan, feeds: list[Arrays], context: Context) -> list[ByPro
     from pipeline.trt import remote
 
     with context.gpu_alone(), running.loaded(plan, context):
-        return [context.child.call(remote.run, plan.path, item) for item in feeds]
+        return [context.child.call(remote.run, plan.path, case_feeds) for case_feeds in feeds]
 
 
-def _check_engine(spec: Spec, judge: Judge, outputs: list[ByProfile], context: Context) -> Check:
-    check, can = judge.check(outputs), context.host.can
-    if check.status == "failed" and can.ignores_tf32_off and spec.with_tf32:
-        relaxed = dataclasses.replace(judge, tolerance=spec.with_tf32).check(outputs)
-        if relaxed.status == "passed":
-            context.warn(
-                f"{can.title} did not honour TF32 being off: this engine meets tf32's limits, but not fp32's. "
-                "For true fp32 use classic TensorRT; to make this a failure, set verify.max_error."
-            )
-            return replace(relaxed, tolerance=Limits(**vars(spec.with_tf32)))
-    return check
-
-
-def _fix(check: Check) -> str:
-    change = {
-        "min_agreement": "lower verify.min_agreement",
-        "min_psnr_db": "lower verify.min_psnr_db",
-        "max_drop": "raise verify.max_drop",
-    }.get(check.limit or "", "raise verify.max_error and verify.rms_error")
-    return f"use a wider precision, or {change} if this error is acceptable."
+def _fix(spec: Spec, check: Check, judge: Judge) -> str:
+    """Lists only the changes that can make this check pass."""
+    ways = []
+    if check.failing_case is not None and judge.reference.cases[check.failing_case].stretched:
+        ways.append("calibrate on images that span the pixel range, or give the real inputs as verify.data=")
+    if spec.wider_precision:
+        ways.append(f"set precision={spec.wider_precision}")
+    if any(row.guessed and row.status == "failed" for row in check.outputs) and check.limit:
+        ways.append("say what the outputs are for with verify.task")
+    if check.limit in ("max_error", "rms_error"):
+        ways.append("raise verify.max_error and verify.rms_error if this error is acceptable")
+    elif check.limit:
+        ways.append(
+            f"{'lower' if check.limit.startswith('min_') else 'raise'} verify.{check.limit} if this is acceptable"
+        )
+    return ", or ".join(ways or ["check that the inputs suit the model, and give real ones with verify.data="]) + "."

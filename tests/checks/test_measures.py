@@ -246,7 +246,7 @@ def test_a_mask_may_move_its_border_but_not_lose_an_object(form, precision):
     nudged, lost = scene(), scene()
     nudged[:, 34, 2:20], lost[:, 40:, :30] = 1, 0
     wanted, *others = ({"mask": MAPS[form](x)} for x in (scene(), nudged, lost))
-    assert judge(wanted, others[0], precision, max_error=9, rms_error=9).status == "passed"
+    assert judge(wanted, others[0], precision, task="masks", max_error=9, rms_error=9).status == "passed"
     assert "changes the answer: mean IoU" in judge(wanted, others[1], precision, max_error=9, rms_error=9).reason
 
 
@@ -331,19 +331,17 @@ def test_any_outputs_match_themselves_and_other_values_raise_nothing():
 
 
 @pytest.mark.parametrize(
-    ("given", "actual", "status"),
+    ("actual", "status"),
     [
-        (np.nan, [1, np.nan, np.inf, 4], "passed"),
-        (np.nan, [1, np.nan, -np.inf, 4], "failed"),
-        (np.nan, [1, 0, np.inf, 4], "failed"),
-        (np.nan, [np.nan, np.nan, np.inf, 4], "failed"),
-        (np.nan, [3, np.nan, np.inf, 4], "failed"),
-        (2, [1, np.nan, np.inf, 4], "failed"),
+        ([1, np.nan, np.inf, 4], "passed"),
+        ([1, np.nan, -np.inf, 4], "failed"),
+        ([1, 0, np.inf, 4], "failed"),
+        ([np.nan, np.nan, np.inf, 4], "failed"),
+        ([3, np.nan, np.inf, 4], "failed"),
     ],
 )
-def test_only_missing_values_in_the_data_excuse_the_same_in_the_outputs(given, actual, status):
-    feeds = {"x": np.float32([1, given, 3, 4])}
-    assert judge(np.float32([1, np.nan, np.inf, 4]), np.float32(actual), feeds=feeds).status == status
+def test_nan_and_infinity_match_only_where_the_source_model_has_the_same(actual, status):
+    assert judge(np.float32([1, np.nan, np.inf, 4]), np.float32(actual)).status == status
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])

@@ -121,8 +121,8 @@ def test_a_model_that_breaks_its_batch_fails_if_the_user_asked_for_one(cli, body
     assert words in cli("model.onnx=m.onnx", "shapes=x:3x4").ok().notes
 
 
-def test_a_source_model_that_gives_nan_fails(cli):
-    support.save(Path("m.onnx"), "g (float[2,4] x) => (float[2,4] y) { n = Neg(x) y = Sqrt(n) }")
+def test_a_source_model_that_gives_nothing_but_nan_fails(cli):
+    support.save(Path("m.onnx"), "g (float[2,4] x) => (float[2,4] y) { e = Exp(x) n = Neg(e) y = Sqrt(n) }")
     cli("model.onnx=m.onnx").refused("in the source model itself", "verify.data", code=4)
 
 
@@ -217,7 +217,7 @@ def test_an_output_that_has_nothing_to_do_with_the_batch_passes(cli):
 def test_the_run_says_which_task_it_judged_and_how_little_synthetic_inputs_prove(cli):
     support.save(Path("m.onnx"), "g (float[4,8] x) => (float[4,5] y) { y = MatMul(x, w) }", w=(8, 5))
     run = cli("model.onnx=m.onnx", "stages=[verify]").ok()
-    assert "judged as classes ('y'), by inference" in run.notes and "the inputs are synthetic" in run.notes
+    assert "compared as classes ('y'), which is a guess" in run.notes and "the inputs are synthetic" in run.notes
     declared = cli("model.onnx=m.onnx", "stages=[verify]", "verify.task={y:embeddings}").ok()["verify"]["graph"]
     assert (run["verify"]["graph"]["summary"], declared["outputs"][0]["task"]) == ("same top-1 on 8 of 8", "embeddings")
 

@@ -177,12 +177,13 @@ def test_a_precision_that_the_gpu_lacks_is_refused_in_plain_words(cli, conv, dou
     cli(conv, "precision=bf16", env=double(capability=(7, 5))).refused("has no bf16", "Ampere")
 
 
-def test_tf32_sized_errors_in_an_fp32_engine_are_excused_only_on_rtx_and_only_by_default(cli, conv, double):
-    fp32 = (conv, "precision=fp32", "stages=[build,verify]", "verify.repair_budget_s=0")
-    assert "did not honour TF32 being off" in cli(*fp32, env=double(gain=1.002)).ok().notes
-    cli(*fp32, "verify.max_error=0.001", env=double(gain=1.002)).refused(code=4)
-    cli(*fp32, env=double(gain=1.002, classic="10.16.1")).refused(code=4)
-    cli(*fp32, env=double(gain=1.02)).refused(code=4)
+def test_an_fp32_engine_with_the_accuracy_of_tf32_fails_and_is_told_to_ask_for_that(cli, conv, double):
+    quick = (conv, "stages=[build,verify]", "verify.repair_budget_s=0")
+    cli(*quick, "precision=fp32", env=double(gain=1.002)).refused("set precision=tf32", code=4)
+    cli(*quick, "precision=tf32", env=double(gain=1.002)).ok()
+    run = cli(*quick, "precision=fp32", env=double(gain=1.02))
+    run.refused("raise verify.max_error", code=4)
+    assert "precision=" not in run["verify"]["reason"] + run.record["error"]["fix"]
 
 
 def test_a_missing_device_is_refused(cli, conv, double):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 from pipeline.checks.measures.base import Context, Measure, Output
@@ -20,33 +21,39 @@ from pipeline.graph.synthetic import Arrays
 MEASURES: dict[str, type[Measure]] = {
     kind.task: kind for kind in (Detections, Embeddings, Tokens, Classes, Masks, Images, Tensors)
 }
+_STATE_NAMES = r"(^|[\W_])(present|past|cache)"  # a decoder's state answers nothing, whatever its shape
 
 
 def choose(outputs: Sequence[Output], feeds: Arrays, task: str | Mapping[str, str] | None = None) -> list[Measure]:
-    """A measure for every output. One task for the whole model goes to the outputs that look like it; if none does,
-    to all that can be read that way."""
-    left, chosen = {output.name: output for output in outputs}, list[Measure]()
+    """Gives every output a measure: by `verify.task`, then by the file's metadata, then by what it looks like.
 
-    def take(kind: type[Measure], names: Sequence[str], *, declared: bool) -> bool:
+    One task for the whole model goes to the outputs that look like it; if none does, to all that can be read that way.
+    """
+    left, chosen = {output.name: output for output in outputs}, list[Measure]()
+    named = task if isinstance(task, Mapping) else {}
+
+    def take(kind: type[Measure], names: Sequence[str], *, any_form: bool = False, declared: bool = True) -> bool:
         before = len(chosen)
         for name in names:
-            others = [item for item in left.values() if item.name != name and named.get(item.name) in (None, kind.task)]
-            if name in left and (found := kind.find(left[name], Context(others, feeds, declared))):
-                chosen.append(found)
-                for taken in found.outputs:
+            others = [x for x in left.values() if x.name != name and named.get(x.name) in (None, kind.task)]
+            if name in left and (measure := kind.find(left[name], Context(others, feeds, any_form))):
+                chosen.append(dataclasses.replace(measure, guessed=False) if declared else measure)
+                for taken in measure.outputs:
                     del left[taken]
         return len(chosen) > before
 
-    named = task if isinstance(task, Mapping) else {}
     for name, wanted in named.items():
         if name not in (known := [output.name for output in outputs]):
             raise InputError(f"verify.task names '{name}', which is not an output.", choices(name, known))
-        if name in left and not take(_kind(wanted), [name], declared=True):
+        if name in left and not take(_kind(wanted), [name], any_form=True):
             raise _unreadable(wanted, [left[name]])
-    if isinstance(task, str) and not any(take(_kind(task), list(left), declared=flag) for flag in (False, True)):
+    if isinstance(task, str) and not any(take(_kind(task), list(left), any_form=flag) for flag in (False, True)):
         raise _unreadable(task, outputs)
+    for output in outputs:
+        if declaration := output.ending.declared:
+            take(MEASURES[declaration.task], [output.name], any_form=True)
     for kind in MEASURES.values():
-        take(kind, list(left), declared=False)
+        take(kind, [name for name, x in left.items() if kind is Tensors or not x.named(_STATE_NAMES)], declared=False)
     order = {output.name: index for index, output in enumerate(outputs)}
     return sorted(chosen, key=lambda measure: order[measure.outputs[0]])
 

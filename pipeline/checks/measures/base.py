@@ -12,11 +12,23 @@ from typing import ClassVar
 
 import numpy as np
 
+from pipeline.checks.channels import ChannelSums, channel_sums
 from pipeline.checks.compare import Comparison, Squares, Tolerance
 from pipeline.checks.endings import Ending
 from pipeline.graph.synthetic import Arrays
 
 DECIDING_OPS = frozenset({"ArgMax", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+LEAST_ANSWERS = 20  # with fewer, one lost answer is more than the whole budget of a quantized model
+# Some classes are harder than others, so one class may lose this multiple of what all together may.
+_GROUP_LOSS_FACTOR = 3.0
+
+
+def ignored_key(output: str) -> str:
+    """Returns the key, among the expected arrays, that marks this output's padding and its shared NaN or infinity.
+
+    Both sides hold zeros there, so only a measure that ranks or counts elements needs to read it.
+    """
+    return f"{output}\0ignored"
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +76,8 @@ class Tally:
     answers: dict[str, tuple[float, float]] = field(default_factory=dict)  # how many agree, of how many, by kind
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     lowest: dict[str, float] = field(default_factory=dict)
+    groups: dict[str, tuple[int, int]] = field(default_factory=dict)  # answers kept, of how many, by class or flag
+    channels: dict[tuple[str, int, int], ChannelSums] = field(default_factory=dict)  # by output, axis and its size
 
     @staticmethod
     def of(*differences: Comparison) -> Tally:
@@ -79,6 +93,29 @@ class Tally:
             self.counts[name] += count
         for name, value in other.lowest.items():
             self.lowest[name] = min(value, self.lowest.get(name, value))
+        for group, (kept, examples) in other.groups.items():
+            self.count_group(group, kept, examples)
+        for key, sums in other.channels.items():
+            self.channels[key] = self.channels[key] + sums if key in self.channels else sums
+
+    def count_group(self, group: str, kept: int, total: int) -> None:
+        before = self.groups.get(group, (0, 0))
+        self.groups[group] = before[0] + kept, before[1] + total
+
+    def count_groups(self, template: str, labels: np.ndarray, kept: np.ndarray) -> None:
+        """Counts each answer in the group of its label, which `template` names."""
+        distinct, places, totals = np.unique(labels.astype(np.int64), return_inverse=True, return_counts=True)
+        kept_by_label = np.bincount(places[kept], minlength=len(distinct))
+        for label, kept_count, total in zip(distinct.tolist(), kept_by_label.tolist(), totals.tolist(), strict=True):
+            self.count_group(template.format(label), kept_count, total)
+
+    def count_flags(self, expected: np.ndarray, actual: np.ndarray, kept: np.ndarray) -> None:
+        """Counts each column of two boolean tables: where the source model sets it, and where the other side does."""
+        for template, is_set in (("flag {}", expected), ("its reports of flag {}", actual)):
+            self.count_groups(template, np.nonzero(is_set)[1], kept[is_set])
+
+    def count_channels(self, output: str, expected: np.ndarray, actual: np.ndarray, last_op: str) -> None:
+        self.channels |= {(output, *key): sums for key, sums in channel_sums(expected, actual, last_op).items()}
 
     def answer(self, kind: str, agreed: float, total: float) -> None:
         before = self.answers.get(kind, (0, 0))
@@ -93,8 +130,14 @@ class Tally:
 @dataclass(frozen=True)
 class Measure(abc.ABC):
     outputs: tuple[str, ...]
+    # Whether only names, shapes and values suggest the task; neither the user, the file nor the graph's operators do.
+    guessed: bool = field(default=False, kw_only=True)
+    backstops: tuple[Measure, ...] = field(default=(), kw_only=True)  # further measures, in case the guess is wrong
+    sequence_axes: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of outputs that may hold padding
 
     task: ClassVar[str]
+    replaces_limits: ClassVar[bool] = True  # whether any of its error limits can be looser than a plain tensor's
+    answers_are_areas: ClassVar[bool] = False  # each answer is a share of many pixels, so a few of them are evidence
     limits: ClassVar[tuple[str, ...]] = ()  # the keys of `verify` that it honours, besides the two error limits
     evidence: ClassVar[tuple[str, ...]] = ()  # further arrays of the reference that it reads
 
@@ -117,13 +160,18 @@ class Measure(abc.ABC):
 
     def problem(self, tally: Tally, tolerance: Tolerance) -> str | None:
         """Why these answers are not good enough."""
-        least, found = self.least_agreement(tolerance), tally.agreement
-        if least is None or found is None or found >= least - 1e-9:
+        least, agreement = self.least_agreement(tolerance), tally.agreement
+        if least is None or agreement is None or agreement >= least - 1e-9:
             return None
-        return f"changes the answer: {self.summary(tally)}" + f", limit {least:g}" * (least < 1)
+        return f"changes the answer: {self.summary(tally)}" + (f", limit {least:g}" if least < 1 else "")
 
     def least_agreement(self, tolerance: Tolerance) -> float | None:
         return tolerance.min_agreement
+
+    def group_loss_limit(self, tolerance: Tolerance) -> float:
+        """Returns the share of its own answers that one class may lose."""
+        least = self.least_agreement(tolerance)
+        return 0.5 if least is None else _GROUP_LOSS_FACTOR * (1 - least)
 
     def slack(self, tolerance: Tolerance) -> float:
         """How much wider than usual the two error limits are, where the answers are checked more closely instead."""
@@ -142,6 +190,15 @@ class Measure(abc.ABC):
     def caveat(self, tally: Tally) -> str | None:
         """Why a pass proves little."""
         return None
+
+    def shortfall(self, tally: Tally) -> str | None:
+        """Returns what the inputs had too few of to show that quantization keeps the answers, as a clause."""
+        return None
+
+    @property
+    def compares_every_element(self) -> bool:
+        """Returns whether its errors cover the whole output, and not only the objects that both sides have."""
+        return not self.any_length
 
     @property
     def any_length(self) -> bool:

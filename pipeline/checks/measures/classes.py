@@ -9,7 +9,8 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.checks.compare import Tolerance, difference, magnitude, mismatches
-from pipeline.checks.measures.base import Context, Measure, Output, Tally
+from pipeline.checks.groups import LEAST_EXAMPLES
+from pipeline.checks.measures.base import LEAST_ANSWERS, Context, Measure, Output, Tally, ignored_key
 from pipeline.graph.synthetic import Arrays
 
 SCORING_OPS = frozenset({"Gemm", "MatMul", "FusedGemm", "Einsum", "Conv"})
@@ -17,6 +18,8 @@ SOFTMAXES = frozenset({"Softmax", "LogSoftmax"})
 _FEW_CLASSES = 16  # so few that one sample's scores say little of how far apart scores usually are
 _ROUNDING = 1 / 8  # of a tie's width, for the score's own size: a few units in its last place
 _LEAST_PROBABILITY = 1e-7
+_MOST_REGRESSED = 32  # exporters name a regression head's output "logits" too, but it has few columns
+_ENOUGH_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Classes(Measure):
     probabilities: bool = False
     scale: float = 1.0
     usual_lead: float = 0.0
+    flags: bool = False  # each score comes from a Sigmoid, so it is also a yes or a no of its own
 
     task = "classes"
     limits = ("min_agreement", "labels")
@@ -69,11 +73,15 @@ class Classes(Measure):
     def _of_scores(cls, scores: Output, labels: Output | None) -> Measure:
         names = (scores.name, labels.name) if labels else (scores.name,)
         chances = scores.within(0, 1) and (scores.ending.op in ("Softmax", "Sigmoid") or cls._sum_to_one(scores))
-        found = cls(names, scores.name, labels.name if labels else None, False, chances, magnitude(*scores.values))
-        if found.rows(scores.values[0]).shape[1] > _FEW_CLASSES:
-            return found
-        leads = np.concatenate([_lead(found._logits(found.rows(array))) for array in scores.values])
-        return replace(found, usual_lead=float(np.median(leads)))
+        measure = cls(names, scores.name, labels.name if labels else None, probabilities=chances)
+        width, op = measure.rows(scores.values[0]).shape[1], scores.ending.op
+        is_known = labels or op in SOFTMAXES | {"Sigmoid"} or (scores.named("logit") and width > _MOST_REGRESSED)
+        flags = chances and op == "Sigmoid" and max(scores.shape[1:], default=1) > 1
+        measure = replace(measure, scale=magnitude(*scores.values), flags=flags, guessed=not is_known)
+        if width > _FEW_CLASSES:
+            return measure
+        leads = np.concatenate([_lead(measure._logits(measure.rows(array))) for array in scores.values])
+        return replace(measure, usual_lead=float(np.median(leads)))
 
     @classmethod
     def _sum_to_one(cls, scores: Output) -> bool:
@@ -87,10 +95,6 @@ class Classes(Measure):
     def _logits(self, rows: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(rows, _LEAST_PROBABILITY)) if self.probabilities else rows
 
-    def counted(self, feeds: Arrays, shape: tuple[int, ...]) -> np.ndarray | slice:
-        """Which of the answers, laid out in this shape, mean anything."""
-        return slice(None)
-
     def predictions(self, outputs: Arrays) -> np.ndarray:
         if self.labels:
             labels = outputs[self.labels].astype(np.int64)
@@ -102,24 +106,31 @@ class Classes(Measure):
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         name = self.outputs[0]
-        pair = expected[name], actual[name]
+        pair, ignored = (expected[name], actual[name]), expected.get(ignored_key(name))
         tally = Tally.of(difference(name, *pair, self.scale) if self.scores else mismatches(name, *pair, 1.0))
-        picked = self.predictions(actual)
-        same = self.predictions(expected) == picked
-        shape = expected[name].shape
-        counted = self.counted(feeds, shape[:-1] if self.scores else shape)
+        if ignored is not None and self.scores and not self.ranked:  # what is ignored must not win
+            expected, actual = (side | {name: np.where(ignored, -np.inf, side[name])} for side in (expected, actual))
+        best, picked = self.predictions(expected), self.predictions(actual)
+        same = best == picked
+        counted = np.ones_like(same) if ignored is None else ~ignored.reshape(len(same), -1).all(axis=1)
         if self.ranked:
             close = self._ranks_hold(expected, actual, tolerance)
         elif self.scores:
-            wanted, got = self.rows(expected[self.scores]), self.rows(actual[self.scores])
-            close, changed = same.copy(), np.flatnonzero(~same & (picked >= 0) & (picked < wanted.shape[1]))
+            wanted, got = self.rows(expected[name]), self.rows(actual[name])
+            close, changed = same.copy(), np.flatnonzero(counted & ~same & (picked >= 0) & (picked < wanted.shape[1]))
             close[changed] = self._tied(wanted[changed], picked[changed], tolerance)
             rank = (got > np.take_along_axis(got, wanted.argmax(axis=1)[:, None], axis=1)).sum(axis=1)
             tally.counts["top5"] = int((rank < 5)[counted].sum())
+            tally.lowest["classes"] = wanted.shape[1]
+            if self.flags:
+                _count_flags(tally, wanted[counted], got[counted], tolerance)
         else:
             close = same
         tally.counts["same"] = int((same & close)[counted].sum())
-        tally.answer("top-1", int(close[counted].sum()), len(close[counted]))
+        tally.answer("top-1", int(close[counted].sum()), int(counted.sum()))
+        tally.count_groups("class {}", best[counted], close[counted])
+        if tally.lowest.get("classes", 0) <= _FEW_CLASSES:  # false alarms of a rare class are few among all answers
+            tally.count_groups("its reports of class {}", picked[counted], close[counted])
         return tally
 
     def _tied(self, rows: np.ndarray, picked: np.ndarray, tolerance: Tolerance) -> np.ndarray:
@@ -155,7 +166,23 @@ class Classes(Measure):
     def summary(self, tally: Tally) -> str:
         (agreed, total), same = tally.answers.get("top-1", (0, 0)), tally.counts["same"]
         ties = f" ({agreed - same:.0f} more {'is a near tie' if agreed - same == 1 else 'are near ties'})"
-        return self.answer.format(same=int(same), total=int(total)) + ties * (agreed > same)
+        text = self.answer.format(same=int(same), total=int(total)) + (ties if agreed > same else "")
+        kept, flags = tally.answers.get("flags", (0, 0))
+        return f"{text}, and {kept:.0f} of {flags:.0f} flags" if kept < flags else text
+
+    def shortfall(self, tally: Tally) -> str | None:
+        """Asks for every class of a model that has two or three, and otherwise for half of them, up to ten."""
+        name, answers = self.outputs[0], int(tally.answers.get("top-1", (0, 0))[1])
+        if answers < LEAST_ANSWERS:
+            return f"the check saw only {answers} of the {LEAST_ANSWERS} answers that it needs in '{name}'"
+        classes = int(tally.lowest.get("classes", 2))  # labels alone do not show how many there are
+        needed = max(min(classes, 3), min((classes + 1) // 2, _ENOUGH_CLASSES))
+        least, prefix = LEAST_EXAMPLES if classes <= _FEW_CLASSES else 1, "flag " if self.flags else "class "
+        seen = sum(group.startswith(prefix) and total >= least for group, (_, total) in tally.groups.items())
+        if seen >= needed:
+            return None
+        often = f" at least {least} times" if least > 1 else ""
+        return f"the check saw only {seen} of the classes of '{name}'{often}, and needs {needed}"
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
         total = tally.answers.get("top-1", (0, 0))[1]
@@ -164,8 +191,20 @@ class Classes(Measure):
 
 
 def _lead(logits: np.ndarray) -> np.ndarray:
-    """How far each row's winner is ahead of a typical score. A median is not moved by classes that are masked out."""
-    return logits.max(axis=1) - np.median(logits, axis=1) if len(logits) else np.zeros(0)
+    """Returns how far each row's winner is ahead of a typical score, among the classes that are not masked out."""
+    if not len(logits):
+        return np.zeros(0)
+    if np.isfinite(logits).all():
+        return logits.max(axis=1) - np.median(logits, axis=1)
+    return logits.max(axis=1) - np.nanmedian(np.where(np.isfinite(logits), logits, np.nan), axis=1)
+
+
+def _count_flags(tally: Tally, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> None:
+    """Counts each probability as a yes or a no. One that the source model puts nearly at a half may go either way."""
+    wanted, got = expected > 0.5, actual > 0.5
+    kept = (wanted == got) | (np.abs(expected - 0.5) <= tolerance.tie)
+    tally.answer("flags", int(kept.sum()), kept.size)
+    tally.count_flags(wanted, got, kept)
 
 
 def _is_ranking(values: Output, indices: Output) -> bool:

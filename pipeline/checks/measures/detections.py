@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from pipeline.checks.boxes import Boxes, overlap
 from pipeline.checks.compare import Squares, Tolerance, difference, magnitude, sum_of_squares
 from pipeline.checks.endings import Ending
-from pipeline.checks.measures.base import Context, Measure, Output, Tally
+from pipeline.checks.measures.base import LEAST_ANSWERS, Context, Measure, Output, Tally
 from pipeline.checks.measures.heads import Head, Joined, Listed, Paired, find_head
 from pipeline.graph.synthetic import Arrays
 
 CONFIDENT = 0.35  # a detection this sure is an object
 _SURE_QUERY = 0.6
 _SAME_OBJECT_IOU = 0.5
+_LEAST_PIXELS = 16  # boxes with a larger coordinate are in pixels, and not in fractions of the image
 _MOST_OBJECTS = 100  # in one image
 
 
@@ -46,7 +47,11 @@ class Detections(Measure):
             # Rows in an order of their own can only be compared as objects, so faint ones must do if none is sure.
             best = max((float(x.scores[0]) for case in cases for x in head.decode(case, 1e-6) if len(x)), default=1.0)
             confident = CONFIDENT if best >= CONFIDENT else best / 2
-        return cls(head.outputs, head, ending, confident, scales)
+        return cls(head.outputs, head, ending, confident, scales, guessed=not _is_clearly_a_head(head, group, scales))
+
+    @property
+    def compares_every_element(self) -> bool:
+        return self._in_order
 
     @property
     def any_length(self) -> bool:
@@ -78,6 +83,8 @@ class Detections(Measure):
                 objects = self.objects(ours, self.confident)
                 matches = list(self._matches(objects, theirs, tolerance))
                 tally.answer(kind, sum(how != "lost" for how, _ in matches), len(objects))
+                template = "class {}" if kind == "found" else "its reports of class {}"
+                tally.count_groups(template, objects.labels, np.array([how != "lost" for how, _ in matches], bool))
                 tally.counts["rivals"] += sum(how == "rival" for how, _ in matches)
                 pairs += [pair for _, pair in matches if pair is not None and kind == "found"]
         if not self._in_order and pairs:
@@ -87,7 +94,7 @@ class Detections(Measure):
     def _matches(self, objects: Boxes, others: Boxes, tolerance: Tolerance) -> Iterator[tuple[str, np.ndarray | None]]:
         """What became of each object on the other side; and if it is there, both sides' box and score."""
         cut = max(others.cut, self.ending.min_score)
-        near_cut = cut * (1 + (tolerance.rms_error if tolerance.budget else tolerance.tie))
+        near_cut = cut * (1 + tolerance.score_tie)
         for box, score, label in zip(objects.corners, objects.scores, objects.labels, strict=True):
             alike = others.take((others.labels == label) & (others.scores >= score * tolerance.score_kept))
             overlaps = overlap(box, alike.corners, tolerance.corner_rounding * float(np.abs(box).max()))
@@ -127,7 +134,8 @@ class Detections(Measure):
 
     def problem(self, tally: Tally, tolerance: Tolerance) -> str | None:
         rivals, total = tally.counts["rivals"], sum(total for _, total in tally.answers.values())
-        if tolerance.min_agreement is not None and rivals > min(2 + 0.1 * total, total - 1) > -1:
+        may_change = total * (1 - (tolerance.min_agreement or 0))
+        if rivals > max(min(2 + 0.1 * total, total - 1), may_change):
             return f"moves its boxes: {rivals:.0f} of {total:.0f} have no counterpart at IoU {tolerance.box_iou:g}"
         return super().problem(tally, tolerance)
 
@@ -155,6 +163,19 @@ class Detections(Measure):
 
     def caveat(self, tally: Tally) -> str | None:
         return None if self.metrics(tally)["detections"] else "the source model finds no object in these inputs"
+
+    def shortfall(self, tally: Tally) -> str | None:
+        objects = int(self.metrics(tally)["detections"])
+        if objects >= LEAST_ANSWERS:
+            return None
+        return f"the check saw only {objects} of the {LEAST_ANSWERS} objects that it needs"
+
+
+def _is_clearly_a_head(head: Head, outputs: Sequence[Output], scales: Mapping[str, float]) -> bool:
+    """Returns whether more than shapes says so: a list of objects, boxes in pixels beside scores, or their name."""
+    if isinstance(head, Listed) or any(output.ending.sorted or output.named("box") for output in outputs):
+        return True
+    return isinstance(head, Joined) and scales["boxes"] >= _LEAST_PIXELS
 
 
 def _squares(expected: np.ndarray, actual: np.ndarray) -> Squares:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.checks.compare import Tolerance, difference, magnitude
-from pipeline.checks.measures.base import Context, Measure, Output, Tally
+from pipeline.checks.measures.base import Context, Measure, Output, Tally, ignored_key
 from pipeline.graph.synthetic import Arrays
 
 _LEAST_WIDTH = 16
@@ -18,6 +18,8 @@ _EMPTY = 1e-3  # a vector this much shorter than the longest has no direction to
 
 @dataclass(frozen=True)
 class Embeddings(Measure):
+    reads_min_agreement: bool = True  # not where that limit is for another output's answers
+
     task = "embeddings"
     limits = ("min_agreement",)
 
@@ -34,7 +36,8 @@ class Embeddings(Measure):
         named = output.named("embed|feat|hidden|pool|descriptor") and ending.op != "Softmax"
         unit = np.allclose(np.linalg.norm(vectors, axis=1), 1, atol=0.002) and not output.sums_to_one(-1)
         is_map = len(output.shape) > 3 and len(vectors) > output.shape[0]
-        return cls((output.name,)) if not is_map and (pooled or named or unit or ending.op in _NORMS) else None
+        is_known = pooled or unit or ending.op in _NORMS
+        return cls((output.name,), guessed=not is_known) if not is_map and (is_known or named) else None
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
@@ -43,13 +46,15 @@ class Embeddings(Measure):
         lengths = np.linalg.norm(wanted, axis=1), np.linalg.norm(got, axis=1)
         real = np.maximum(*lengths) > _EMPTY * lengths[0].max(initial=0)
         cosines = np.einsum("ij,ij->i", wanted, got)[real] / np.maximum(lengths[0] * lengths[1], 1e-300)[real]
-        tally.counts["vectors"] = len(wanted)
+        ignored = expected.get(ignored_key(name))
+        tally.counts["vectors"] = len(wanted) - (0 if ignored is None else int(_vectors(ignored).all(axis=1).sum()))
         tally.lowest["cosine"] = float(cosines.min(initial=1))
         return tally
 
     def problem(self, tally: Tally, tolerance: Tolerance) -> str | None:
-        least = tolerance.min_agreement if "min_agreement" in tolerance.asked else tolerance.min_cosine
-        if tolerance.min_agreement is None or least is None or tally.lowest.get("cosine", 1) >= least - 1e-9:
+        is_set = self.reads_min_agreement and "min_agreement" in tolerance.asked
+        least = tolerance.min_agreement if is_set else tolerance.min_cosine
+        if least is None or tally.lowest.get("cosine", 1) >= least - 1e-9:
             return None
         return f"points another way: cosine {tally.lowest['cosine']:.5f}, limit {least:g}"
 

@@ -44,6 +44,8 @@ class Joined(Head):
     def find(output: Output, context: Context) -> Head | None:
         if not output.is_float or len(output.shape) != 3 or not output.values[0].size:
             return None
+        if head := Joined._as_declared(output):
+            return head
         for in_rows in (output.shape[1] > output.shape[2], output.shape[1] <= output.shape[2])[: 1 + context.declared]:
             arrays = [array if in_rows else array.transpose(0, 2, 1) for array in output.values]
             anchors, width = arrays[0].shape[1:]
@@ -57,6 +59,22 @@ class Joined(Head):
                 objectness = in_rows and end > 5 and _has_objectness([array[..., 4:end] for array in arrays])
                 return Joined((output.name,), not _are_corners(rows[:, :4]), in_rows, objectness, end)
         return None
+
+    @staticmethod
+    def _as_declared(output: Output) -> Head | None:
+        """Takes the layout from the file's metadata. YOLOv5 has a row for each anchor, and later versions a column."""
+        declared = output.ending.declared
+        if not declared or not declared.classes or output.ending.sorted:
+            return None
+        end = 4 + declared.objectness + declared.classes
+        # An export may have been transposed since, and further values may follow the scores.
+        sides = [declared.objectness, not declared.objectness]
+        widths = {in_rows: output.shape[2 if in_rows else 1] for in_rows in sides}
+        fitting = [in_rows for in_rows in sides if widths[in_rows] == end] or [min(sides, key=widths.__getitem__)]
+        columns = [array if fitting[0] else array.transpose(0, 2, 1) for array in output.values]
+        if widths[fitting[0]] < end or any(x[..., 4:end].min() < 0 or x[..., 4:end].max() > 1 for x in columns):
+            return None  # the graph was changed after its metadata was written
+        return Joined((output.name,), True, fitting[0], declared.objectness, end)
 
     def rows(self, outputs: Arrays) -> np.ndarray:
         array = outputs[self.outputs[0]]

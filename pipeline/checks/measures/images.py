@@ -19,8 +19,10 @@ _EXACT_DB = 200.0
 @dataclass(frozen=True)
 class Images(Measure):
     peak: float = 1.0
+    last_op: str = ""
 
     task = "images"
+    replaces_limits = False
     limits = ("min_psnr_db",)
 
     @classmethod
@@ -33,7 +35,7 @@ class Images(Measure):
             return None
         low, high = min(float(x.min()) for x in output.values), max(float(x.max()) for x in output.values)
         peak = 255.0 if dtype == np.uint8 else 1.0 if low >= 0 and high <= 1 else max(high, 0) - min(low, 0)
-        return cls((output.name,), peak)
+        return cls((output.name,), peak, output.ending.op, guessed=True)
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
@@ -42,6 +44,7 @@ class Images(Measure):
         # One level is what rounding the same picture may give.
         near = np.where(np.abs(got - wanted) <= 1, wanted, got) if rounded else got
         tally = Tally.of(difference(name, wanted, near, self.peak if rounded else None))
+        tally.count_channels(name, wanted, near, self.last_op)
         pairs = zip(wanted, got, strict=True) if wanted.ndim > 2 else [(wanted, got)]
         ratios = [psnr_db(first, second, self.peak) for first, second in pairs]
         tally.counts.update(pictures=len(ratios), total_db=sum(ratios))
@@ -49,9 +52,8 @@ class Images(Measure):
         return tally
 
     def problem(self, tally: Tally, tolerance: Tolerance) -> str | None:
-        least, found = tolerance.min_psnr_db, tally.lowest.get("psnr_db", _EXACT_DB)
-        waived = tolerance.min_agreement is None and "min_psnr_db" not in tolerance.asked
-        return None if waived or found >= least else f"has a PSNR of {found:.1f} dB, limit {least:g}"
+        least, lowest = tolerance.min_psnr_db, tally.lowest.get("psnr_db", _EXACT_DB)
+        return None if not least or lowest >= least else f"has a PSNR of {lowest:.1f} dB, limit {least:g}"
 
     def summary(self, tally: Tally) -> str:
         count, lowest = int(tally.counts["pictures"]), tally.lowest.get("psnr_db", _EXACT_DB)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.checks.compare import Comparison, Tolerance, difference, magnitude, mismatches
-from pipeline.checks.measures.base import DECIDING_OPS, Context, Measure, Output, Tally
+from pipeline.checks.measures.base import DECIDING_OPS, Context, Measure, Output, Tally, ignored_key
 from pipeline.checks.measures.images import LEAST_SIDE, psnr_db
 from pipeline.graph.synthetic import Arrays, channel_axis
 
@@ -17,6 +17,7 @@ _PICKING_OPS = frozenset({"Where", "Mod", "TopK", "GatherElements"})
 _MOST_GREYS = 48  # with more values, an 8-bit map of unknown origin is a picture
 _LEAST_AREA = 200  # pixels; a class counts as at least this large, since a speck comes and goes with rounding
 _LEAST_IOU = 0.98
+_LEAST_OBJECT_AREA = 4  # pixels; anything smaller is no object, however often it is lost
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Masks(Measure):
 
     task = "masks"
     limits = ("min_agreement", "labels")
+    answers_are_areas = True
 
     @classmethod
     def find(cls, output: Output, context: Context) -> Measure | None:
@@ -36,13 +38,15 @@ class Masks(Measure):
         if len(shape) < (2 if context.declared else 3) or not output.values[0].size:
             return None
         if not output.is_float:
-            return cls((output.name,)) if context.declared or _is_class_map(output) else None
+            is_map = context.declared or _is_class_map(output)
+            return cls((output.name,), guessed=ending.op not in DECIDING_OPS) if is_map else None
         axis = _class_axis(shape, context.feeds)
         classes = 1 if axis is None else shape[axis]
         sides = [size for index, size in enumerate(shape) if index not in (0, axis)]
         chances = output.within(0, 1)
+        normalized = axis is not None and classes > 1 and output.sums_to_one(axis)
         if not context.declared:
-            named, normalized = output.named(_NAMES), axis is not None and classes > 1 and output.sums_to_one(axis)
+            named = output.named(_NAMES)
             head = ending.per_pixel and classes != 3 and _covers_the_input(sides, context.feeds)
             scored = classes > 1 or ending.op == "Sigmoid" or not output.within(0, np.inf)
             binary = classes <= 2 and chances and ending.op == "Sigmoid" and not _takes_grey(context.feeds)
@@ -52,10 +56,10 @@ class Masks(Measure):
                 named or normalized or binary or (head and scored and (classes > 1 or not _takes_grey(context.feeds)))
             ):
                 return None
-        scale = magnitude(*output.values)
+        scale, guessed = magnitude(*output.values), not (normalized or (chances and ending.op == "Sigmoid"))
         if classes == 1 or ending.op == "Sigmoid":  # each channel is a mask of its own
-            return cls((output.name,), axis, 0.5 if chances else 0.0, scale)
-        return cls((output.name,), axis, None, scale)
+            return cls((output.name,), axis, 0.5 if chances else 0.0, scale, guessed=guessed)
+        return cls((output.name,), axis, None, scale, guessed=guessed)
 
     def class_maps(self, array: np.ndarray) -> np.ndarray:
         """Classes by sample, layer and position. There is one layer, unless masks may overlap."""
@@ -69,14 +73,20 @@ class Masks(Measure):
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
-        wanted, got = self.class_maps(expected[name]), self.class_maps(actual[name])
+        sides, is_map = [expected[name], actual[name]], self.axis is None and self.threshold is None
+        if not is_map and (ignored := expected.get(ignored_key(name))) is not None:  # what is ignored must not win
+            sides = [np.where(ignored, -np.inf, side) for side in sides]
+        wanted, got = map(self.class_maps, sides)
         changed = wanted != got
-        if self.axis is None and self.threshold is None:
+        if is_map:
             tally = Tally.of(mismatches(name, expected[name], actual[name], 1.0))
         else:
             tally = Tally.of(difference(name, expected[name], actual[name], self.scale))
             tally.counts.update(batches=1, total_db=psnr_db(expected[name], actual[name], self.scale))
-            changed[changed] = self._gaps(expected[name], got, changed) > tolerance.tie * self.scale
+            changed[changed] = self._gaps(sides[0], got, changed) > tolerance.tie * self.scale
+        for sample, layer in np.ndindex(wanted.shape[:2]):
+            only = layer + 1 if self.threshold is not None else None
+            _count_survivors(tally, wanted[sample, layer], changed[sample, layer], only)
         if tolerance.min_agreement is not None and "min_agreement" not in tolerance.asked:
             # Rounding moves borders. That is held to a share of all pixels, and the rest to each class's area.
             tally.differences.append(_too_many(name, changed, tolerance))
@@ -99,6 +109,12 @@ class Masks(Measure):
     def least_agreement(self, tolerance: Tolerance) -> float | None:
         least = tolerance.min_agreement
         return least if least is None or "min_agreement" in tolerance.asked else min(least, _LEAST_IOU)
+
+    def group_loss_limit(self, tolerance: Tolerance) -> float:
+        return max(0.5, super().group_loss_limit(tolerance))  # specks come and go with rounding
+
+    def shortfall(self, tally: Tally) -> str | None:
+        return self.caveat(tally)
 
     def slack(self, tolerance: Tolerance) -> float:
         return 1.0 if tolerance.budget else tolerance.detector_slack
@@ -138,6 +154,14 @@ def _count(tally: Tally, wanted: np.ndarray, got: np.ndarray, changed: np.ndarra
         tally.counts[f"wrong in {kind}"] += wrong.get(label, 0)
 
 
+def _count_survivors(tally: Tally, wanted: np.ndarray, changed: np.ndarray, only: int | None) -> None:
+    """Counts whether each class keeps half its pixels in one map. The IoU excuses thin and small classes."""
+    lost = _areas(wanted[changed])
+    for label, area in _areas(wanted).items():
+        if area >= _LEAST_OBJECT_AREA and (only is None or label == 1):
+            tally.count_group(f"the masks of class {only or label}", int(2 * lost.get(label, 0) <= area), 1)
+
+
 def _areas(*pieces: np.ndarray) -> dict[int, int]:
     values = np.concatenate([piece.reshape(-1) for piece in pieces]).astype(np.int64, copy=False)
     if values.size and values.min() >= 0 and values.max() < 1 << 16:
@@ -151,7 +175,8 @@ def _ious(tally: Tally) -> dict[str, float]:
 
 def _too_many(name: str, changed: np.ndarray, tolerance: Tolerance) -> Comparison:
     share, limit = float(changed.mean()) if changed.size else 0.0, tolerance.mismatches
-    return Comparison(name, f"changes class at {share:.2%} of its pixels, limit {limit:.2%}" if share > limit else None)
+    problem = f"changes class at {share:.2%} of its pixels, limit {limit:.2%}" if share > limit else None
+    return Comparison(name, problem, limit="min_agreement")
 
 
 def _borders(maps: np.ndarray) -> np.ndarray:

@@ -1,28 +1,72 @@
-"""Outputs of no known task, which are compared element by element."""
+"""Outputs of no known task, which are compared element by element and channel by channel."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from dataclasses import dataclass
 
-from pipeline.checks.compare import Tolerance, difference, is_discrete, mismatches
-from pipeline.checks.measures.base import Context, Measure, Output, Tally
+import numpy as np
+
+from pipeline.checks.compare import Comparison, Tolerance, difference, is_discrete, mismatches, scales, sum_of_squares
+from pipeline.checks.measures.base import Context, Measure, Output, Tally, ignored_key
 from pipeline.graph.synthetic import Arrays
+
+_FEW_ELEMENTS = 16  # so few that they can all be near zero by chance
+_MOST_VALUES = 16  # integers with more are numbers, and not flags or labels
 
 
 @dataclass(frozen=True)
 class Tensors(Measure):
+    usual_rms: float = 0.0  # of one case's values
+    last_op: str = ""
+
     task = "tensors"
+    replaces_limits = False
 
     @classmethod
     def find(cls, output: Output, context: Context) -> Measure:
-        return cls((output.name,))
+        return cls.of(output)
+
+    @classmethod
+    def of(cls, output: Output) -> Tensors:
+        sizes = [_rms(array) for array in output.values if 0 < array.size <= _FEW_ELEMENTS and not is_discrete(array)]
+        return cls((output.name,), float(np.median(sizes)) if sizes else 0.0, output.ending.op)
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
-        if is_discrete(expected[name]):
-            return Tally.of(mismatches(name, expected[name], actual[name], tolerance.mismatches))
-        return Tally.of(difference(name, expected[name], actual[name]))
+        wanted, got = expected[name], actual[name]
+        if not is_discrete(wanted):
+            tally = Tally.of(self._difference(wanted, got))
+            tally.count_channels(name, wanted, got, self.last_op)
+            return tally
+        counted = ~expected[ignored_key(name)] if ignored_key(name) in expected else np.ones(wanted.shape, bool)
+        tally = Tally.of(mismatches(name, wanted[counted], got[counted], tolerance.mismatches))
+        if wanted.dtype == bool and wanted.ndim == 2 and ignored_key(name) not in expected:
+            tally.count_flags(wanted, got, wanted == got)
+        elif wanted.size and int(wanted.max()) - int(wanted.min()) < _MOST_VALUES:
+            tally.count_groups("the value {}", wanted[counted], (wanted == got)[counted])
+        return tally
+
+    def _difference(self, expected: np.ndarray, actual: np.ndarray) -> Comparison:
+        """Measures a few numbers that happen to be near zero against their usual size."""
+        (name,) = self.outputs
+        if not (0 < expected.size <= _FEW_ELEMENTS and 0 < (size := _rms(expected)) < self.usual_rms):
+            return difference(name, expected, actual)
+        factor = self.usual_rms / size
+        errors = difference(name, expected, actual, scales(np.atleast_1d(expected)).astype(np.float64) * factor)
+        assert errors.squares
+        squares = dataclasses.replace(errors.squares, reference=errors.squares.reference * factor**2)
+        return dataclasses.replace(errors, squares=squares, rms_error=squares.rms)
+
+    def group_loss_limit(self, tolerance: Tolerance) -> float:
+        # Whole numbers do not show which changes are near ties, and a rare flag is always near its threshold.
+        return 0.5 if tolerance.budget else 0.15
 
     def summary(self, tally: Tally) -> str:
-        worst = max((item.max_error or 0.0 for item in tally.differences), default=0.0)
+        worst = max((each.max_error or 0.0 for each in tally.differences), default=0.0)
         return f"max error {worst:.2g}" if tally.squares else f"{1 - worst:.2%} of elements equal"
+
+
+def _rms(array: np.ndarray) -> float:
+    return math.sqrt(sum_of_squares(array) / array.size)

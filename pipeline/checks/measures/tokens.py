@@ -8,7 +8,6 @@ import numpy as np
 
 from pipeline.checks.measures.base import Context, Measure, Output
 from pipeline.checks.measures.classes import SCORING_OPS, SOFTMAXES, Classes
-from pipeline.graph.synthetic import Arrays
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,3 @@ class Tokens(Classes):
 
     def rows(self, scores: np.ndarray) -> np.ndarray:
         return scores.reshape(-1, scores.shape[-1])
-
-    def counted(self, feeds: Arrays, shape: tuple[int, ...]) -> np.ndarray | slice:
-        """Padding is not counted. Masks of other names can have the opposite sense."""
-        masks = [array for name, array in feeds.items() if "attention_mask" in name.lower() and array.shape == shape]
-        return masks[0].reshape(-1) != 0 if len(masks) == 1 else slice(None)
