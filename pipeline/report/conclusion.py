@@ -21,7 +21,7 @@ def sentence(record: Record) -> str:
     if record.status == "interrupted":
         return "The run was interrupted; the same command continues with what the store already has."
     if record.status == "failed":
-        return f"{_failure(record)}; the error above says what to change."
+        return f"{_failure(record)}; see the error above."
     if headline.export_state(record) == "current":
         next_step = _next_step(record) if record.verify.wants_gpu else "there is nothing to do"
         return f"{_made(record)}; {next_step}."
@@ -79,16 +79,17 @@ def _next_step(record: Record) -> str:
     data = None
     if verify and deciding and verify.inputs != "real":
         data = "verify.data= set to real inputs"
-    elif deciding and deciding[1].caveats:
+    elif verify and deciding and (deciding[1].caveats or verify.lacks_evidence):
         data = "more or better inputs in verify.data="
     if record.verify.reason == NOT_SELECTED or (not _has_engine(record) and record.build.reason == NOT_SELECTED):
         return f"next, add {'verify' if _has_engine(record) else 'build and verify'} to stages="
     if record.verify.wants_gpu or record.build.wants_gpu:
-        # A current export is left alone, so the same command would verify nothing.
-        how = f"verify it with engine={folder}" if folder else "run the same command"
-        return f"next, {how} on a host with a suitable GPU" + (f", with {data}" if data else "")
+        # A current export is left alone, so the same command alone would verify nothing.
+        how = f"run the same command with engine={folder}" if folder else "run the same command"
+        return f"next, {how} on a host with a suitable GPU" + (f", {'and' if folder else 'with'} {data}" if data else "")
     if data:
         return f"next, run it again with {data}"
     if not (deciding and deciding[0] == "engine"):
         return "next, verify it on a host with a suitable GPU"
-    return "it is ready to deploy" if folder else "next, add export.to=FOLDER to export it"
+    is_supplied = bool(record.build.facts and not record.build.facts.onnx)
+    return "it is ready to deploy" if folder or is_supplied else "next, add export.to=FOLDER to export it"

@@ -67,6 +67,7 @@ def test_the_format_is_a_header_before_the_plan_and_is_read_back(cli, classic):
     }
     read = cli("model.onnx=yolo.onnx", "engine=out/yolo.engine", FIXED, "stages=[parse,build]").ok()
     assert Path(read["build"]["engine"]).read_bytes() == plan
+    assert support.python("out/infer.py", env=classic).ok().out == "output0 float32 (2, 6, 16)\n"
 
 
 TRANSPOSED = DETECTOR.replace("n, 6, anchors", "n, anchors, 8").replace("[0, 6, -1]", "[0, -1, 8]")

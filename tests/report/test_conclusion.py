@@ -31,11 +31,13 @@ def test_a_first_run_with_no_gpu_says_what_is_left_to_do(cli, conv):
     assert "it differs from the stored engine: precision" in cli(conv, "precision=fp32", "stages=[build]").ok().out
 
 
-def test_an_unverified_export_is_to_be_verified_as_an_export(cli, conv):
+def test_the_next_step_for_an_unverified_export_verifies_it(cli, conv, double):
     assert "exported it to ship; " in (first := last_line(cli(conv, "export.to=ship").ok()))
-    assert "next, verify it with engine=ship on a host" in first
+    assert "next, run the same command with engine=ship on a host" in first
     again = last_line(cli(conv, "export.to=ship").ok())
-    assert again.startswith("Built nothing, because the export in ship is current; next, verify it with engine=ship")
+    assert again.startswith("Built nothing, because the export in ship is current; next, run the same command")
+    cli(conv, "export.to=ship", "engine=ship", env=double()).ok()
+    assert support.read_json("ship/export.json")["verified"]["status"] == "passed"
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_an_error_comes_first_and_only_once(cli, conv):
     assert lines[0].startswith("error: the graph does not match")
     assert both.getvalue().count(record.verify.facts.graph.reason) == 1
     assert not any(line.startswith(("benchmark", "note:")) for line in lines)
-    assert lines[-1] == "Built the fp16 engine, but verification failed; the error above says what to change."
+    assert lines[-1] == "Built the fp16 engine, but verification failed; see the error above."
 
 
 def test_like_notes_are_joined_and_the_rest_is_left_to_the_report(capsys):

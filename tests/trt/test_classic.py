@@ -75,6 +75,8 @@ def test_every_name_enum_and_signature_that_we_use_is_in_the_real_bindings(
     classes = support.read_json(api)["classes"]
     assert "set_output_allocator" in classes["IExecutionContext"]
     assert "load_library" in classes["IPluginRegistry"]
+    assert "get_used_vc_plugin_libraries" in classes["OnnxParser"]
+    assert "plugins_to_serialize" in classes["IBuilderConfig"]
     assert "VERSION_COMPATIBLE" in support.read_json(api)["enums"]["BuilderFlag"]
 
 
