@@ -27,14 +27,6 @@ class Batching:
     why_off: str | None = None  # set where the profiles allow several batch sizes, and Triton must not use them
 
 
-def check_backend(backend: str | None) -> None:
-    if backend != "tensorrt":
-        raise InputError(
-            "Triton's TensorRT back end cannot load TensorRT-RTX engines.",
-            "build with backend=tensorrt, in the TensorRT version that your Triton has.",
-        )
-
-
 def check(candidate: ExportCandidate) -> None:
     """Raises an `InputError` for a tensor or a plugin library that Triton cannot handle."""
     for tensor in (*candidate.inputs, *candidate.outputs):

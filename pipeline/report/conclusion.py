@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+
 from pipeline.record.run import Record
 from pipeline.record.step import NOT_SELECTED
 from pipeline.report import headline
-from pipeline.report.text import short
+from pipeline.report.text import listed, short
 
 _FAILURES = {
     "verify": "verification failed",
@@ -13,6 +16,14 @@ _FAILURES = {
     "benchmark": "the benchmark failed",
     "gate": "it did not pass the gate",
     "export": "the export failed",
+}
+_UNVERIFIED = "finished without verifying an engine"
+_JOB_OUTCOMES = {
+    "failed": "failed",
+    "passed": "passed",
+    "incomplete": _UNVERIFIED,
+    "unverified": _UNVERIFIED,
+    "current": "had a current export",
 }
 
 
@@ -26,6 +37,17 @@ def sentence(record: Record) -> str:
         next_step = _next_step(record) if record.verify.wants_gpu else "there is nothing to do"
         return f"{_made(record)}; {next_step}."
     return f"{_made(record)}; {_checked(record)}; {_next_step(record)}."
+
+
+def of_sweep(outcomes: Sequence[str]) -> str:
+    """Sums up a sweep, from the `headline.outcome` of each job."""
+    counts = Counter(_JOB_OUTCOMES.get(outcome, "did not finish") for outcome in outcomes)
+    in_order = dict.fromkeys((*_JOB_OUTCOMES.values(), *counts))
+    parts = [f"{counts[words]} {words}" for words in in_order if counts[words]]
+    actions = {"failed": "see the errors above", "incomplete": "verify on a host with a suitable GPU"}
+    todo = ", and ".join(action for outcome, action in actions.items() if outcome in outcomes)
+    jobs = "1 job" if len(outcomes) == 1 else f"{len(outcomes)} jobs"
+    return f"Of {jobs}, {listed(parts)}" + (f"; {todo}." if todo else ".")
 
 
 def _has_engine(record: Record) -> bool:
@@ -86,7 +108,9 @@ def _next_step(record: Record) -> str:
     if record.verify.wants_gpu or record.build.wants_gpu:
         # A current export is left alone, so the same command alone would verify nothing.
         how = f"run the same command with engine={folder}" if folder else "run the same command"
-        return f"next, {how} on a host with a suitable GPU" + (f", {'and' if folder else 'with'} {data}" if data else "")
+        return f"next, {how} on a host with a suitable GPU" + (
+            f", {'and' if folder else 'with'} {data}" if data else ""
+        )
     if data:
         return f"next, run it again with {data}"
     if not (deciding and deciding[0] == "engine"):

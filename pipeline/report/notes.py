@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pipeline.record.run import Record
 from pipeline.record.step import Note
 from pipeline.report import headline
+from pipeline.report.text import listed
 
 _QUOTED_NAME = re.compile(r"(?<!\w)'[^']*'(?!\w)")
 _MOST_NAMES = 3
@@ -24,8 +25,7 @@ def joined(notes: Iterable[Note], most_names: int | None = None) -> list[Note]:
         names = [match[0] for note in others if (match := _QUOTED_NAME.search(note.text))]
         if most_names and len(names) > most_names:
             names[most_names:] = [f"{len(names) - most_names} more"]
-        listed = " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
-        merged.append(Note(first.level, f"{first.text} The same goes for {listed}.") if names else first)
+        merged.append(Note(first.level, f"{first.text} The same goes for {listed(names)}.") if names else first)
     return sorted(merged, key=lambda note: note.level != "warning")
 
 

@@ -59,7 +59,7 @@ def _lowered(nodes: Sequence[LoweredNode]) -> list[str]:
         f"{op} '{names[0]}'{f' and {len(names) - 1} more' * (len(names) > 1)}: by {becomes}"
         for (op, becomes), names in kinds.items()
     ]
-    return [f"{_nodes(len(nodes))} that TensorRT cannot take, replaced:", *_first_few(lines)] if nodes else []
+    return [f"{_nodes(len(nodes))} that TensorRT refuses or gets wrong, replaced:", *_first_few(lines)] if nodes else []
 
 
 def _nodes(number: int) -> str:

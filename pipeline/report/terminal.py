@@ -155,6 +155,8 @@ def show_explanation(evidence: Evidence, findings: list[Finding]) -> None:
 
 
 def show_sweep(rows: Sequence[Row], folder: Path) -> None:
+    """Prints the jobs' errors, a row for each job, and one sentence that sums up the sweep."""
+
     def cells(row: Row) -> dict[str, object]:
         size = row["engine_bytes"] and format_size(row["engine_bytes"]) + (" reused" if row["reused"] else "")
         doubt = " (proves little)" if row["caveats"] and row["verify"] != "failed" else ""
@@ -169,13 +171,14 @@ def show_sweep(rows: Sequence[Row], folder: Path) -> None:
             "check": row["result"] and f"{row['checked']}: {textwrap.shorten(row['result'], _LONGEST_CELL)}{doubt}",
         }
 
-    _show_filled([cells(row) for row in rows])
-    say(f"summary: {short(folder / 'summary.csv')}")
-    say(f"report:  {short(folder / 'report.html')}")
-    sys.stdout.flush()
     for row in rows:
         if row["status"] == "failed":
             text.print_error(f"job {row['job']}: {row['error']}", row["fix"] or "")
+    sys.stderr.flush()
+    _show_filled([cells(row) for row in rows])
+    say(f"summary: {short(folder / 'summary.csv')}")
+    say(f"report:  {short(folder / 'report.html')}")
+    say(conclusion.of_sweep([row["outcome"] for row in rows]))
 
 
 @contextlib.contextmanager

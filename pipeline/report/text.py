@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -25,6 +26,11 @@ def short(path: str | Path) -> str:
     with contextlib.suppress(ValueError):
         return str(Path(path).relative_to(os.getcwd()))
     return str(path)
+
+
+def listed(parts: Sequence[str]) -> str:
+    """Joins words as in "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
 def count(value: float) -> str:

@@ -32,9 +32,9 @@ def test_a_first_run_with_no_gpu_says_what_is_left_to_do(cli, conv):
 
 
 def test_the_next_step_for_an_unverified_export_verifies_it(cli, conv, double):
-    assert "exported it to ship; " in (first := last_line(cli(conv, "export.to=ship").ok()))
+    assert "exported it to ship; " in (first := last_line(cli(conv, "export.to=ship", env=double(gpus=0)).ok()))
     assert "next, run the same command with engine=ship on a host" in first
-    again = last_line(cli(conv, "export.to=ship").ok())
+    again = last_line(cli(conv, "export.to=ship", env=double(gpus=0)).ok())
     assert again.startswith("Built nothing, because the export in ship is current; next, run the same command")
     cli(conv, "export.to=ship", "engine=ship", env=double()).ok()
     assert support.read_json("ship/export.json")["verified"]["status"] == "passed"
@@ -84,3 +84,11 @@ def test_like_notes_are_joined_and_the_rest_is_left_to_the_report(capsys):
     ]
     assert lines[-2].endswith("(with 2 more notes)")
     assert notes.joined(constant)[0].text.endswith("'y4' and 'y5'.")
+
+
+def test_a_sweep_ends_with_a_count_of_what_was_checked(cli, conv):
+    sweep = cli("-m", conv, "precision=fp16", "verify.max_error=0.1,1e-9", "verify.repair_budget_s=0").refused(code=4)
+    assert last_line(sweep) == (
+        "Of 2 jobs, 1 failed and 1 finished without verifying an engine; see the errors above, and verify on a host "
+        "with a suitable GPU."
+    )

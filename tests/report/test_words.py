@@ -101,7 +101,7 @@ def test_a_gate_that_was_skipped_is_listed_with_its_reason(shown):
 def test_lowered_nodes_are_grouped_in_the_terminal_and_all_listed_in_the_report(shown):
     nodes = tuple(LoweredNode(f"<pick{n}>", "NonZero", "masks", "a Where") for n in range(30))
     found = shown(amended("parse", lowered=nodes))
-    assert "30 nodes that TensorRT cannot take" in found["terminal"]
+    assert "30 nodes that TensorRT refuses or gets wrong" in found["terminal"]
     assert "NonZero '<pick0>' and 29 more: by a Where" in found["terminal"]
     assert "&lt;pick29&gt;" in found["report.html"]
 
