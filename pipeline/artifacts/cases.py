@@ -110,7 +110,7 @@ class Samples:
             return None
         fresh = replace(self, measured={}, warnings=[])
         if self.half:
-            return replace(fresh, half="calibration") if self.coverage.unread else None
+            return replace(fresh, half="calibration") if self.coverage.total > 1 else None
         rest = replace(fresh, after=self) if self.coverage.unread >= _LEAST_SAMPLES_TO_SEARCH else None
         if self.calibration and not (rest and self.labels):
             return replace(fresh, data=self.calibration(), labels=None)
@@ -165,9 +165,13 @@ class Samples:
         missed = [[x for x in scans.origins(data, places) if x not in seen] for places in candidates]
         room = -(-max(_LEAST_PICKED, len(seen) // 2) // size) * size  # whole batches
         wanted: list[Origin] = list(itertools.islice(dict.fromkeys(in_turn(missed)), room))
+        own = reader.in_half(wanted)
         # Reading the damaged files is what warns of them.
-        picked = cases.picked_cases(reader, fed.profiles, wanted + scans.origins(data, scan.damaged))
-        added = len({origin for case in picked for origin in case.origins})
+        picked = cases.picked_cases(reader, fed.profiles, [*own, *scans.origins(data, scan.damaged)])
+        others = cases.picked_cases(reader, fed.profiles, [origin for origin in wanted if origin not in own])
+        added = len({origin for case in picked + others for origin in case.origins})
+        # An extreme sample of the other half must not overflow either, but it is no evidence, as calibration saw it.
+        picked += [replace(case, fresh=0, origins=()) for case in others]
         checked = len(seen) + added
         return drawn + picked, Coverage(
             total=scan.samples,
@@ -176,6 +180,7 @@ class Samples:
             picked=added,
             scanned=scan.scanned,
             surveyed=surveyed,
+            held_out=self.held_out,
         )
 
     def _work_of_a_batch(self, scan: DataScan, size: int) -> int:

@@ -82,6 +82,22 @@ class Reader:
         sizes = {self.point[tensor.name][0] if tensor.shape else None for tensor in self.fed_inputs}
         return sizes.pop() if len(sizes) == 1 else None
 
+    @functools.cached_property
+    def _turns(self) -> dict[Path, int]:
+        """The half of each file's odd sample. Files take turns in their folder, so each half shares every class."""
+        return {file: number % 2 for number, file in enumerate(itertools.chain(*self.listing.by_folder(0)))}
+
+    def in_half(self, origins: Iterable[Origin]) -> set[Origin]:
+        """Returns those of the samples that are in this reader's half."""
+        rows: dict[Path, list[int]] = {}
+        for origin in origins:
+            rows.setdefault(origin.file, []).append(origin.row)
+        return {
+            Origin(file, row)
+            for file, wanted in rows.items()
+            for row in (np.intersect1d(wanted, self._rows(file)).tolist() if self.half else wanted)
+        }
+
     def at(self, point: Point) -> Reader:
         """Returns a reader of the same samples for other shapes."""
         moved = replace(self, point=point)
@@ -154,18 +170,16 @@ class Reader:
 
     def _origins(self, on_damage: Callable[[UnreadableError], None]) -> Iterator[Origin]:
         """Takes a batch's worth from each file, then ever more from those that hold more, so few are opened often."""
-        # Files take turns within their folder, so that each half gets a share of every class folder.
-        turn = {file: number % 2 for number, file in enumerate(itertools.chain(*self.listing.by_folder(0)))}
         groups = self.listing.by_folder(self.seed)
         if self.half:
             side = _HALVES.index(self.half)
-            groups = [[file for file in group if not is_image(file) or turn[file] == side] for group in groups]
+            groups = [[file for file in group if not is_image(file) or self._turns[file] == side] for group in groups]
         size, left, done = self.batch_size or 1, data_files.in_turn(groups), 0
         while left:
             unfinished, share = [], 1 + 3 * done
             for file in left:
                 try:
-                    rows = self._rows(self.open(file).count, turn[file])
+                    rows = self._rows(file)
                 except UnreadableError as error:
                     on_damage(error)
                     continue
@@ -178,19 +192,20 @@ class Reader:
                     unfinished.append(file)
             left, done = unfinished, done + share
 
-    def _rows(self, count: int, turn: int) -> np.ndarray:
+    def _rows(self, file: Path) -> np.ndarray:
         """Returns the rows of a file that are in this reader's half.
 
         Of each two neighbours, chance gives one to each half. That splits every class evenly, whether the rows are
         sorted by class or take the classes in turn. In a long file the neighbours are whole batches.
         """
+        count = self.open(file).count
         rows, size = np.arange(count), self.batch_size or 1
         if not self.half:
             return rows
         units = rows // size if count >= _LEAST_BATCHES_TO_KEEP_WHOLE * size else rows
         coins = (data_files.random_keys(0, units[-1] // 2 + 1) % 2).astype(np.int64)
         if units[-1] % 2 == 0:
-            coins[-1] = turn  # the last one has no neighbour
+            coins[-1] = self._turns[file]  # the last one has no neighbour
         return rows[(units + coins[units // 2]) % 2 == _HALVES.index(self.half)]
 
 

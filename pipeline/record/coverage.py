@@ -12,17 +12,16 @@ class Coverage(Struct, frozen=True):
     picked: int = 0  # of the checked, those that were added for being extreme or of a rare class
     scanned: int = 0  # samples whose values were searched for extremes, which images are not
     surveyed: int = 0  # samples that the source model was run on to find rare answers
+    held_out: bool = False  # calibration read the same data
 
     def describe(self) -> str:
         """Says what was compared and what was not, in a sentence."""
         if not self.unread:
-            return f"all {self.total:,} samples of the data were compared." if self.total > 1 else _ONE_SAMPLE
+            return f"all of the data was compared: {self.total:,} {'sample' if self.total == 1 else 'samples'}."
         picked = f", {self.picked:,} of them picked as extreme or rare" if self.picked else ""
         rest = "only scanned for extreme values" if self.scanned == self.total else "left unread"
+        rest = "left to calibration or unread" if self.held_out else rest
         return (
             f"{self.checked:,} of the data's {self.total:,} samples were compared{picked}; "
             f"{self.unread:,} {'was' if self.unread == 1 else 'were'} {rest}. verify.batches draws more."
         )
-
-
-_ONE_SAMPLE = "the data's one sample was compared."

@@ -126,10 +126,11 @@ def test_a_search_draws_other_samples_than_the_verdict(half):
     rare_events()
     samples = samples_of("x.npy", (4, 4), half=half, more_if_fast=False)
     verdict, search = (
-        {origin for case in side.cases if not case.picked for origin in case.origins}
+        {origin for case in side.cases for origin in case.origins}
         for side in (samples, samples.for_search())
     )
-    assert (len(verdict), len(search), verdict & search) == (32, 32, set())
+    assert min(len(verdict), len(search)) >= 32
+    assert not verdict & search
 
 
 def test_there_is_nothing_to_search_on_where_the_verdict_reads_all_the_data():
