@@ -119,6 +119,7 @@ class Samples:
     @functools.cached_property
     def _selection(self) -> tuple[list[Case], Coverage | None]:
         from pipeline.checks import cases
+        from pipeline.checks.branch_cases import on_every_branch
         from pipeline.checks.data import Reader
         from pipeline.graph.images import image_inputs
 
@@ -137,6 +138,7 @@ class Samples:
         made = cases.with_corners(
             real, fed.profiles, cases.SyntheticInputs(fed.info.inputs, declared, self.seed), reader
         )
+        made = on_every_branch(made, fed.info.inputs, self.source.branches, self.seed)
         return [pixels.with_frames(self.source, case) for case in made], coverage
 
     def _from_data(self, data: Data, whole: Reader) -> tuple[list[Case], Coverage]:
@@ -160,9 +162,10 @@ class Samples:
                 candidates.append(scans.rare_by_label(data, self.labels, reader, self.context).places)
             affordable = _WORK_OF_THE_SURVEY // work if work and scans.tables(self.source) else 0
             if (batches := min(affordable, _MOST_SURVEYED_BATCHES, _MOST_SURVEYED_SAMPLES // size)) > 2 * len(drawn):
-                survey = scans.survey(self.source, data, reader, batches, self.context)
+                survey = scans.survey(self.source, data, replace(reader, excluded=frozenset()), batches, self.context)
                 candidates, surveyed = [*candidates, survey.places], survey.surveyed
-        missed = [[x for x in scans.origins(data, places) if x not in seen] for places in candidates]
+        taken = seen | reader.excluded
+        missed = [[x for x in scans.origins(data, places) if x not in taken] for places in candidates]
         room = -(-max(_LEAST_PICKED, len(seen) // 2) // size) * size  # whole batches
         wanted: list[Origin] = list(itertools.islice(dict.fromkeys(in_turn(missed)), room))
         own = reader.in_half(wanted)

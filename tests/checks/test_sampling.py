@@ -126,8 +126,7 @@ def test_a_search_draws_other_samples_than_the_verdict(half):
     rare_events()
     samples = samples_of("x.npy", (4, 4), half=half, more_if_fast=False)
     verdict, search = (
-        {origin for case in side.cases for origin in case.origins}
-        for side in (samples, samples.for_search())
+        {origin for case in side.cases for origin in case.origins} for side in (samples, samples.for_search())
     )
     assert min(len(verdict), len(search)) >= 32
     assert not verdict & search
