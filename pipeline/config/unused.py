@@ -45,6 +45,8 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "with calibration.ranges", _FOR_CALIBRATING
     if not settings.calibration.data:
         yield "without calibration.data", ("calibration.batches",)
+    if precisions <= {"native", "fp32", "tf32"}:
+        yield f"with precision={settings.precision}", ("casting.protect", "casting.headroom")
     if not settings.casting.protect:
         yield "with casting.protect=false", ("casting.headroom",)
     if not settings.baseline:
