@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from pipeline.record.build import Workaround
 from pipeline.record.caches import RuntimeCacheUse
+from pipeline.record.coverage import Coverage
 from pipeline.record.step import Status
 from pipeline.signature.shapes import Point
 
@@ -120,6 +121,7 @@ class VerifyFacts(Struct, frozen=True, omit_defaults=True):
     tolerance: Limits | None = None
     samples_independent: bool | None = None  # None if no batch of different samples was run
     batch_first_outputs: tuple[str, ...] | None = None  # the source model's that have one row for each sample
+    coverage: Coverage | None = None  # None for synthetic inputs
     lacks_evidence: str | None = None  # why a model that the pipeline quantized may not be exported, as a clause
     # After a failure
     failing_inputs: str | None = None

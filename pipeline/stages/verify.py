@@ -114,6 +114,7 @@ def run(spec: Spec, context: Context) -> Verified:
         cases=tuple(CaseFacts(case.label, case.point, case.real) for case in judge.reference.cases),
         tolerance=Limits(**vars(spec.tolerance)),
         samples_independent=not findings.batch_problems,
+        coverage=samples.coverage,
         lacks_evidence=(", and ".join(decisive.shortfalls) or None) if spec.quantized_here else None,
     )
     _say_what_was_judged(spec, decisive, facts.lacks_evidence, context)
@@ -139,6 +140,8 @@ def _say_what_was_judged(spec: Spec, check: Check, lacks_evidence: str | None, c
         context.note(
             f"the outputs were compared as {describe(guesses)}, which is a guess. Set verify.task if it is wrong."
         )
+    if coverage := spec.samples.coverage:
+        context.note(coverage.describe())
     if check.scores and spec.tolerance.max_drop is None:
         names = " and the ".join(score.name for score in check.scores)
         context.note(f"a drop in the {names} is only reported. Set verify.max_drop to fail on it.")
