@@ -26,7 +26,7 @@ _BF16_OPSET = 22  # the first in which Conv takes bfloat16
 
 
 def convert(spec: GraphSpec, context: Context) -> tuple[ir.Model, Conversion]:
-    """The graph, and what was done to it."""
+    """Returns the graph in the spec's precision, and what was done to it."""
     model, matched = spec.base.apply()
     if idle := [name for name in spec.base.rewrites if name not in matched]:
         context.note(f"these rewrites match nothing in this model: {', '.join(idle)}.")
@@ -59,33 +59,40 @@ def _set_types(model: ir.Model, spec: GraphSpec, context: Context) -> Conversion
     if spec.samples:
         measured, ranges_from = _ranges(model, spec, spec.samples, context)
         reasons |= hazards.find(model, low, measured, casting.headroom)
-        _say_what_is_unmeasured(reasons, context)
+    else:
+        reasons |= hazards.too_large_constants(model, low)
     reasons |= pins
     quantized = None if spec.ranges is None else _quantize(model, spec, reasons, context)
     if quantized is None and precision in QUANTIZED:
         context.note("the model is quantized already, so its own Q/DQ nodes are used and nothing is calibrated.")
-    constants = _altered(model, low, reasons, context)
-    kept = tuple(KeptNode(item.node, item.op, item.reason) for item in mixed.narrow(model, low, reasons, io))
+    # None becomes infinite, since a node with too large a constant stays in fp32.
+    constants = AlteredConstants(became_zero=mixed.vanishing_constants(model, low, reasons), became_infinite=0)
+    kept = tuple(KeptNode(left.node, left.op, left.reason) for left in mixed.narrow(model, low, reasons, io))
     return Conversion(kept, ranges_from, constants, quantized)
 
 
 def _computes_in(model: ir.Model, dtype: ir.DataType) -> bool:
-    """Whether someone has converted the model already; a few fp32 nodes beside that are their choice."""
+    """Says whether someone has converted the model already; a few fp32 nodes beside that are their choice."""
     types = Counter(
         (own_type(node), node.op_type in MULTIPLY_ADD_OPS) for node in all_nodes(model.graph) if node.op_type != "Cast"
     )
     return bool(types[dtype, True] or types[dtype, False]) and not types[DT.FLOAT, True]
 
 
-def _ranges(model: ir.Model, spec: GraphSpec, samples: Samples, context: Context) -> tuple[dict[str, float], str]:
+def _ranges(
+    model: ir.Model, spec: GraphSpec, samples: Samples, context: Context
+) -> tuple[dict[str, float] | None, str]:
+    """Measures each tensor's range, and says on what. None if onnxruntime cannot run the model."""
     key = keys.key_of((spec.base, spec.precision))  # conversions that differ only in pins share them
     if key not in samples.measured:
         context.progress("measuring activation ranges", 0, None)
         try:
             samples.measured[key] = _measure(model, samples)
         except cpu.CannotRunError as error:
-            context.warn(f"activation ranges are unknown, so only constants were checked for overflow: {error.message}")
-            return {}, "constants only"
+            context.note(
+                f"no ranges could be measured, so every square, exponential and sum stays in fp32: {error.message}"
+            )
+            return None, "constants and kinds of operator"
     return samples.measured[key], "real inputs" if samples.data else "synthetic inputs"
 
 
@@ -96,45 +103,21 @@ def _measure(model: ir.Model, samples: Samples) -> dict[str, float]:
         return ranges.measure(model, (case.feeds for case in samples.cases))
 
 
-def _say_what_is_unmeasured(reasons: hazards.Reasons, context: Context) -> None:
-    found = [
-        reason.removeprefix(f"{hazards.UNMEASURED} ") for reason in reasons.values() if hazards.UNMEASURED in reason
-    ]
-    if owners := list(dict.fromkeys(found)):
-        more = f" and {len(owners) - 1} more" if owners[1:] else ""
-        context.warn(
-            f"no input reached a part of {owners[0]}{more}, so it is not verified, and its {len(found)} "
-            f"node{'s stay' if found[1:] else ' stays'} in fp32. Give verify.data= with inputs that take each branch."
-        )
-
-
 def calibrated(spec: GraphSpec) -> Calibrated:
     return Calibrated(spec.ranges or {}, spec.means)
 
 
 def _quantize(model: ir.Model, spec: GraphSpec, reasons: hazards.Reasons, context: Context) -> tuple[str, ...]:
-    found = calibrated(spec)
+    calibration = calibrated(spec)
     skipped = mixed.named(model, spec.skip_nodes, "calibration.skip_nodes")
     wide = {*reasons, *skipped, *safe_forms.unquantizable(model, spec)}
     nodes = quantize.quantizable(model, spec.precision, wide)
-    if missing := [name for name in quantize.activations(nodes) if name not in found.ranges]:
+    if missing := [name for name in quantize.activations(nodes) if name not in calibration.ranges]:
         raise InputError(
             f"the calibration ranges have no entry for '{missing[0]}'; they belong to another model or other rewrites.",
             "calibrate again with calibration.data=.",
         )
     if not nodes:
         context.warn(f"no node of this model can run in {spec.precision}, so it runs in fp16.")
-    quantize.quantize(model, nodes, spec.precision, found, wide)
+    quantize.quantize(model, nodes, spec.precision, calibration, wide)
     return tuple(str(node.name) for node in nodes)
-
-
-def _altered(model: ir.Model, dtype: ir.DataType, reasons: hazards.Reasons, context: Context) -> AlteredConstants:
-    zeroed, infinite = mixed.altered_constants(model, dtype, reasons)
-    name = hazards.Limits.of(dtype).name
-    if zeroed:
-        context.note(f"weights too small for {name} become 0 ({zeroed} in all); each is negligible in its tensor.")
-    if infinite:
-        context.warn(
-            f"{infinite} constants are too large for {name} and become infinite, because casting.protect is off."
-        )
-    return AlteredConstants(zeroed, infinite)

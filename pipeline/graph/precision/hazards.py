@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -24,7 +25,6 @@ from pipeline.graph.edit import (
 )
 
 Reasons = dict[ir.Node, str]
-UNMEASURED = "no input reached this part of"
 _INDEX_TYPES = (DT.INT32, DT.INT64)
 # Float inputs that are coordinates, counts or scales.
 _COORDINATES = {
@@ -40,6 +40,10 @@ _DIVIDES = frozenset({"Div", "Reciprocal", "Sqrt", "Log", "Pow", "BatchNormaliza
 _CARRIES_HUGE = MOVEMENT_OPS | {"Add", "Sub", "Mul", "Neg", "Cast", "ConstantOfShape", "Trilu"}
 _CARRIES_TINY = (MOVEMENT_OPS - {"Gather"}) | {"Sqrt", "Reciprocal", "Pow", "Cast"}
 _FLOORS = frozenset({"Add", "Max", "Clip"})
+# Their results can be far larger than their inputs.
+_GROWS = frozenset({"Pow", "Exp", "Sinh", "Cosh", "CumSum", "ReduceSum", "ReduceSumSquare", "ReduceProd", "ReduceL1"})
+_CARRIES_GROWN = _CARRIES_HUGE | _GROWS | {"ReduceMean", "ReduceMax", "ReduceMin", "Max", "Min", "Clip", "Abs", "Relu"}
+_CARRIES_GROWN |= {"Sqrt", "Reciprocal"}
 _SQUARES_INSIDE = frozenset({"ReduceL2", "LpNormalization"})
 
 
@@ -58,28 +62,77 @@ class Limits:
         return Limits(name, dtype.numpy(), float(info.max), float(info.smallest_normal), 2 ** (info.nmant + 1))
 
 
-def find(model: ir.Model, dtype: ir.DataType, ranges: Mapping[str, float], headroom: float) -> Reasons:
+def find(model: ir.Model, dtype: ir.DataType, ranges: Mapping[str, float] | None, headroom: float) -> Reasons:
+    """Gives each node that must stay in fp32 its reason. `ranges` is None where they could not be measured."""
     limits = Limits.of(dtype)
+    unknown: Iterable[tuple[ir.Node, str]] = ()
+    if dtype == DT.FLOAT16:  # bf16 has fp32's range
+        unknown = _may_overflow(model) if ranges is None else _unreached(model, ranges)
+    activations = _activations(model, limits, ranges or {}, headroom)
+    return _first_reasons(marked(model).items(), unknown, _constants(model, limits), activations, _indices(model))
+
+
+def too_large_constants(model: ir.Model, dtype: ir.DataType) -> Reasons:
+    """Finds the nodes that cannot be converted at all, since a constant that they use would become infinite."""
+    return _first_reasons(_constants(model, Limits.of(dtype), tiny_too=False))
+
+
+def _first_reasons(*sources: Iterable[tuple[ir.Node, str]]) -> Reasons:
     reasons: Reasons = {}
-    activations = _activations(model, limits, ranges, headroom)
-    unmeasured = _unmeasured(model, ranges) if ranges and dtype == DT.FLOAT16 else ()  # bf16 has fp32's range
-    for found in (marked(model).items(), unmeasured, _constants(model, limits), activations, _indices(model)):
-        for node, reason in found:
-            reasons.setdefault(node, reason)
+    for node, reason in itertools.chain(*sources):
+        reasons.setdefault(node, reason)
     return reasons
 
 
 def marked(model: ir.Model) -> Reasons:
-    """The nodes that an earlier pass made, and that are only right in fp32."""
+    """Finds the nodes that an earlier pass made, and that are only right in fp32."""
     return {node: reason for node in all_nodes(model.graph) if (reason := node.metadata_props.get(KEEP_FP32))}
 
 
-def _unmeasured(model: ir.Model, ranges: Mapping[str, float]) -> Iterator[tuple[ir.Node, str]]:
-    for owner in all_nodes(model.graph):
-        for body in subgraphs(owner):
-            made = [value for node in body for value in floats(node.outputs) if value.dtype != DT.DOUBLE]
-            if made and not any(value.name in ranges for value in made):
-                yield from ((node, f"{UNMEASURED} {owner.op_type} '{owner.name}'") for node in all_nodes(body))
+def _may_overflow(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """Yields the squares, exponentials and sums, and the nodes that carry their results to where they are used up."""
+    seen: set[ir.Node] = set()
+    for node in all_nodes(model.graph):
+        squares = node.op_type in _SQUARES_INSIDE or (node.op_type == "Mul" and node.inputs[0] is node.inputs[1])
+        if (squares or node.op_type in _GROWS) and floats(node.outputs):
+            reason = f"the range of '{node.outputs[0].name}' could not be measured, and it can be large"
+            yield node, reason
+            yield from _downstream(node, _CARRIES_GROWN, reason, seen)
+
+
+def _unreached(model: ir.Model, ranges: Mapping[str, float]) -> Iterator[tuple[ir.Node, str]]:
+    """Yields the nodes of each branch or loop that no input reached, and every node that its results flow into.
+
+    Those later nodes were measured only on what the other branch gave them.
+    """
+    if not ranges:
+        return
+    seen: set[ir.Node] = set()
+    owners = {body: node for node in all_nodes(model.graph) for body in subgraphs(node)}
+    for body, owner in owners.items():
+        results = [value for node in body for value in floats(node.outputs) if value.dtype != DT.DOUBLE]
+        if not results or any(value.name in ranges for value in results):
+            continue
+        place = f"{owner.op_type} '{owner.name}'"
+        yield from ((node, f"no input reached this part of {place}") for node in all_nodes(body))
+        if any(floats(node.outputs) and node.op_type not in MOVEMENT_OPS | {"Cast"} for node in all_nodes(body)):
+            reason = f"it follows a part of {place} that no input reached"
+            yield from ((node, reason) for node in _fed_by(owner, owners, seen))
+
+
+def _fed_by(start: ir.Node, owners: Mapping[ir.Graph, ir.Node], seen: set[ir.Node]) -> Iterator[ir.Node]:
+    """Yields every node that the float results of `start` flow into, through subgraphs too."""
+    pending = [start]
+    while pending:
+        for value in floats(pending.pop().outputs):
+            users = [user for user in value.consumers() if user.op_type not in SHAPE_OPS]
+            users += [inner for user in users for body in subgraphs(user) for inner in all_nodes(body)]
+            if value.is_graph_output() and value.graph in owners:
+                users.append(owners[value.graph])
+            fresh = [user for user in dict.fromkeys(users) if user not in seen]
+            seen.update(fresh)
+            pending += fresh
+            yield from fresh
 
 
 def _constants_of(node: ir.Node) -> Iterator[tuple[int, str, ir.TensorProtocol]]:
@@ -101,7 +154,7 @@ def _extremes(tensor: ir.TensorProtocol, limits: Limits) -> tuple[float, float]:
     return largest, 0.0 if damaged == np.inf else damaged
 
 
-def _constants(model: ir.Model, limits: Limits) -> Iterator[tuple[ir.Node, str]]:
+def _constants(model: ir.Model, limits: Limits, *, tiny_too: bool = True) -> Iterator[tuple[ir.Node, str]]:
     huge: set[ir.Node] = set()
     tiny: set[ir.Node] = set()
     extremes: dict[int, tuple[float, float]] = {}  # weights may be shared by thousands of nodes
@@ -116,7 +169,7 @@ def _constants(model: ir.Model, limits: Limits) -> Iterator[tuple[ir.Node, str]]
                 yield node, reason
                 if node.op_type in _CARRIES_HUGE:
                     yield from _downstream(node, _CARRIES_HUGE, f"{reason} upstream", huge)
-            elif damaged and not is_bias and (largest < limits.smallest or _divides_by(node, index)):
+            elif tiny_too and damaged and not is_bias and (largest < limits.smallest or _divides_by(node, index)):
                 reason = f"constant '{name}' holds {damaged:.3g}, too small for {limits.name}"
                 yield node, reason
                 if node.op_type in _FLOORS and tensor.size == 1:
@@ -146,7 +199,7 @@ def _activations(
 ) -> Iterator[tuple[ir.Node, str]]:
     def too(word: str, size: float) -> str:
         fits = limits.smallest <= size <= limits.largest
-        return f"{size:.3g}, too {word} for {limits.name}" + f" with casting.headroom={headroom:g}" * fits
+        return f"{size:.3g}, too {word} for {limits.name}" + (f" with casting.headroom={headroom:g}" if fits else "")
 
     for node in all_nodes(model.graph):
         for value in floats([*node.outputs, *node.inputs]):
@@ -177,8 +230,12 @@ def _indices(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
             deciding = floats(value for index, value in enumerate(node.inputs) if index in slots)
         if deciding and node.op_type not in ("Cast", "Resize", "Upsample"):
             yield node, "works on coordinates"
-        for source in _upstream(deciding, lambda item: item.op_type in MULTIPLY_ADD_OPS or bool(subgraphs(item)), seen):
+        for source in _upstream(deciding, _ends_index_arithmetic, seen):
             yield source, f"decides a shape or index at '{node.name}'"
+
+
+def _ends_index_arithmetic(node: ir.Node) -> bool:
+    return node.op_type in MULTIPLY_ADD_OPS or bool(subgraphs(node))
 
 
 def _upstream(values: list[ir.Value], stop: Callable[[ir.Node], bool], seen: set[ir.Node]) -> Iterator[ir.Node]:

@@ -50,11 +50,11 @@ def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reas
     nodes = list(all_nodes(model.graph))
     reasons = dict.fromkeys(named(model, patterns, "casting.keep_nodes"), "pinned by casting.keep_nodes")
     for op in ops:
-        found = [node for node in nodes if node.op_type.lower() == op.lower()]
-        if not found:
+        matching = [node for node in nodes if node.op_type.lower() == op.lower()]
+        if not matching:
             present = sorted({node.op_type for node in nodes})
             raise InputError(f"casting.keep_ops: the model has no {op} node.", choices(op, present))
-        reasons |= dict.fromkeys(found, "pinned by casting.keep_ops")
+        reasons |= dict.fromkeys(matching, "pinned by casting.keep_ops")
     return reasons
 
 
@@ -107,8 +107,8 @@ def _followers(nodes: list[ir.Node], kept: Reasons, io: ir.DataType | None) -> l
     return [node for node in nodes if node in free]
 
 
-def altered_constants(model: ir.Model, dtype: ir.DataType, reasons: Reasons) -> tuple[int, int]:
-    """How many constant elements conversion turns into zero, and how many into infinity."""
+def vanishing_constants(model: ir.Model, dtype: ir.DataType, reasons: Reasons) -> int:
+    """Counts the constant elements that conversion turns into zero."""
     used = {
         value: value.const_value
         for node in all_nodes(model.graph)
@@ -116,11 +116,7 @@ def altered_constants(model: ir.Model, dtype: ir.DataType, reasons: Reasons) -> 
         for value in floats(node.inputs)
         if value.const_value is not None and value.dtype != dtype
     }
-    limits = Limits.of(dtype)
-    vanishes = float(np.nextafter(limits.dtype.type(0), limits.dtype.type(1))) / 2
-    zeroed = infinite = 0
-    for tensor in used.values():
-        for sizes in magnitudes(tensor):
-            zeroed += int(np.count_nonzero((sizes > 0) & (sizes <= vanishes)))
-            infinite += int(np.count_nonzero(np.isfinite(sizes) & (sizes > limits.largest)))
-    return zeroed, infinite
+    kind = Limits.of(dtype).dtype.type
+    vanishes = float(np.nextafter(kind(0), kind(1))) / 2
+    chunks = (sizes for tensor in used.values() for sizes in magnitudes(tensor))
+    return sum(int(np.count_nonzero((sizes > 0) & (sizes <= vanishes))) for sizes in chunks)
