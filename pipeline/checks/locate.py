@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -11,12 +11,60 @@ from pipeline.core.trials import TrialLimit
 from pipeline.graph.edit import all_nodes, floats, subgraphs
 from pipeline.graph.precision.retype import own_type
 
+_CUTS_AT_ONCE = 8
+_JUMP = 4  # an error that grows by less from one cut to the next is gradual
+
+
+@dataclass(frozen=True)
+class ErrorOnset:
+    """Where a graph's error first exceeds the limits."""
+
+    node: ir.Node
+    sudden: bool  # otherwise the error grew over many nodes, and this one is no more to blame than the others
+
 
 def first_divergence(
-    reference: ir.Model, candidate: ir.Model, agree: Callable[[list[str]], bool], deadline: float
-) -> ir.Node | None:
-    """Bisect the reference's nodes. Each step exposes only the tensors that cross one cut, since exposing all of
-    them would take their memory and stop TensorRT from fusing, which can hide the fault."""
+    reference: ir.Model,
+    candidate: ir.Model,
+    measure: Callable[[list[str]], Mapping[str, float]],
+    limit: TrialLimit,
+    *,
+    fuses: bool = False,
+) -> ErrorOnset | None:
+    """Narrows down the first node after which the tensors in use exceed the limits. None if the trials run out.
+
+    `measure` gives each named tensor's error as a share of its limit. A trial exposes the tensors that cross a few
+    cuts, since all of them would take too much memory. Where the candidate `fuses` nodes, exposing a tensor can hide
+    the fault, and from then on a trial has one cut.
+    """
+    nodes = list(reference.graph)
+    if not nodes:
+        return None
+    crossing = _tensors_by_cut(reference, candidate)
+    good, bad, good_error, parts = -1, len(nodes) - 1, 0.0, _CUTS_AT_ONCE
+    while bad - good > 1:
+        cuts = sorted({good + (bad - good) * part // parts for part in range(1, parts)} - {good})
+        exposed = {cut: crossing(cut) for cut in ([*cuts, bad] if parts > 2 else cuts)}
+        names = list(dict.fromkeys(name for tensors in exposed.values() for name in tensors))
+        if names and not limit.start_trial():
+            return None
+        shares = measure(names) if names else {}
+        errors = {cut: max((shares[name] for name in tensors), default=0.0) for cut, tensors in exposed.items()}
+        if fuses and parts > 2 and max(errors.values()) <= 1:
+            parts = 2
+            continue
+        for cut, error in errors.items():
+            if error > 1 and error < _JUMP * good_error:
+                return ErrorOnset(nodes[cut], sudden=False)
+            if error > 1 or cut == bad:
+                bad = cut
+                break
+            good, good_error = cut, error
+    return ErrorOnset(nodes[bad], sudden=True)
+
+
+def _tensors_by_cut(reference: ir.Model, candidate: ir.Model) -> Callable[[int], list[str]]:
+    """Gives a function that names the float tensors, of both graphs, that are still in use after the nth node."""
     nodes = list(reference.graph)
     shared = {value.name for node in candidate.graph for value in floats(node.outputs)}
     last_use = {
@@ -25,31 +73,28 @@ def first_divergence(
         for user in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph)))
         for value in user.inputs
     } | dict.fromkeys(reference.graph.outputs, len(nodes))
-    good, bad = -1, len(nodes) - 1
-    while bad - good > 1:
-        if time.monotonic() > deadline:
-            return None
-        middle = (good + bad) // 2
-        made = (value for node in nodes[: middle + 1] for value in floats(node.outputs))
-        crossing = [str(value.name) for value in made if last_use.get(value, -1) > middle and value.name in shared]
-        good, bad = (middle, bad) if not crossing or agree(crossing) else (good, middle)
-    return nodes[bad] if nodes else None
+
+    def crossing(cut: int) -> list[str]:
+        made = (value for node in nodes[: cut + 1] for value in floats(node.outputs))
+        return [str(value.name) for value in made if last_use.get(value, -1) > cut and value.name in shared]
+
+    return crossing
 
 
 def upstream(start: ir.Node, steps: int) -> list[ir.Node]:
-    """`start` and the nodes that feed it within so many steps, nearest first."""
-    found, front = {start: None}, [start]
+    """Lists `start` and the nodes that feed it within so many steps, nearest first."""
+    seen, front = {start: None}, [start]
     for _ in range(steps):
-        front = list(dict.fromkeys(other for node in front for other in node.predecessors() if other not in found))
-        found |= dict.fromkeys(front)
-    return list(found)
+        front = list(dict.fromkeys(other for node in front for other in node.predecessors() if other not in seen))
+        seen |= dict.fromkeys(front)
+    return list(seen)
 
 
 def by_distance(model: ir.Model, start: ir.Node) -> list[str]:
-    """Names of the float nodes, nearest to `start` first."""
+    """Names the float nodes, nearest to `start` first."""
     order, seen = [start], {start}
     for node in order:
-        inner = (item for graph in subgraphs(node) for item in all_nodes(graph))
+        inner = (child for graph in subgraphs(node) for child in all_nodes(graph))
         for other in (*node.successors(), *node.predecessors(), *inner):
             if other not in seen:
                 seen.add(other)
@@ -58,38 +103,21 @@ def by_distance(model: ir.Model, start: ir.Node) -> list[str]:
     return [str(node.name) for node in order if own_type(node)]
 
 
-def smallest_passing(suspects: list[str], passes: Callable[[list[str]], bool], deadline: float) -> list[str] | None:
-    """Double the set of suspects until it passes, then drop ever smaller parts of it while time remains."""
-    size = 1
-    while not passes(found := suspects[:size]):
-        if size >= len(suspects) or time.monotonic() > deadline:
-            return None
-        size *= 2
-    part = len(found) // 2
-    while part:
-        for end in range(len(found), 0, -part):
-            if time.monotonic() > deadline:
-                return found
-            rest = found[: max(0, end - part)] + found[end:]
-            if rest and passes(rest):
-                found = rest
-        part //= 2
-    return found
-
-
-def fewest_passing(suspects: list[str], passes: Callable[[list[str]], bool], limit: TrialLimit) -> list[str] | None:
+def fewest_passing(
+    suspects: list[str], passes: Callable[[list[str]], bool], limit: TrialLimit, *, refinements: int = 24
+) -> list[str] | None:
     """Finds a small set of suspects that passes, likeliest first. None if none does, or if the trials run out first."""
     size = 1
     while limit.start_trial():
         if passes(suspects[:size]):
-            return shrink(suspects[:size], passes, limit)
+            return shrink(suspects[:size], passes, limit, refinements)
         if size >= len(suspects):
             break
         size *= 4
     return None
 
 
-def shrink(passing: list[str], passes: Callable[[list[str]], bool], limit: TrialLimit, most: int = 24) -> list[str]:
+def shrink(passing: list[str], passes: Callable[[list[str]], bool], limit: TrialLimit, most: int) -> list[str]:
     """Drops ever smaller parts of a set that passes, last first, in at most `most` trials."""
     part, failed = len(passing) // 2, set()
     while part:

@@ -39,4 +39,5 @@ class Calibration:
     batches: int = option(512, whole(1), "Most batches to read")
     ranges: Path | None = option(None, existing_path, "A `ranges.json` from an earlier run, in place of data")
     skip_nodes: tuple[str, ...] = option((), many(text), "Node names to leave unquantized, in fp16; with wildcards")
-    search_s: float = option(600.0, number(0), "Time to find the nodes that must stay in fp16; 0 turns that off")
+    search_trials: int = option(32, whole(0), "Most trials to find the nodes that must stay in fp16; 0 turns that off")
+    search_s: float | None = option(None, number(0), "Most seconds for that, no limit if null; 0 turns it off")

@@ -59,7 +59,7 @@ class Attempt:
         """Starts the count for one search for a repair, a workaround or a node that does not build."""
         options = self.settings.verify
         return TrialLimit(
-            48,
+            options.repair_trials,
             options.repair_budget_s,
             trials_key="verify.repair_trials",
             seconds_key="verify.repair_budget_s",

@@ -1,4 +1,4 @@
-"""Nodes that a search has found to need more precision: applied to the run, or offered as overrides."""
+"""Applies the nodes that a search has found to need more precision, or offers them as overrides."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def pinned(spec: GraphSpec, setting: str, names: list[str]) -> GraphSpec:
     return dataclasses.replace(spec, casting=casting)
 
 
-def worth_it(found: list[str] | None, suspects: list[str]) -> list[str]:
-    """None of them where they are so many that they are simply the wider precision."""
-    return found if found and len(found) <= max(_MOST_SHOWN, len(suspects) // 2) else []
+def worth_it(passing: list[str] | None, suspects: list[str]) -> list[str]:
+    """Returns the nodes that pass, or none where they are so many that they are simply the wider precision."""
+    return passing if passing and len(passing) <= max(_MOST_SHOWN, len(suspects) // 2) else []
 
 
 def may_apply(attempt: Attempt) -> bool:
-    """Not where the user has taken the choice of types into their own hands."""
+    """Says whether the run may apply pins itself. It may not where the user has chosen the types."""
     settings = attempt.settings
     asked = settings.verify.repair == "apply" and settings.casting.protect and settings.precision != "native"
     return asked and len(attempt.repairs) < _MOST_REPAIRS
@@ -45,7 +45,7 @@ def overrides(attempt: Attempt, remedy: Remedy) -> Overrides:
 
 
 def describe(attempt: Attempt, remedy: Remedy) -> tuple[Pins, dict[str, bytes]]:
-    """The record of these pins, and the config file that has them."""
+    """Returns the record of these pins, and the config file that has them."""
     changes = overrides(attempt, remedy)
     saved = attempt.trial(changes).experiment("repaired")
     return Pins(
@@ -67,4 +67,4 @@ def advice(pins: Pins) -> str:
 
 
 def _counted(pins: Pins) -> str:
-    return f"with {len(pins.nodes)} node{'s' * (len(pins.nodes) > 1)} {_WORDS[pins.setting]}"
+    return f"with {len(pins.nodes)} node{'s' if pins.nodes[1:] else ''} {_WORDS[pins.setting]}"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import time
+import dataclasses
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -15,7 +16,7 @@ from pipeline.artifacts.engine import EngineSpec, Plan
 from pipeline.artifacts.graph_spec import GraphSpec
 from pipeline.artifacts.verdict import ByProfile, Judge, simulated
 from pipeline.checks import locate
-from pipeline.checks.compare import Tolerance, compare_all
+from pipeline.checks.compare import Tolerance, compare
 from pipeline.core.trials import TrialLimit
 from pipeline.graph import cpu
 from pipeline.graph.edit import DT
@@ -25,44 +26,55 @@ from pipeline.graph.precision.retype import retype
 from pipeline.graph.synthetic import Arrays
 from pipeline.trt import remote
 
+Execution = contextlib.AbstractContextManager[Callable[[Arrays], ByProfile]]
+_MARGIN = 0.8  # the share of each limit that a repair may use
+
 
 class Probes:
-    def __init__(self, order: EngineSpec, judge: Judge, plan: Plan | None, budget_s: float, context: Context) -> None:
-        """`plan` is the engine that failed, still loaded."""
-        self.order, self.judge, self.context, self.deadline = order, judge, context.quiet(), time.monotonic() + budget_s
-        self.limit = TrialLimit(48, budget_s)
+    """Runs the trials of one search. Those who call it count them against `limit`."""
+
+    def __init__(self, order: EngineSpec, judge: Judge, plan: Plan | None, limit: TrialLimit, context: Context) -> None:
+        """`plan` is the engine that failed, still loaded. With None, trials are only simulated."""
+        self.order, self.judge, self.limit, self.context = order, judge, limit, context.quiet()
         self.base = order.graph.spec.base.model()
-        self._on_gpu = plan is not None
+        self.on_gpu = plan is not None
         self._kernels = context.child.call(remote.runtime_cache, plan.path)[0] if plan else None
 
-    @property
-    def out_of_time(self) -> bool:
-        return time.monotonic() > self.deadline
+    def passes(self, spec: GraphSpec, judge: Judge | None = None) -> bool:
+        """Says whether this graph passes the checks that a run would make. One that fails simulated is not built."""
+        judge, model = judge or self.judge, conversion.convert(spec, self.context)[0]
 
-    def passes(self, spec: GraphSpec) -> bool:
-        with self.execute(conversion.convert(spec, self.context)[0]) as run:
-            return self.judge.check(map(run, self.judge.reference.feeds), stop_early=True).status == "passed"
+        def passes_as(execution: Execution) -> bool:
+            with execution as run:
+                return judge.check(map(run, judge.reference.feeds), stop_early=True).status == "passed"
 
-    def first_divergence(self, case: int) -> ir.Node | None:
+        return passes_as(simulated(model)) and (not self.on_gpu or passes_as(self._as_engine(model)))
+
+    def first_divergence(self, case: int) -> locate.ErrorOnset | None:
+        """Finds where the inner tensors of this case first exceed the limits. None if the trials run out."""
         exact, failing, reference = self.base.clone(), load_normalized(self.order.graph.path), self.judge.reference
         retype(exact, lambda node: DT.FLOAT, io=DT.FLOAT, keep_casts=True)
+        execute = self._as_engine if self.on_gpu else simulated
 
-        def agree(names: list[str]) -> bool:
+        def measure(names: list[str]) -> dict[str, float]:
             self.context.progress("looking for the first node that diverges", 0, None)
-            with cpu.open_model(expose(exact, names)) as wanted, self.execute(expose(failing, names)) as got:
-                expected, by_profile = wanted(reference.cases[case].feeds), got(reference.feeds[case])
-            return all(_match_where_finite(expected, actual, self.judge.tolerance) for actual in by_profile.values())
+            with cpu.open_model(expose(exact, names)) as run_exact, execute(expose(failing, names)) as run:
+                expected, by_profile = run_exact(reference.cases[case].feeds), run(reference.feeds[case])
+            tolerance = self.judge.tolerance
+            return {
+                name: max(_share_of_limit(expected[name], actual[name], tolerance) for actual in by_profile.values())
+                for name in names
+            }
 
-        if (culprit := locate.first_divergence(exact, failing, agree, self.deadline)) is None:
+        onset = locate.first_divergence(exact, failing, measure, self.limit, fuses=self.on_gpu)
+        if onset is None:
             return None
-        return next((node for node in self.base.graph if node.name == culprit.name), self.base.graph[-1])
-
-    def execute(self, model: ir.Model) -> contextlib.AbstractContextManager[Callable[[Arrays], ByProfile]]:
-        return self._as_engine(model) if self._on_gpu else simulated(model)
+        node = next((node for node in self.base.graph if node.name == onset.node.name), self.base.graph[-1])
+        return dataclasses.replace(onset, node=node)
 
     @contextlib.contextmanager
     def _as_engine(self, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
-        """Trials have most kernels in common, so each takes the runtime cache that the one before it left."""
+        """Builds and loads a trial engine. Trials share most kernels, so each takes the last one's runtime cache."""
         context, call = self.context, self.context.child.call
         with engine.trial(self.order, model, context) as plan, context.gpu_alone():
             call(remote.load, context.target(gpu=True), plan, self._kernels)
@@ -71,13 +83,27 @@ class Probes:
             call(remote.unload, plan)
 
 
-def _match_where_finite(expected: Arrays, actual: Arrays, tolerance: Tolerance) -> bool:
-    """Inside a graph an infinity can be meant, as in an attention mask."""
+def with_margin(judge: Judge) -> Judge:
+    """Tightens a judge's limits. A repair that only just passes would fail on other samples or other kernels."""
+    limits = judge.tolerance
+    tighter = dataclasses.replace(
+        limits,
+        max_error=limits.max_error * _MARGIN,
+        rms_error=limits.rms_error * _MARGIN,
+        min_agreement=limits.min_agreement and 1 - (1 - limits.min_agreement) * _MARGIN,
+        min_psnr_db=limits.min_psnr_db - 20 * math.log10(_MARGIN),
+        max_drop=limits.max_drop and limits.max_drop * _MARGIN,
+    )
+    return dataclasses.replace(judge, tolerance=tighter)
 
-    def masked(arrays: Arrays) -> Arrays:
-        return {
-            name: np.where(np.isfinite(expected[name]), array, 0) if array.shape == expected[name].shape else array
-            for name, array in arrays.items()
-        }
 
-    return not any(item.problem for item in compare_all(masked(expected), masked(actual), tolerance))
+def _share_of_limit(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> float:
+    """Gives a tensor's error as a share of its limit, so above 1 it fails."""
+    if expected.shape == actual.shape:  # inside a graph an infinity can be meant, as in an attention mask
+        finite = np.isfinite(expected)
+        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
+    result = compare("", expected, actual, tolerance)
+    if result.max_error is None or result.rms_error is None or not (tolerance.max_error and tolerance.rms_error):
+        return math.inf if result.problem else 0.0
+    share = max(result.max_error / tolerance.max_error, result.rms_error / tolerance.rms_error)
+    return max(share, math.nextafter(1, 2)) if result.problem else min(share, 1.0)

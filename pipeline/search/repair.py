@@ -1,4 +1,4 @@
-"""After a failed verification: save the inputs, name the first node that diverges, and look for a way to pass."""
+"""Looks for a way to pass after a failed verification, names the first node that diverges, and saves the inputs."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from pipeline.artifacts import remedies, verdict
 from pipeline.artifacts.remedies import Remedy
-from pipeline.checks import locate
 from pipeline.core.errors import PipelineError, VerificationError
+from pipeline.core.trials import TrialLimit
 from pipeline.graph.edit import all_nodes, is_random
 from pipeline.graph.interface import expose
 from pipeline.graph.synthetic import Arrays
 from pipeline.record.build import Workaround
 from pipeline.record.verify import Check, Divergence, VerifyFacts
-from pipeline.search import budget, pins, workarounds
+from pipeline.search import budget, fp32_nodes, pins, workarounds
 from pipeline.search.attempt import Attempt, Proposal
 from pipeline.search.probes import Probes
 from pipeline.stages.build import Built
@@ -29,42 +29,50 @@ from pipeline.stages.verify import Verified
 
 log = logging.getLogger(__name__)
 FAILING_INPUTS = "failing_inputs.npz"
+# An engine whose error is within this factor of the simulated one only rounds more. It has no faulty kernel.
+_LIKE_ROUNDING = 4
+_SAME_SAMPLES = " The nodes were chosen on the samples that give the verdict, so new data may score lower."
+_OTHER_TENSORRT = "try another version of TensorRT, as the graph is right and the engine is wrong even in fp32."
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchResult:
+    """What a search for a repair learned."""
+
     divergence: Divergence | None = None
     workaround: Workaround | None = None
     remedy: Remedy | None = None
-    out_of_time: str = ""  # the setting whose time ran out
+    limit_reached: str = ""  # the setting that ended the search early
+    fix: str = ""  # what the trials show that the user can do, where there is no remedy
 
 
 def search(attempt: Attempt, built: Built, verified: Verified) -> Proposal[VerifyFacts]:
+    """Proposes settings to try again with, or ends the verify step with the best advice that the search has."""
     facts, error, check = verified.step.facts, verified.error, verified.mismatch
     assert facts and error
     if check is None or check.failing_case is None:
         return Proposal(verified.step, error=error)
     hopeless = _beyond_repair(attempt, built, verified, check)
-    found = Findings() if hopeless else _recall_or_investigate(attempt, built, verified, check.failing_case)
-    facts = replace(facts, first_divergence=found.divergence, workaround=found.workaround)
-    if found.workaround and built.plan:
+    result = SearchResult() if hopeless else _recall_or_investigate(attempt, built, verified)
+    facts = replace(facts, first_divergence=result.divergence, workaround=result.workaround)
+    if result.workaround and built.plan:
         verdict.record(built.plan, facts, attempt.context)
-        return workarounds.propose(attempt, verified.step, found.workaround)
-    if found.remedy and pins.may_apply(attempt):
-        return pins.propose(attempt, verified.step, found.remedy)
+        return workarounds.propose(attempt, verified.step, result.workaround)
+    if result.remedy and pins.may_apply(attempt):
+        return pins.propose(attempt, verified.step, result.remedy)
     case = verified.judge.reference.cases[check.failing_case]
     feeds = case.feeds | case.frames  # as verify.data takes them
-    message, fix, saved = error.message, error.fix, {FAILING_INPUTS: _as_npz(feeds)}
+    message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: _as_npz(feeds)}
     if attempt.settings.model.free_batch:
         fix = f"if it passes without model.free_batch, its samples mix, so export it with a dynamic batch; or {fix}"
-    if found.out_of_time:
-        fix = f"raise {found.out_of_time}, as the search for a repair ran out of time; or {fix}"
-    if found.divergence:
-        message += f" It first diverges at {found.divergence.op} '{found.divergence.node}'."
+    if result.limit_reached:
+        fix = f"raise {result.limit_reached}, which ended the search for a repair; or {fix}"
+    if result.divergence:
+        message += f" It first diverges at {result.divergence.op} '{result.divergence.node}'."
         if facts.graph.status == "passed" and "build" not in attempt.settings.stages:
             fix = f"add build to stages=, so that exact rewrites of that node are tried; or {fix}"
-    if found.remedy:
-        kept, config = pins.describe(attempt, found.remedy)
+    if result.remedy:
+        kept, config = pins.describe(attempt, result.remedy)
         facts, fix, saved = replace(facts, repair=kept), f"it passes {pins.advice(kept)}", saved | config
     error = hopeless or VerificationError(message, fix)
     facts = replace(facts, failing_inputs=str(attempt.folder / FAILING_INPUTS))
@@ -72,12 +80,12 @@ def search(attempt: Attempt, built: Built, verified: Verified) -> Proposal[Verif
 
 
 def _beyond_repair(attempt: Attempt, built: Built, verified: Verified, check: Check) -> VerificationError | None:
-    """The error with its cause, where that is not precision."""
+    """Gives the error with its cause, where that is not precision."""
     assert verified.error and check.failing_case is not None
     message, wrong = verified.error.message, [row.name for row in check.outputs if row.status == "failed"]
     expected = verified.judge.reference.expected(check.failing_case)
-    if any(not np.isfinite(expected[name]).all() for name in wrong if name in expected):
-        return VerificationError(message, "give inputs that suit the model with verify.data=, or mend the model.")
+    if any(expected[name].size and not np.isfinite(expected[name]).any() for name in wrong if name in expected):
+        return VerificationError(message, "give inputs that suit the model with verify.data=, or fix the model.")
     model = attempt.samples.source.graph()
     feeding = expose(model, wrong) if set(wrong) <= {value.name for value in model.graph.outputs} else model
     if drawn := [node for node in all_nodes(feeding.graph) if is_random(node)]:
@@ -93,11 +101,11 @@ def _beyond_repair(attempt: Attempt, built: Built, verified: Verified, check: Ch
     return None
 
 
-def _recall_or_investigate(attempt: Attempt, built: Built, verified: Verified, case: int) -> Findings:
+def _recall_or_investigate(attempt: Attempt, built: Built, verified: Verified) -> SearchResult:
     facts, host, store = verified.step.facts, attempt.context.host, attempt.context.store
     assert facts and built.order
-    if not attempt.settings.verify.repair_budget_s:
-        return Findings()
+    if not attempt.repair_limit().enabled:
+        return SearchResult()
     # Where the graph fails too, simulation finds the same pins on any host, and builds nothing. If the engine
     # then still fails, the next attempt comes here again. A suggestion has no next attempt.
     on_gpu = facts.engine.status == "failed" and (facts.graph.status != "failed" or not pins.may_apply(attempt))
@@ -107,56 +115,110 @@ def _recall_or_investigate(attempt: Attempt, built: Built, verified: Verified, c
         on_gpu and (built.order.recipe(host), host.gpu and host.gpu.name),
     )
     if known := remedies.recall(store, failure):
-        return Findings(Divergence(known.node, known.op) if known.node else None, None, known)
-    found = _investigate(attempt, built, verified, case if on_gpu else facts.graph.failing_case or 0, on_gpu)
-    if found.remedy:
-        remedies.remember(store, failure, found.remedy)
-    return found
-
-
-def _investigate(attempt: Attempt, built: Built, verified: Verified, case: int, on_gpu: bool) -> Findings:
-    facts, order, settings = verified.step.facts, built.order, attempt.settings
-    assert facts and order and verified.error
-    divergence = None
+        return SearchResult(Divergence(known.node, known.op) if known.node else None, remedy=known)
+    search = _Investigation(attempt, built, verified, on_gpu=on_gpu)
     try:
-        # Quantization errs a little everywhere, so no node diverges first, and simulation serves on any host.
-        if budgeted := facts.graph.status == "failed" and order.graph.prepared.conversion.quantized:
-            search_s = settings.calibration.search_s
-            simulated = Probes(order, verified.judge, None, search_s, attempt.context)
-            if search_s and (nodes := budget.nodes_to_skip(simulated, facts.graph.failing_case or 0)):
-                return Findings(remedy=Remedy(pins.UNQUANTIZED, tuple(nodes), f"{facts.graph.reason}."))
-            if simulated.out_of_time:
-                return Findings(out_of_time="calibration.search_s" if search_s else "")
-        plan = built.plan if on_gpu else None
-        probes = Probes(order, verified.judge, plan, settings.verify.repair_budget_s, attempt.context)
-        if (node := probes.first_divergence(case)) is None:
-            return Findings(out_of_time="verify.repair_budget_s" * probes.out_of_time)
-        divergence = Divergence(str(node.name), node.op_type)
-        may_rewrite = facts.graph.status == "passed" and "build" in settings.stages
-        if may_rewrite and (way := workarounds.search(attempt, order.graph.spec.base, node, probes.deadline)):
-            return Findings(divergence, way)
-        setting, nodes = pins.UNQUANTIZED, [] if budgeted else budget.nodes_to_skip(probes, case)
-        if not (nodes or probes.out_of_time or attempt.build_spec.effective_precision in ("fp32", "tf32")):
-            setting, nodes = pins.FP32, _nodes_to_keep(probes, node)
-        failure = (facts.engine if on_gpu else facts.graph).reason
-        remedy = Remedy(setting, tuple(nodes), f"{failure}.", divergence.node, divergence.op) if nodes else None
-        return Findings(divergence, None, remedy, "verify.repair_budget_s" * (probes.out_of_time and not nodes))
+        result = search.run()
     except PipelineError as error:  # the verdict stands, whatever happens to the search
         log.info("The search for the cause stopped: %s", error)
-        return Findings(divergence)
+        return SearchResult(search.divergence)
+    if result.remedy:
+        remedies.remember(store, failure, result.remedy)
+    return result
 
 
-def _nodes_to_keep(probes: Probes, start: ir.Node) -> list[str]:
-    def passes(names: list[str]) -> bool:
-        probes.context.progress(f"trying {len(names)} nodes in fp32", 0, None)
-        return probes.passes(pins.pinned(probes.order.graph.spec, pins.FP32, names))
+class _Investigation:
+    """Tries the repairs that suit one failure, the cheapest first."""
 
-    suspects = locate.by_distance(probes.base, start)
-    return pins.worth_it(locate.smallest_passing(suspects, passes, probes.deadline), suspects)
+    def __init__(self, attempt: Attempt, built: Built, verified: Verified, *, on_gpu: bool) -> None:
+        assert verified.step.facts and built.order
+        self._attempt, self._judge, self._facts, self._order = attempt, verified.judge, verified.step.facts, built.order
+        self._plan = built.plan if on_gpu else None
+        self._check = self._facts.engine if on_gpu else self._facts.graph
+        self._case = self._check.failing_case or 0
+        self.divergence: Divergence | None = None
+
+    def run(self) -> SearchResult:
+        graph_passed, quantized = self._facts.graph.status == "passed", self._order.graph.prepared.conversion.quantized
+        # Quantization errs a little everywhere, so no node diverges first.
+        if quantized and not graph_passed:
+            result = self._unquantize(self._quantization_limit())
+            if result.remedy or result.limit_reached or result.fix:
+                return result
+        probes = self._probes(self._attempt.repair_limit())
+        start = None
+        if not (graph_passed and _like_rounding(self._facts.engine, self._facts.graph)):
+            if (onset := probes.first_divergence(self._case)) is None:
+                return SearchResult(limit_reached=probes.limit.reached)
+            start = onset.node if onset.sudden else None
+        if start is not None:
+            self.divergence = Divergence(str(start.name), start.op_type)
+            may_rewrite = graph_passed and "build" in self._attempt.settings.stages
+            base = self._order.graph.spec.base
+            if may_rewrite and (way := workarounds.find(self._attempt, base, start, probes.limit)):
+                return SearchResult(self.divergence, workaround=way)
+        if quantized and graph_passed:
+            result = self._unquantize(self._quantization_limit())
+            if result.remedy or result.fix:
+                return result
+        if self._attempt.build_spec.effective_precision in ("fp32", "tf32"):
+            return self._ending(probes)
+        return self._keep_in_fp32(probes, start)
+
+    def _unquantize(self, limit: TrialLimit) -> SearchResult:
+        """Searches among the quantized nodes. The result is empty if fp16 fails too, or if this search is off."""
+        if not limit.enabled:
+            return SearchResult()
+        probes, graph = self._probes(limit), self._order.graph
+        if nodes := budget.nodes_to_skip(probes, self._case):
+            remark = "" if budget.has_other_samples(self._judge) else _SAME_SAMPLES
+            return self._remedied(pins.UNQUANTIZED, nodes, remark)
+        plain = pins.pinned(graph.spec, pins.UNQUANTIZED, list(graph.prepared.conversion.quantized or ()))
+        if limit.start_trial() and probes.passes(plain):
+            return self._ending(probes, "use precision=fp16, as it passes only with no node quantized.")
+        return self._ending(probes)
+
+    def _keep_in_fp32(self, probes: Probes, start: ir.Node | None) -> SearchResult:
+        if start is not None and (nodes := fp32_nodes.near(probes, start)):
+            return self._remedied(pins.FP32, nodes)
+        if not probes.limit.start_trial():
+            return self._ending(probes)
+        if not fp32_nodes.all_pass(probes):
+            faulty_kernel = start is not None and self._facts.graph.status == "passed"
+            return self._ending(probes, _OTHER_TENSORRT if faulty_kernel else "")
+        nodes = fp32_nodes.of_same_kinds(probes, start) if start is not None else []
+        if nodes := nodes or fp32_nodes.most_sensitive(probes, self._case):
+            return self._remedied(pins.FP32, nodes)
+        return self._ending(probes, "use precision=fp32, as it passes with every node in fp32.")
+
+    def _remedied(self, setting: str, nodes: list[str], remark: str = "") -> SearchResult:
+        node, op = (self.divergence.node, self.divergence.op) if self.divergence else ("", "")
+        remedy = Remedy(setting, tuple(nodes), f"{self._check.reason}.{remark}", node, op)
+        return SearchResult(self.divergence, remedy=remedy)
+
+    def _ending(self, probes: Probes, fix: str = "") -> SearchResult:
+        return SearchResult(self.divergence, limit_reached=probes.limit.reached, fix=fix)
+
+    def _probes(self, limit: TrialLimit) -> Probes:
+        return Probes(self._order, self._judge, self._plan, limit, self._attempt.context)
+
+    def _quantization_limit(self) -> TrialLimit:
+        options = self._attempt.settings.calibration
+        return TrialLimit(
+            options.search_trials,
+            options.search_s,
+            trials_key="calibration.search_trials",
+            seconds_key="calibration.search_s",
+        )
+
+
+def _like_rounding(engine: Check, graph: Check) -> bool:
+    pairs = ((engine.max_error, graph.max_error), (engine.rms_error, graph.rms_error))
+    return all(real and simulated and real <= _LIKE_ROUNDING * simulated for real, simulated in pairs)
 
 
 def _as_npz(feeds: Arrays) -> bytes:
-    """As numpy.savez would, but for any tensor name."""
+    """Packs arrays as numpy.savez would, but under any tensor name."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, array in feeds.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -1,4 +1,4 @@
-"""How much error quantizing each product alone puts into the model's outputs.
+"""Measures how much error each part of a model, quantized or rounded alone, puts into its outputs.
 
 The error that a layer adds to its own result says little: in a trained ResNet-50, layers that are alike in that differ
 fifty-fold at the output. So the whole model runs once for each. One session serves for all, as each product's weights
@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from pipeline.graph import cpu
 from pipeline.graph.cpu import Arrays
-from pipeline.graph.edit import DT, Editor, constant, operand, prune
+from pipeline.graph.edit import DT, MOVEMENT_OPS, Editor, constant, floats, operand, prune
 from pipeline.graph.precision import rounding
 from pipeline.graph.precision.calibrate import Calibrated
 from pipeline.graph.precision.quantize import add_pair
@@ -32,7 +32,7 @@ def measure(
     feeds: Sequence[Arrays],
     error: Error,
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Each node's name, and the mean of `error(exact, actual, feed)` over the feeds. The fp32 model is used up."""
+    """Yields each product's name, and the mean `error(exact, actual, feed)` of quantizing it. The model is used up."""
     editor = Editor(model)
     switches = [_Switch(editor, node, precision, calibrated) for node in nodes]
     prune(model)
@@ -45,6 +45,37 @@ def measure(
             on = off | {name: array for switch in part for name, array in switch.on().items()}
             errors = [error(expected, run(feed | on), feed) for feed, expected in zip(feeds, exact, strict=True)]
             yield from ((str(switch.node.name), np.mean(errors, axis=0) / len(part)) for switch in part)
+
+
+def measure_rounding(
+    model: ir.Model,
+    parts: Mapping[str, Sequence[ir.Node]],
+    dtype: ir.DataType,
+    *,
+    feeds: Sequence[Arrays],
+    error: Error,
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each part's name, and the mean error of storing its results as `dtype`. The fp32 model is used up."""
+    editor, flags = Editor(model), {}
+    for name, nodes in parts.items():
+        flags[name] = editor.name("rounds")
+        model.graph.inputs.append(flag := ir.val(flags[name], DT.BOOL, ir.Shape([])))
+        for value in floats(value for node in nodes if node.op_type not in MOVEMENT_OPS for value in node.outputs):
+            if value.dtype == DT.FLOAT and (value.uses() or value.is_graph_output()):
+                narrow = editor.cast(value, dtype)
+                rounded = editor.cast(narrow, DT.FLOAT)
+                either = editor.add("Where", [flag, rounded, rounded], rounded, dtype=DT.FLOAT)
+                editor.replace(value, either, keep=narrow.producer())
+                switch = either.producer()
+                assert switch is not None
+                switch.replace_input_with(2, value)
+    off = {flag_name: np.array(False) for flag_name in flags.values()}
+    with cpu.open_model(model) as run:
+        exact = [run(feed | off) for feed in feeds]
+        for name, flag_name in flags.items():
+            on = off | {flag_name: np.array(True)}
+            errors = [error(expected, run(feed | on), feed) for feed, expected in zip(feeds, exact, strict=True)]
+            yield name, np.mean(errors, axis=0)
 
 
 class _Switch:
