@@ -171,7 +171,9 @@ class Samples:
         own = reader.in_half(wanted)
         # Reading the damaged files is what warns of them.
         picked = cases.picked_cases(reader, fed.profiles, [*own, *scans.origins(data, scan.damaged)])
-        others = cases.picked_cases(reader, fed.profiles, [origin for origin in wanted if origin not in own])
+        # A search must not see the verdict's samples.
+        outside = [origin for origin in wanted if origin not in own and self.half == "held_out"]
+        others = cases.picked_cases(reader, fed.profiles, outside)
         added = len({origin for case in picked + others for origin in case.origins})
         # An extreme sample of the other half must not overflow either, but it is no evidence, as calibration saw it.
         picked += [replace(case, fresh=0, origins=()) for case in others]

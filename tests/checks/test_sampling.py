@@ -130,6 +130,7 @@ def test_a_search_draws_other_samples_than_the_verdict(half):
     )
     assert min(len(verdict), len(search)) >= 32
     assert not verdict & search
+    assert all(case.origins for case in samples.for_search().cases)  # it holds no uncounted sample either
 
 
 def test_there_is_nothing_to_search_on_where_the_verdict_reads_all_the_data():
