@@ -66,7 +66,7 @@ class Verify:
         "`apply` the nodes that need more precision and go on, or only `suggest` them",
     )
     repair_trials: int = option(48, whole(0), "Most trials to locate and repair a failure; 0 turns that off")
-    repair_budget_s: float = option(60.0, number(0), "Time to locate and repair a failure; 0 turns that off")
+    repair_budget_s: float | None = option(None, number(0), "Most seconds for that, no limit if null; 0 turns it off")
 
     def __post_init__(self) -> None:
         if self.max_drop is not None and not (self.labels or self.metric):

@@ -61,7 +61,7 @@ class Classes(Measure):
         if context.declared:
             return True
         if len(shape) == 1 or shape[1] == 1:
-            return ending.op == "Sigmoid" and len(shape) == 2
+            return len(shape) == 2 and (ending.op == "Sigmoid" or output.named("logit"))
         scored = ending.op in SCORING_OPS | SOFTMAXES | {"Sigmoid"} or ending.pooled == "Conv"
         return scored or output.named("logit|prob|class|score") or output.sums_to_one(1)
 
