@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from pipeline.artifacts import keys, pixels
+from pipeline.artifacts import keys
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.engine import Plan
 from pipeline.artifacts.graph import Graph
+from pipeline.artifacts.labels import ground_truth
 from pipeline.artifacts.reference import Reference
 from pipeline.artifacts.witness import Witness
 from pipeline.checks import labels
@@ -108,11 +109,7 @@ class Judge:
         return map(self.reference.expected, range(len(self.reference.cases)))
 
     def _ground_truth(self, path: Path, measures: tuple[Measure, ...]) -> tuple[labels.Truth, Scorer | None]:
-        samples = self.reference.spec.samples
-        assert samples.data
-        source, found = samples.source, samples.data.listing.files
-        dataset = labels.Dataset(found, pixels.as_fed(source).info.inputs, lambda: pixels.boxes_image(source))
-        truth, scorer = labels.read(path, dataset, measures, self.reference.expected(0))
+        truth, scorer = ground_truth(path, self.reference, measures)
         if scorer is None and not self.purpose.metric:
             tasks = describe((measure.task, name) for measure in measures for name in measure.outputs)
             raise InputError(

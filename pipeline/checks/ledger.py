@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -89,7 +90,9 @@ class Ledger:
         self.worst[pool] = min(self.worst.get(pool, standing), standing)
         if pool is not Pool.COUNTED:
             return
-        self.standings[index] = standing[0]
+        # A scene without objects is all noise, so its large relative error does not make it one of the worst.
+        agreement, error = standing[0]
+        self.standings[index] = (math.inf if tally.agreement is None else agreement), error
         for group, (kept, total) in tally.groups.items():
             if kept < total:
                 self.first_loss.setdefault(group, index)

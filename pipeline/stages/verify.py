@@ -106,6 +106,7 @@ def run(spec: Spec, context: Context) -> Verified:
                 meets_tf32 = dataclasses.replace(judge, tolerance=spec.at_tf32).check(results).status == "passed"
     if spec.graph and not engine.outputs:
         drawn = pictures.run_files(judge, spec.graph.digest, graph, context)
+    graph, engine = (_with_unreached_parts(check, spec.graph) for check in (graph, engine))
     decisive = engine if engine.outputs else graph
     facts = VerifyFacts(
         graph=graph,
@@ -124,6 +125,14 @@ def run(spec: Spec, context: Context) -> Verified:
         verdict.record(plan, facts, context)
     verified = _refuse_tf32(facts, judge, context) if meets_tf32 else _conclude(spec, facts, judge, context)
     return dataclasses.replace(verified, files=drawn)
+
+
+def _with_unreached_parts(check: Check, graph: Graph | None) -> Check:
+    """Adds a caveat if conversion found a branch or a loop that none of the inputs ran."""
+    kept = graph.prepared.conversion.kept_fp32 if graph and check.outputs else None
+    if not any(node.reason.startswith("no input reached") for node in kept or ()):
+        return check
+    return replace(check, caveats=(*check.caveats, "no input reached one of the model's branches or loops"))
 
 
 def _refuse_tf32(facts: VerifyFacts, judge: Judge, context: Context) -> Verified:

@@ -62,7 +62,7 @@ def test_a_logit_that_is_small_by_chance_keeps_the_scale_of_the_others(samples, 
 
 def test_a_guess_adds_to_the_limits_of_a_plain_tensor_and_a_declaration_replaces_them():
     scores = normal(1, 2, 32, 32)
-    guessed, declared = (judge({"seg": scores}, {"seg": 1.03 * scores}, task=task) for task in (None, "masks"))
+    guessed, declared = (judge({"logits": scores}, {"logits": 1.03 * scores}, task=task) for task in (None, "masks"))
     assert [(x.outputs[0].task, x.outputs[0].guessed, x.status) for x in (guessed, declared)] == [
         ("masks", True, "failed"),
         ("masks", False, "passed"),

@@ -130,7 +130,7 @@ class Tally:
 @dataclass(frozen=True)
 class Measure(abc.ABC):
     outputs: tuple[str, ...]
-    # Whether only names, shapes and values suggest the task; neither the user, the file nor the graph's operators do.
+    # Whether the task rests on shapes and values, and not on a declaration, the last operator or an unambiguous name.
     guessed: bool = field(default=False, kw_only=True)
     backstops: tuple[Measure, ...] = field(default=(), kw_only=True)  # further measures, in case the guess is wrong
     sequence_axes: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of outputs that may hold padding

@@ -13,6 +13,7 @@ from pipeline.checks.measures.images import LEAST_SIDE, psnr_db
 from pipeline.graph.synthetic import Arrays, channel_axis
 
 _NAMES = "mask|seg|logit|class|label"
+_MASK_NAMES = r"(mask|seg|segment|segmentation)s?(.logits)?[\W\d_]*$"  # the name ends so, unlike "seg_flow"
 _PICKING_OPS = frozenset({"Where", "Mod", "TopK", "GatherElements"})
 _MOST_GREYS = 48  # with more values, an 8-bit map of unknown origin is a picture
 _LEAST_AREA = 200  # pixels; a class counts as at least this large, since a speck comes and goes with rounding
@@ -56,7 +57,8 @@ class Masks(Measure):
                 named or normalized or binary or (head and scored and (classes > 1 or not _takes_grey(context.feeds)))
             ):
                 return None
-        scale, guessed = magnitude(*output.values), not (normalized or (chances and ending.op == "Sigmoid"))
+        scale = magnitude(*output.values)
+        guessed = not (normalized or (chances and ending.op == "Sigmoid") or output.named(_MASK_NAMES))
         if classes == 1 or ending.op == "Sigmoid":  # each channel is a mask of its own
             return cls((output.name,), axis, 0.5 if chances else 0.0, scale, guessed=guessed)
         return cls((output.name,), axis, None, scale, guessed=guessed)
