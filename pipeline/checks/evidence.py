@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.checks.cases import Case
 from pipeline.checks.compare import Tolerance, compare
 from pipeline.core.units import format_shape
+from pipeline.graph import synthetic
 from pipeline.graph.synthetic import Arrays
 from pipeline.signature.info import TensorInfo
 from pipeline.signature.shapes import batch_axes, batch_size
@@ -17,14 +18,14 @@ _SAME = Tolerance(0.01, 0.005, 0.01)
 
 
 def weak_outputs(inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: Sequence[Arrays]) -> list[str]:
-    """Warnings about outputs that any engine might get right by accident."""
+    """Returns warnings about outputs that any engine might get right by accident."""
     axes = batch_axes(inputs)
 
     def results(name: str) -> Iterator[np.ndarray]:
-        """The output for each sample, or for each case where it is not split by sample."""
-        for case, found in zip(cases, outputs, strict=True):
+        """Yields the output for each sample, or for each case where it is not split by sample."""
+        for case, arrays in zip(cases, outputs, strict=True):
             size = batch_size(inputs, case.point) if axes else 1
-            yield from np.split(found[name], size) if found[name].shape[:1] == (size,) else [found[name]]
+            yield from np.split(arrays[name], size) if arrays[name].shape[:1] == (size,) else [arrays[name]]
 
     warnings = []
     for name in outputs[0]:
@@ -41,17 +42,28 @@ def weak_outputs(inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: S
 def batch_problems(
     inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: Sequence[Arrays], run: Callable[[Arrays], Arrays]
 ) -> list[str]:
-    """Run the last sample of a batch alone: each output must shrink with the batch and keep that sample's values,
-    or have nothing to do with the batch."""
+    """Runs the last sample of a batch alone, and says which outputs do not follow the batch.
+
+    Each output must shrink with the batch and keep that sample's values, or have nothing to do with the batch.
+    """
     axes = batch_axes(inputs)
     sizes = [{case.point[name][axis] for name, axis in axes.items()} for case in cases]
     batched = [(min(size), index) for index, size in enumerate(sizes) if len(size) == 1 and min(size) > 1]
     if not batched:
         return []
     size, index = min(batched)
-    alone = run({name: x.take([-1], axes[name]) if name in axes else x for name, x in cases[index].feeds.items()})
+    feeds, together = cases[index].feeds, outputs[index]
+    if all((feeds[name] == feeds[name].take([-1], axis)).all() for name, axis in axes.items()):
+        # Copies of one sample can mix without changing anything, so all but the last are replaced.
+        others = synthetic.feeds(inputs, cases[index].point, 0)
+        feeds = feeds | {
+            name: np.concatenate([others[name].take(range(size - 1), axis), feeds[name].take([-1], axis)], axis)
+            for name, axis in axes.items()
+        }
+        together = run(feeds)
+    alone = run({name: x.take([-1], axes[name]) if name in axes else x for name, x in feeds.items()})
     problems = []
-    for name, whole in outputs[index].items():
+    for name, whole in together.items():
         one = alone[name]
         if np.array_equal(one, whole):
             continue

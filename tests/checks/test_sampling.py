@@ -169,3 +169,10 @@ def test_an_int8_image_model_that_is_calibrated_on_dark_images_fails_on_bright_o
     else:
         run.refused("does not match", code=4)
         cli(*asked, "verify.data=d").ok()  # dark images are what this engine will see
+
+
+def test_samples_that_mix_are_noticed_with_one_sample_of_data(cli):
+    text = "g (float[n,4] x) => (float[n,4] y) { m = ReduceMean<axes=[0]>(x) y = Add(x, m) }"
+    support.save(Path("m.onnx"), text)
+    np.save("x.npy", np.float32([1, 2, 3, 4]))
+    cli(*VERIFY, "verify.data=x.npy", "batch=4").refused("samples mix", code=4)
