@@ -27,6 +27,9 @@ _SAMPLES_FOR_A_BUDGET = 64
 _SAMPLES_FOR_A_SCORE = 256
 _LEAST_SAMPLES_TO_SEARCH = 32
 _LEAST_PICKED = 8
+# Each column of a table is judged against its own scale, which takes several rows. A tiny model can afford them.
+_SYNTHETIC_ROWS = 8
+_TINY_BYTES = 1 << 20
 # Work is counted in multiply-adds, of which a CPU core does a few times 1e10 in a second.
 _WORK_OF_THE_CHECK = 2 * 10**10
 _WORK_OF_THE_SURVEY = 10**11
@@ -135,9 +138,10 @@ class Samples:
             if self.half:
                 real += cases.stretched_cases([case for case in real if not case.picked], images, self.seed)
         declared = {name: x for name, x in images.items() if fed.preprocess.declares_range or name in fed.pixel_inputs}
-        made = cases.with_corners(
-            real, fed.profiles, cases.SyntheticInputs(fed.info.inputs, declared, self.seed), reader
-        )
+        tiny = self.peak_bytes + 4 * fed.info.parameters <= _TINY_BYTES
+        rows = _SYNTHETIC_ROWS if tiny and any(len(tensor.shape) == 2 for tensor in fed.info.outputs) else 0
+        invented = cases.SyntheticInputs(fed.info.inputs, declared, self.seed, least_samples=rows)
+        made = cases.with_corners(real, fed.profiles, invented, reader)
         made = on_every_branch(made, fed.info.inputs, self.source.branches, self.seed)
         return [pixels.with_frames(self.source, case) for case in made], coverage
 

@@ -33,6 +33,7 @@ class Findings:
     weak: tuple[str, ...]
     batch_problems: tuple[str, ...]
     class_names: tuple[tuple[int, str], ...] = ()  # by class number, from the file's metadata
+    batch_first: tuple[str, ...] | None = None  # as in evidence.BatchCheck
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,10 @@ def _run(samples: Samples, cases: list[Case], folder: Path, context: Context) ->
             for index, name in enumerate(_outputs(samples)):
                 np.save(folder / f"{number}-{index}.npy", outputs[-1][name], allow_pickle=False)
         try:
-            problems = evidence.batch_problems(inputs, cases, outputs, run)
+            batch = evidence.check_batch(inputs, cases, outputs, run)
         except cpu.CannotRunError:
-            problems = []  # the model takes no batch of one, and the profile need not include it
+            batch = evidence.BatchCheck()  # the model takes no batch of one, and the profile need not include it
     model = samples.source.file.copy()
     ends = endings(model, _outputs(samples))
     weak = (*evidence.weak_outputs(inputs, cases, outputs), *frames.doubts(samples.source, cases, outputs))
-    return Findings(ends, weak, tuple(problems), tuple(class_names(model.metadata_props).items()))
+    return Findings(ends, weak, batch.problems, tuple(class_names(model.metadata_props).items()), batch.batch_first)

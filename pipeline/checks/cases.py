@@ -61,6 +61,7 @@ class SyntheticInputs:
     inputs: Sequence[TensorInfo]
     images: Mapping[str, ImageInput] = field(default_factory=dict)  # the inputs whose pixel range is declared
     seed: int = 0
+    least_samples: int = 0
 
     def at(self, point: Point, number: int) -> Arrays:
         """Returns the feeds of the case with this number."""
@@ -124,7 +125,7 @@ def stretched_cases(drawn: Sequence[Case], images: Mapping[str, ImageInput], see
 def with_corners(
     real: Sequence[Case], profiles: Sequence[Profile], invented: SyntheticInputs, reader: data.Reader | None
 ) -> list[Case]:
-    """Adds each min, opt and max that no case has yet, and a second sample if there would be only one."""
+    """Adds each min, opt and max that no case has yet, and more samples if there would be too few."""
     cases, inputs = list(real), invented.inputs
 
     def add(label: str, point: Point) -> None:
@@ -139,9 +140,12 @@ def with_corners(
         if all(case.point != point for case in cases):
             add(f"profile {index} {which}", point)
     axes = shapes.batch_axes(inputs)
-    if not reader and not any(case.point[name][axis] > 1 for case in cases for name, axis in axes.items()):
+    if not reader:
         smallest = min(cases, key=lambda case: sum(map(math.prod, case.point.values())))
-        add(f"{smallest.label}, again", smallest.point)
+        if not any(case.point[name][axis] > 1 for case in cases for name, axis in axes.items()):
+            add(f"{smallest.label}, again", smallest.point)
+        while smallest.samples and sum(case.samples for case in cases) < invented.least_samples:
+            add(f"{smallest.label}, case {len(cases)}", smallest.point)
     return cases
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -39,10 +40,19 @@ def weak_outputs(inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: S
     return warnings
 
 
-def batch_problems(
+@dataclass(frozen=True)
+class BatchCheck:
+    """What running one sample of a batch alone showed."""
+
+    problems: tuple[str, ...] = ()
+    # The outputs that have one row for each sample, which no other sample affects. None if the check did not run.
+    batch_first: tuple[str, ...] | None = None
+
+
+def check_batch(
     inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: Sequence[Arrays], run: Callable[[Arrays], Arrays]
-) -> list[str]:
-    """Runs the last sample of a batch alone, and says which outputs do not follow the batch.
+) -> BatchCheck:
+    """Runs the last sample of a batch alone, and says which outputs follow the batch.
 
     Each output must shrink with the batch and keep that sample's values, or have nothing to do with the batch.
     """
@@ -50,7 +60,7 @@ def batch_problems(
     sizes = [{case.point[name][axis] for name, axis in axes.items()} for case in cases]
     batched = [(min(size), index) for index, size in enumerate(sizes) if len(size) == 1 and min(size) > 1]
     if not batched:
-        return []
+        return BatchCheck()
     size, index = min(batched)
     feeds, together = cases[index].feeds, outputs[index]
     if all((feeds[name] == feeds[name].take([-1], axis)).all() for name, axis in axes.items()):
@@ -62,7 +72,7 @@ def batch_problems(
         }
         together = run(feeds)
     alone = run({name: x.take([-1], axes[name]) if name in axes else x for name, x in feeds.items()})
-    problems = []
+    problems, batch_first = [], []
     for name, whole in together.items():
         one = alone[name]
         if np.array_equal(one, whole):
@@ -78,6 +88,14 @@ def batch_problems(
                 f"output '{name}' does not follow the batch: it is {format_shape(one.shape)} for one sample "
                 f"and {format_shape(whole.shape)} for {size}."
             )
-        elif compare(name, one, np.split(whole, size, grown[0])[-1], _SAME).problem and np.isfinite(whole).all():
+        elif not _agree(one, np.split(whole, size, grown[0])[-1]):
             problems.append(f"samples mix in output '{name}': one sample's result depends on the rest of its batch.")
-    return problems
+        elif grown == [0] and len(one) == 1:
+            batch_first.append(name)
+    return BatchCheck(tuple(problems), tuple(batch_first))
+
+
+def _agree(alone: np.ndarray, in_batch: np.ndarray) -> bool:
+    """Compares a sample's two results where both are finite, since a mask's -inf or the data's NaN may be in them."""
+    finite = np.isfinite(alone) & np.isfinite(in_batch)
+    return not compare("", np.where(finite, alone, 0), np.where(finite, in_batch, 0), _SAME).problem
