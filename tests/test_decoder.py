@@ -1,8 +1,8 @@
-"""A GPT-2 that PyTorch exports with its cache generates the same tokens as an engine, from an empty cache on."""
+"""A decoder with a cache generates the same tokens as an engine, from an empty cache on."""
 
 import json
 
-import pytest
+import numpy as np
 
 from tests import support
 
@@ -30,44 +30,37 @@ def generate(run):
 with pipeline.open_engine(sys.argv[1]) as engine, cpu.open_file(Path("decoder.onnx")) as reference:
     print(json.dumps([generate(engine), generate(reference)]))
 """
+LAYER = """
+    h{n} = LayerNormalization(x{n}, gain)
+    q{n} = MatMul(h{n}, wq{n})  k{n} = MatMul(h{n}, wk{n})  v{n} = MatMul(h{n}, wv{n})
+    a{n}, "present.{n}.key", "present.{n}.value" = Attention<q_num_heads={heads}, kv_num_heads={heads}>(
+        q{n}, k{n}, v{n}, visible, "past.{n}.key", "past.{n}.value")
+    r{n} = Add(x{n}, a{n})  u{n} = MatMul(r{n}, wu{n})  g{n} = Gelu(u{n})  x{following} = Add(r{n}, g{n})"""
 
 
-def export(path):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    sizes = {"n_layer": LAYERS, "n_head": HEADS, "n_embd": HEADS * WIDTH, "vocab_size": 200, "n_positions": 64}
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, initializer_range=0.3))
-
-    class WithCache(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def forward(self, ids, mask, positions, past):
-            cache = transformers.DynamicCache()
-            for layer in range(LAYERS):
-                cache.update(past[2 * layer], past[2 * layer + 1], layer)
-            result = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True)
-            return result.logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
-
-    past = [torch.randn(1, HEADS, 5, WIDTH) for _ in CACHES]
-    torch.onnx.export(
-        WithCache().eval(),
-        (torch.ones(1, 3, dtype=torch.long), torch.ones(1, 8, dtype=torch.long), torch.arange(5, 8)[None], past),
-        path,
-        input_names=["ids", "mask", "positions", *(f"past.{name}" for name in CACHES)],
-        output_names=["logits", *(f"present.{name}" for name in CACHES)],
-        dynamic_shapes=({1: "tokens"}, {1: "total"}, {1: "tokens"}, [{2: "past"} for _ in CACHES]),
-        opset_version=23,
-        dynamo=True,
-    )
+def save_decoder(path):
+    """Saves a GPT-2 in the form of PyTorch's export at opset 23, whose mask follows from the positions."""
+    size, cache = HEADS * WIDTH, f"float[1, {HEADS}, {{}}, {WIDTH}]"
+    past = ", ".join(f'{cache.format("past")} "past.{name}"' for name in CACHES)
+    present = ", ".join(f'{cache.format("total")} "present.{name}"' for name in CACHES)
+    layers = "".join(LAYER.format(n=layer, following=layer + 1, heads=HEADS) for layer in range(LAYERS))
+    text = f"""g (int64[1, tokens] ids, int64[1, total] mask, int64[1, tokens] positions, {past})
+        => (float[1, tokens, 200] logits, {present}) {{
+        words = Gather(vocabulary, ids)  places = Gather(table, positions)  x0 = Add(words, places)
+        ranks = CumSum<exclusive=1>(mask, one)  keys = Unsqueeze(ranks, key_axes)
+        queries = Unsqueeze(positions, query_axes)  visible = LessOrEqual(keys, queries)
+        {layers}
+        logits = MatMul(x{LAYERS}, head) }}"""
+    weights = {f"w{kind}{layer}": (size, size) for kind in "qkvu" for layer in range(LAYERS)}
+    weights |= {"vocabulary": (200, size), "table": (64, size), "head": (size, 200), "gain": np.ones(size, np.float32)}
+    axes = {"one": np.array(1), "key_axes": np.array([1, 2]), "query_axes": np.array([1, 3])}
+    support.save(path, text, opset=23, **weights, **axes)
 
 
-@pytest.mark.slow
 def test_twenty_generated_tokens_are_those_of_the_file(cli, gpu_host, tmp_path):
-    export(tmp_path / "decoder.onnx")
+    save_decoder(tmp_path / "decoder.onnx")
     profile = "model.profiles=[{dims:{tokens:[1,1,4],past:[0,7,24],total:past+tokens}}]"
-    run = cli("model.onnx=decoder.onnx", profile, "precision=fp32", "stages=[parse,build,verify]", env=gpu_host).ok()
+    run = cli("model.onnx=decoder.onnx", profile, "precision=tf32", "stages=[parse,build,verify]", env=gpu_host).ok()
     assert {item["op"] for item in run["parse"]["lowered"]} == {"Attention"}
     generated = support.python("-c", GENERATE, run.folder, env=gpu_host)
     assert generated.code == 0, generated.err

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.artifacts import keys
@@ -19,6 +19,7 @@ from pipeline.signature.info import Branch
 from pipeline.signature.shapes import Point, Profile
 
 _MOST_MIXED_POINTS = 81
+_MOST_SHOWN = 4  # inputs in a message
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,21 @@ def resolve(source: Source, peak_bytes: int, context: Context) -> Source:
     stored = keys.obtain(context.store, "shapes", spec, _Branches, lambda folder: _try_each(spec.source, context))
     branches = stored.value.branches
     if any(branch.points for branch in branches):
-        for branch in (branch for branch in branches if not branch.points):
-            context.note(
-                f"with {branch.label} the source model runs at no shape of the profiles, so that is not checked."
-            )
+        _note_gaps(branches, shapes.all_corners(source.profiles), context)
     return dataclasses.replace(source, branches=branches)
+
+
+def _note_gaps(branches: Sequence[Branch], corners: Sequence[Point], context: Context) -> None:
+    """Says where a branch cannot run. That explains a failed build too, as TensorRT checks both branches' shapes."""
+    for branch in branches:
+        if not branch.points:
+            context.warn(
+                f"with {branch.label} the source model runs at no shape in the profiles, so that is not checked."
+            )
+        elif refused := [corner for corner in corners if corner not in branch.points]:
+            changed = {name: shape for name, shape in refused[0].items() if shape != branch.points[0][name]}
+            shown = shapes.describe(dict(itertools.islice(changed.items(), _MOST_SHOWN)))
+            context.warn(f"with {branch.label} the source model cannot run at {shown}, which the profiles allow.")
 
 
 def _try_each(source: Source, context: Context) -> _Branches:

@@ -24,6 +24,7 @@ class _FreedBatchSpec:
 @dataclass(frozen=True)
 class _Finding:
     problem: str | None
+    untested: str | None = None  # why onnxruntime could not run the file itself
 
 
 def check(source: Source, context: Context) -> None:
@@ -38,12 +39,18 @@ def check(source: Source, context: Context) -> None:
 
         context.progress("testing the freed batch", 0, None)
         freed = adapting.adapt(source.file.copy(), source.interface)
-        with open_source(source, context) as run_file, cpu.open_model(freed) as run_freed:
-            return _Finding(first_problem(source.info, source.profiles, run_file, run_freed))
+        try:
+            with open_source(source, context) as run_file, cpu.open_model(freed) as run_freed:
+                return _Finding(first_problem(source.info, source.profiles, run_file, run_freed))
+        except cpu.CannotRunError as error:  # as with a plugin, or with inputs that only real data gets right
+            return _Finding(None, error.message)
 
     spec = _FreedBatchSpec(dataclasses.replace(source, lowered=None))
-    if problem := keys.obtain(context.store, "shapes", spec, _Finding, make).value.problem:
+    finding = keys.obtain(context.store, "shapes", spec, _Finding, make).value
+    if finding.untested:
+        context.warn(f"model.free_batch could not be tested on synthetic samples: {finding.untested}")
+    if finding.problem:
         raise VerificationError(
-            f"with model.free_batch, the graph does not match the source model: {problem}.",
+            f"with model.free_batch, the graph does not match the source model: {finding.problem}.",
             "leave out model.free_batch, or export the model with a dynamic batch.",
         )

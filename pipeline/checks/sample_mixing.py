@@ -37,8 +37,8 @@ def first_problem(info: ModelInfo, profiles: Sequence[Profile], run_file: cpu.Ru
     try:
         together = run_freed(batch_of(samples[:count]))
         among_others = run_freed(batch_of([*samples[count:], samples[count - 1]]))
-    except cpu.NodeFailedError as error:
-        return f"{error.op} '{error.node}' fails at a batch of {count}: {error.reason.rstrip('.')}"
+    except cpu.CannotRunError as error:
+        return f"at a batch of {count}, {error.message.rstrip('.')}"
     allowed = _FP32_ERROR if info.precision == "fp32" else _NARROW_ERROR
     for name, whole in together.items():
         singles = [results[name] for results in alone]
@@ -82,7 +82,7 @@ def _differs(expected: np.ndarray, actual: np.ndarray, most_error: float, most_f
     if expected.shape != actual.shape:
         return True
     if expected.dtype.kind in "iub":
-        return np.count_nonzero(expected != actual) > most_flipped * expected.size
+        return int(np.count_nonzero(expected != actual)) > most_flipped * expected.size
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return not np.allclose(actual, expected, rtol=0, atol=most_error * scale, equal_nan=True)

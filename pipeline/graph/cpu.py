@@ -102,6 +102,14 @@ class _Options:
     literal: bool
     limit_s: float | None  # of one inference
 
+    def check_time(self, elapsed_s: float) -> None:
+        if self.limit_s is not None and elapsed_s > self.limit_s:
+            raise EndlessRunError(
+                f"the CPU was still running one inference of the model after {self.limit_s:g} s, and was stopped.",
+                "if a Loop never ends on these inputs, give it a trip count, or give real inputs with verify.data=. "
+                + time_limits.LONGER,
+            )
+
 
 def _limit_s(model: ir.Model) -> float | None:
     """Returns how long one inference may take. Only a Loop can run for ever, so it is given up on sooner."""
@@ -135,7 +143,7 @@ def _in_pieces(path: Path, stack: contextlib.ExitStack, refusal: _CannotLoadErro
     model = load.load(path)
     if model.ir_version > onnx.IR_VERSION or model.opset_imports.get("", 0) > onnx.defs.onnx_opset_version():
         raise refusal  # onnx does not know what such a file means either
-    pieces = Piecewise(normalize(model), try_open)
+    pieces = Piecewise(normalize(model), try_open, how.check_time)
     return Runner(call, pieces.substitutes)
 
 
@@ -157,7 +165,7 @@ def _session(path: Path, how: _Options) -> Iterator[Run]:
         raise _CannotLoadError(_reason(error)) from error
     try:
         with futures.ThreadPoolExecutor(1) as pool:
-            yield lambda feeds: _run(sessions[0], feeds, pool, how.limit_s)
+            yield lambda feeds: _run(sessions[0], feeds, pool, how)
     finally:
         sessions.clear()  # Windows cannot delete weights that a session still maps
 
@@ -168,7 +176,7 @@ def _typed(array: np.ndarray, kind: str) -> np.ndarray:
 
 
 def _run(
-    session: ort.InferenceSession, feeds: Mapping[str, np.ndarray], pool: futures.Executor, limit_s: float | None
+    session: ort.InferenceSession, feeds: Mapping[str, np.ndarray], pool: futures.Executor, how: _Options
 ) -> Arrays:
     typed = {tensor.name: _typed(feeds[tensor.name], tensor.type) for tensor in session.get_inputs()}
     options = ort.RunOptions()
@@ -177,12 +185,7 @@ def _run(
     future, started = pool.submit(session.run, None, typed, options), time.monotonic()
     try:
         while not futures.wait([future], 0.1).done:
-            if limit_s is not None and time.monotonic() - started > limit_s:
-                raise EndlessRunError(
-                    f"onnxruntime was still running one inference of the model after {limit_s:g} s, and was stopped.",
-                    "if a Loop never ends on these inputs, give it a trip count, or give real inputs with "
-                    f"verify.data=. {time_limits.LONGER}",
-                )
+            how.check_time(time.monotonic() - started)
         return {tensor.name: array for tensor, array in zip(session.get_outputs(), future.result(), strict=True)}
     except (KeyboardInterrupt, EndlessRunError):
         options.terminate = True

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import InlinePass
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
@@ -127,9 +128,14 @@ def describe(model: ir.Model) -> ModelInfo:
 
 
 def complaint(model: ir.Model) -> str | None:
-    """What onnx's checker says. It is stricter than TensorRT and onnxruntime, so this is never fatal."""
+    """Returns what onnx's checker says. It is stricter than TensorRT and onnxruntime, so this is never fatal."""
+    copy = model.clone()
+    for value in [value for value in copy.graph.outputs if value.type is None]:
+        copy.graph.outputs.remove(value)  # a map, whose type was dropped on reading
     try:
-        onnx.checker.check_model(skeleton(model))
-    except (onnx.checker.ValidationError, ValueError) as error:
+        if copy.functions and external_files(copy):  # the checker would look for their weights in the working folder
+            InlinePass()(copy)
+        onnx.checker.check_model(skeleton(copy))
+    except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         return str(error).strip().splitlines()[0]
     return None

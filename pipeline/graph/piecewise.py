@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from pipeline.core.errors import PipelineError
 from pipeline.graph.definitions import DEFINITIONS
 from pipeline.graph.edit import all_nodes, constant, subgraphs
 
@@ -18,6 +20,7 @@ EVALUATOR, DEFINITION = "onnx's reference evaluator", "an independent definition
 _IR_VERSION = 10  # the newest that every supported onnxruntime reads
 Values = dict[str, Any]  # arrays, and lists of them for sequences
 Step = Callable[[Values], Values]
+CheckTime = Callable[[float], None]  # takes the seconds that a node has run, and raises if those are too many
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,9 @@ class NoSubstituteError(Exception):
 class Piecewise:
     """The pieces are found in the first call, by halving, since only then are the types at their borders known."""
 
-    def __init__(self, model: ir.Model, try_open: Callable[[ir.Model], Step | None]) -> None:
+    def __init__(self, model: ir.Model, try_open: Callable[[ir.Model], Step | None], check_time: CheckTime) -> None:
         self.substitutes: list[Substitute] = []
-        self._model, self._try_open = model, try_open
+        self._model, self._try_open, self._check_time = model, try_open, check_time
         self._steps: list[Step] = []
 
     def __call__(self, feeds: Mapping[str, np.ndarray]) -> Values:
@@ -60,8 +63,9 @@ class Piecewise:
             return self._plan(nodes[: len(nodes) // 2], values) + self._plan(nodes[len(nodes) // 2 :], values)
         if step is None:
             (node,) = nodes
-            by, run = (DEFINITION, _defined) if node.op_type in DEFINITIONS else (EVALUATOR, _evaluated)
-            step = functools.partial(_guarded, run, piece)
+            evaluated = functools.partial(_evaluated, self._check_time)
+            by = DEFINITION if node.op_type in DEFINITIONS else EVALUATOR
+            step = functools.partial(_guarded, _defined if by == DEFINITION else evaluated, piece)
             self.substitutes.append(Substitute(str(node.name), node.op_type, by))
         values |= step(values)
         return [step]
@@ -112,10 +116,19 @@ def _defined(piece: ir.Model, values: Values) -> Values:
     }
 
 
-def _evaluated(piece: ir.Model, values: Values) -> Values:
+def _evaluated(check_time: CheckTime, piece: ir.Model, values: Values) -> Values:
     from onnx.reference import ReferenceEvaluator  # slow to import
 
-    evaluator = ReferenceEvaluator(ir.serde.serialize_model(ir.external_data.load_to_model(piece)))
+    started = time.monotonic()
+
+    class TimedEvaluator(ReferenceEvaluator):
+        """onnx runs each turn of a Loop through the class that it was started with."""
+
+        def run(self, *arguments: Any, **options: Any) -> Any:
+            check_time(time.monotonic() - started)
+            return super().run(*arguments, **options)
+
+    evaluator = TimedEvaluator(ir.serde.serialize_model(ir.external_data.load_to_model(piece)))
     with np.errstate(all="ignore"):
         results = evaluator.run(None, {name: values[name] for name in evaluator.input_names})
     arrays = [item if isinstance(item, list) else np.asarray(item) for item in results]
@@ -125,6 +138,8 @@ def _evaluated(piece: ir.Model, values: Values) -> Values:
 def _guarded(run: Callable[[ir.Model, Values], Values], piece: ir.Model, values: Values) -> Values:
     try:
         return run(piece, values)
+    except PipelineError:
+        raise
     except Exception as error:  # the evaluator raises whatever numpy does
         node = piece.graph[0]
         raise NoSubstituteError(f"nothing else can run {node.op_type} '{node.name}' either") from error

@@ -21,7 +21,7 @@ from pipeline.signature import shapes
 from pipeline.signature.info import UNNAMED, TensorInfo
 from pipeline.signature.shapes import Point
 
-_MOST_TRIALS = 64
+_MOST_TRIALS = 100
 _MOST_ELEMENTS = 1 << 22  # of one input, so that no trial takes long
 _IMAGE_SIDE, _LENGTH, _CACHED = 256, 8, 16
 _USUAL_SIZES = (224, 256, 384, 512, 640, 128, 64, 32, 1, 3, 1024, 16000)
@@ -80,9 +80,7 @@ def _guesses(model: ir.Model, inputs: Sequence[TensorInfo], known: Point) -> Ite
     sums = {label: terms for label, terms in sums.items() if label not in fixed}
     free = [label for label in first if label not in fixed and label not in sums]
     others = list(dict.fromkeys(itertools.chain(*itertools.zip_longest(_sizes_in_weights(model), _USUAL_SIZES))))
-    groups = [free, *([label] for label in free)] if len(free) > 1 else [free]
-    changes = (dict.fromkeys(group, size) for size in others if size for group in groups if group)
-    for change in itertools.chain([{}], changes):
+    for change in _changes(free, [size for size in others if size]):
         for added in [sums, {}] if sums else [{}]:
             sizes = first | change | fixed
             sizes |= {label: sum(int(sizes.get(term, term)) for term in terms) for label, terms in added.items()}
@@ -90,6 +88,15 @@ def _guesses(model: ir.Model, inputs: Sequence[TensorInfo], known: Point) -> Ite
             if all(name in known or math.prod(shape) <= _MOST_ELEMENTS for name, shape in point.items()):
                 spelled = {label: " + ".join(terms) for label, terms in added.items()}
                 yield from (Proposal(point | values | known, sizes, spelled) for values in _values(inputs, point))
+
+
+def _changes(labels: Sequence[str], sizes: Sequence[int]) -> Iterator[dict[str, int]]:
+    yield {}
+    for size in sizes if labels else ():
+        yield dict.fromkeys(labels, size)
+        for label in labels if len(labels) > 1 else ():
+            yield {label: size}
+            yield dict.fromkeys(labels, 1) | {label: size}  # the others may be the batch, on an axis with no name
 
 
 def _batch_labels(inputs: Sequence[TensorInfo]) -> list[str]:
@@ -151,7 +158,7 @@ def _fixed_by_weights(model: ir.Model, inputs: Sequence[TensorInfo]) -> dict[str
     wanted, sizes = {label for tensor in inputs for label in tensor.shape}, dict[str, int]()
     for node in model.graph:
         for value, axis, size in _required_sizes(node):
-            axes = labels.get(value.name, [])
+            axes = labels.get(str(value.name), [])
             if -len(axes) <= axis < len(axes) and axes[axis] in wanted:
                 sizes.setdefault(axes[axis], size)
     return sizes

@@ -33,6 +33,16 @@ def test_an_endless_loop_is_stopped_with_its_cause(cli, monkeypatch):
     cli(f"model.onnx={model}").refused("still running one inference", "Loop", "job_timeout_s")
 
 
+def test_so_is_one_that_only_onnxs_evaluator_can_run(monkeypatch):
+    monkeypatch.setattr(cpu, "LOOP_LIMIT_S", 0.2)
+    text = ENDLESS.replace("float", "int16").replace("Tanh(a)", "Where(go, a, a)").replace('Loop(""', "Loop(turns")
+    model = support.graph(text, yes=np.array(True), turns=np.array(2**62))
+    with cpu.open_model(model) as run:
+        assert run.call.__qualname__.startswith("_in_pieces")
+        with pytest.raises(cpu.EndlessRunError):
+            run({"x": np.ones((1, 4), np.int16)})
+
+
 def test_a_call_that_names_no_limit_has_its_functions_and_the_child_is_replaced():
     with contextlib.closing(Child("TensorRT")) as child:
         with pytest.raises(ChildTimeoutError, match=r"still waiting for nothing after 0\.2 s") as caught:

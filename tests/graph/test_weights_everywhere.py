@@ -56,6 +56,7 @@ def test_external_weights_are_listed_and_read_from_the_models_folder(place, stre
     if streamed:
         monkeypatch.setattr(load, "STREAM_FROM_BYTES", 0)
     assert load.external_files(load.parse(path)) == ("weights.bin",)
+    assert load.complaint(load.load(path)) is None
     np.testing.assert_array_equal(support.evaluate(load_normalized(path), x=np.ones((1, 4)))["y"][0], WEIGHTS)
 
 

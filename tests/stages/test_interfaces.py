@@ -31,6 +31,7 @@ def test_a_zipmap_is_named_and_its_scores_build(cli):
     refusal = cli(model).refused("'output_probability'", "zipmap=False")
     run = cli(model, offered(refusal))
     assert names(run, "outputs") == ["scores"]
+    assert "checker" not in run.notes
     rest = onnxruntime.InferenceSession(run.folder / run["parse"]["remainder"])
     assert rest.run(None, {"scores": np.float32([[0, 1, 0]])})[1] == [{3: 0, 5: 1, 7: 0}]
 
