@@ -52,7 +52,7 @@ class EngineSpec:
             and effect_of(f"builder.{name}") is Effect.ENGINE
             and name not in _IN_THE_RECIPE_BY_EFFECT
         }
-        fields.update(targets.tied_to(self.options, host))
+        fields.update(targets.tied_to(self.options, host), has_parser_plugins=self.options.version_compatible)
         return Recipe(
             host.backend.name,
             host.backend.version,

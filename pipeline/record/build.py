@@ -29,6 +29,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     machine: str | None = None
     cuda: int | None = None
     gpu: str | None = None
+    has_parser_plugins: bool = False  # serialized into a version-compatible plan
 
 
 class KeptNode(Struct, frozen=True):

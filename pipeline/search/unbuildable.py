@@ -12,7 +12,9 @@ from pipeline.artifacts import conversion, engine, pixels, remedies
 from pipeline.artifacts.engine import EngineSpec
 from pipeline.artifacts.remedies import Remedy
 from pipeline.checks import locate
+from pipeline.core import system
 from pipeline.core.errors import GraphRefusedError, InputError, PipelineError, UnbuildableError
+from pipeline.core.overrides import override
 from pipeline.core.process import ChildCrashedError, ChildTimeoutError
 from pipeline.core.trials import TrialLimit
 from pipeline.graph import cpu
@@ -49,12 +51,20 @@ def search(attempt: Attempt, built: Built) -> Proposal[BuildFacts]:
         if attempt.settings.lowering.enabled and remedy.node not in attempt.settings.lowering.nodes:
             return Proposal(built.step, pins.overrides(attempt, remedy))
         message = f"TensorRT cannot build {remedy.op} '{remedy.node}': {remedy.failure}"
-        offer = "" if attempt.settings.lowering.enabled else ", or set lowering.enabled=true"
-        return Proposal(built.step, error=GraphRefusedError(message, f"export the model without it{offer}."))
+        return Proposal(built.step, error=GraphRefusedError(message, _ways_out(attempt)))
     if pins.may_apply(attempt):
         return pins.propose(attempt, built.step, remedy)
     kept, saved = pins.describe(attempt, remedy)
     return Proposal(built.step, error=UnbuildableError(error.message, f"it builds {pins.advice(kept)}"), files=saved)
+
+
+def _ways_out(attempt: Attempt) -> str:
+    """Word the fix for a node that does not build and has no lowering."""
+    offers = [] if attempt.settings.lowering.enabled else ["set lowering.enabled=true"]
+    if switches := [tensor.name for tensor in attempt.samples.source.info.inputs if tensor.picks_branch]:
+        paste = system.shell_quote(override("model.constants", dict.fromkeys(switches, "VALUE")))
+        offers.append(f"if it is in a branch that you do not use, add {paste}")
+    return f"{'; or '.join([*offers, 'export the model without it'])}."
 
 
 class _OutOfTrialsError(Exception):

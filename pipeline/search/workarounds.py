@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import time
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -65,10 +64,6 @@ def recorded(attempt: Attempt, built: Built) -> Workaround | None:
 
 def _limits(attempt: Attempt, built: Built) -> dict[str, object]:
     return files.plain(attempt.verify_spec(built).tolerance)
-
-
-def search(attempt: Attempt, base: Rewritten, node: ir.Node, deadline: float) -> Workaround | None:
-    return find(attempt, base, node, TrialLimit(48, max(0.0, deadline - time.monotonic())))
 
 
 def find(attempt: Attempt, base: Rewritten, node: ir.Node, limit: TrialLimit) -> Workaround | None:
