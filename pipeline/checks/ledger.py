@@ -43,6 +43,10 @@ class Failure:
     case: int
     limit: str | None = None  # the key of `verify` that could accept it
 
+    @property
+    def reason(self) -> str:
+        return f"output '{self.output}' {self.text}" if self.output else self.text
+
 
 @dataclass
 class Ledger:
@@ -66,7 +70,8 @@ class Ledger:
     def enter(self, index: int, case: Case, source: Arrays, by_profile: ByProfile, rest: Pool) -> None:
         """Adds one case. Its fresh samples are counted, and the others go to the pool `rest`."""
         pieces: list[tuple[Pool, Tally]] = []
-        for profile, outputs in by_profile.items():
+        for profile, result in by_profile.items():
+            outputs = self._with_gaps_of(source, result) if rest is Pool.INVENTED else result
             label = f"{case.label}, run on profile {profile}" if len(by_profile) > 1 else case.label
             if rest is Pool.INVENTED:
                 label += ", on inputs that were invented because the data does not have this shape"
@@ -83,6 +88,11 @@ class Ledger:
         pieces.sort(key=lambda piece: (piece[0] is not Pool.COUNTED, _standing(piece[1])))
         for place, (pool, tally) in enumerate(pieces):
             self._add(rest if place else pool, tally, index)
+
+    def _with_gaps_of(self, source: Arrays, outputs: Arrays) -> Arrays:
+        """Copies in the source model's NaN and infinity, where an invented input was one that it cannot take."""
+        names = [x for x in self.measure.outputs if x in outputs and shared_gaps(source[x], outputs[x]) is not None]
+        return outputs | {name: np.where(np.isfinite(source[name]), outputs[name], source[name]) for name in names}
 
     def _add(self, pool: Pool, tally: Tally, index: int) -> None:
         self.pools[pool].add(tally)

@@ -167,7 +167,7 @@ class Rules:
         sound = [ledger for ledger in ledgers if not ledger.broken]
         return Check(
             "failed" if first else "passed",
-            reason=first and (f"output '{first.output}' {first.text}" if first.output else first.text),
+            reason=first.reason if first else None,
             limit=first.limit if first else None,
             failing_case=first.case if first else None,
             worst_cases=_worst_cases(ledgers, first),

@@ -114,7 +114,8 @@ def run(spec: Spec, context: Context) -> Verified:
         inputs="real" if samples.data else "synthetic",
         cases=tuple(CaseFacts(case.label, case.point, case.real) for case in judge.reference.cases),
         tolerance=Limits(**vars(spec.tolerance)),
-        samples_independent=not findings.batch_problems,
+        samples_independent=None if findings.batch_first is None else not findings.batch_problems,
+        batch_first_outputs=findings.batch_first,
         coverage=samples.coverage,
         lacks_evidence=(", and ".join(decisive.shortfalls) or None) if spec.quantized_here else None,
     )

@@ -120,6 +120,14 @@ def test_invented_inputs_look_for_shape_faults_and_do_not_decide_answers():
         assert "were invented" in check_with_a_second_case(logits, wrong).reason
 
 
+def test_an_invented_input_that_the_source_model_cannot_take_decides_nothing():
+    cases = [Case("data", {}, {}, True), Case("max", {}, {}, False, 1, 0)]
+    expected = [{"y": normal(1, 4)}, {"y": np.full((1, 4), np.nan, np.float32)}]
+    check = rules.Rules(rules.recognise(cases, expected, {}), TOLERANCES["fp16"]).check
+    assert check(cases, expected, [{0: expected[0]}] * 2).status == "passed"
+    assert check([cases[0]] * 2, expected, [{0: expected[0]}] * 2).status == "failed"
+
+
 def test_stretched_images_are_held_to_the_full_psnr():
     images = np.random.default_rng(0).random((2, 3, 32, 32), np.float32)
     assert "PSNR of 26.0 dB" in check_with_a_second_case(images, images + 0.05, "int8", "", stretched=True).reason
