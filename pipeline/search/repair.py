@@ -63,8 +63,6 @@ def search(attempt: Attempt, built: Built, verified: Verified) -> Proposal[Verif
     case = verified.judge.reference.cases[check.failing_case]
     feeds = case.feeds | case.frames  # as verify.data takes them
     message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: _as_npz(feeds)}
-    if attempt.settings.model.free_batch:
-        fix = f"if it passes without model.free_batch, its samples mix, so export it with a dynamic batch; or {fix}"
     if result.limit_reached:
         fix = f"raise {result.limit_reached}, which ended the search for a repair; or {fix}"
     if result.divergence:
