@@ -73,11 +73,19 @@ def write(model: ir.Model, path: Path) -> None:
 
 
 def map_only_while_used(model: ir.Model) -> None:
-    """onnx-ir keeps an external tensor mapped once it was read, and so all the weights would stay in memory."""
+    """Replaces external weights by ones that are mapped on each use, or if they are small, read now.
+
+    onnx-ir keeps an external tensor mapped once it was read, so all the weights would stay in memory. It also closes
+    that map when it saves a model, which fails while any pass still holds an array from it.
+    """
     for value in model.graph.initializers.values():
-        if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.nbytes > SMALL_BYTES:
+        if not isinstance(tensor := value.const_value, ir.ExternalTensor):
+            continue
+        if tensor.nbytes > SMALL_BYTES:
             tensor.release()
             value.const_value = _lazy(tensor, functools.partial(copy.copy, tensor))
+        else:
+            (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
 
 
 def _raw(proto: onnx.ModelProto) -> list[onnx.TensorProto]:

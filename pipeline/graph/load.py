@@ -137,5 +137,7 @@ def complaint(model: ir.Model) -> str | None:
             InlinePass()(copy)
         onnx.checker.check_model(skeleton(copy))
     except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
-        return str(error).strip().splitlines()[0]
+        reason = str(error).strip().splitlines()[0]
+        # onnxruntime's exporters put their own operators in the standard domain. The parser names what it lacks.
+        return None if reason.startswith("No Op registered") else reason
     return None

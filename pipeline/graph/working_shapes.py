@@ -166,6 +166,10 @@ def _fixed_by_weights(model: ir.Model, inputs: Sequence[TensorInfo]) -> dict[str
 
 def _required_sizes(node: ir.Node) -> list[tuple[ir.Value, int, int]]:
     """Returns each axis of the node's data that its weights decide, with the size."""
+    if node.op_type == "GroupQueryAttention":  # a head is as wide in the cache as in the projection that follows
+        widths = [size for reader in node.outputs[0].consumers() for _, _, size in _required_sizes(reader)]
+        caches = [cache for cache in (operand(node, 3), operand(node, 4)) if cache]
+        return [(cache, -1, width // attribute(node, "num_heads")) for cache in caches for width in widths[:1]]
     data, weights = operand(node, 0), operand(node, 1)
     if node.op_type in _ELEMENTWISE and data and data.const_value is not None:
         data, weights = weights, data

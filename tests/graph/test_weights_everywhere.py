@@ -60,6 +60,13 @@ def test_external_weights_are_listed_and_read_from_the_models_folder(place, stre
     np.testing.assert_array_equal(support.evaluate(load_normalized(path), x=np.ones((1, 4)))["y"][0], WEIGHTS)
 
 
+def test_a_model_is_saved_while_an_array_of_its_small_external_weights_is_held():
+    graph = load_normalized(save_with_weights_in("initializer"))
+    held = graph.graph.initializers["w"].const_value.numpy()
+    load.save(graph, Path("again.onnx"))
+    np.testing.assert_array_equal(numpy_helper.to_array(onnx.load("again.onnx").graph.initializer[0]), held)
+
+
 def test_new_weights_inside_a_function_give_a_new_engine(cli):
     first = cli(f"model.onnx={save_with_weights_in('function')}").ok()
     second = cli(f"model.onnx={save_with_weights_in('function', WEIGHTS * 2)}").ok()

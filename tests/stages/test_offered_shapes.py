@@ -45,9 +45,12 @@ def test_offered_sizes_fit_the_weights(cli, name):
 
 
 def test_a_decoders_mask_is_offered_as_long_as_its_cache_and_its_tokens(cli):
-    onnx.save(reported_cases.genai_decoder(), "m.onnx")
+    decoder = reported_cases.genai_decoder()
+    for cache in decoder.graph.input[2:]:  # as onnxruntime-genai declares it
+        cache.type.tensor_type.shape.dim[3].dim_param = "head"
+    onnx.save(decoder, "m.onnx")
     paste = offer(cli, "model.onnx=m.onnx")
-    assert "total:'past + tokens'" in paste
+    assert "tokens:8,total:'past + tokens',past:16,head:16" in paste
     assert cli("model.onnx=m.onnx", paste).ok()["verify"]["graph"]["status"] == "passed"
 
 
