@@ -134,3 +134,18 @@ def test_bisection_goes_into_branches(culprit):
         return culprit not in operators(trial)
 
     assert bisection.first_failing(model, builds).op_type == culprit
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("is_complete", [False, True])
+def test_a_gru_over_sequences_of_unequal_lengths(direction, is_complete):
+    sides = 2 if direction == "bidirectional" else 1
+    inputs = [normal(4, 2, 3), normal(sides, 15, 3), normal(sides, 15, 5)]
+    inputs += [normal(sides, 30), np.int32([4, 2]), normal(sides, 2, 5)] if is_complete else []
+    attributes = {"hidden_size": 5, "direction": direction, "linear_before_reset": int(is_complete)}
+    check(one_node("GRU", inputs, outputs=2, constants=[1, 2, 3], **attributes))
+
+
+@pytest.mark.parametrize(("upper", "offset"), [(1, None), (0, None), (1, 2), (0, -1)])
+def test_a_triangle_keeps_no_infinity_of_the_other_half(upper, offset):
+    check(one_node("Trilu", [np.where(normal(2, 4, 5) > 0, INF, 1).astype(np.float32), offset], upper=upper))
