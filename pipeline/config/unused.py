@@ -40,7 +40,7 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not settings.tune:
         yield "without tune=true", ("tuning.precisions", "tuning.budget_s", "tuning.workers")
     if precisions.isdisjoint(QUANTIZED):
-        yield "without precision=int8 or fp8", (*_FOR_CALIBRATING, "calibration.search_s")
+        yield "without precision=int8 or fp8", (*_FOR_CALIBRATING, "calibration.search_s", "calibration.search_trials")
     if settings.calibration.ranges:
         yield "with calibration.ranges", _FOR_CALIBRATING
     if not settings.calibration.data:

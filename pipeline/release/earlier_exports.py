@@ -24,6 +24,7 @@ from pipeline.trt.capabilities import CLASSIC
 REVISION = 1
 _KEY = "the pipeline's revision"
 STAMP = {_KEY: REVISION}
+_EARLIER_DEFAULTS = {"calibration.search_s": 600, "verify.repair_budget_s": 60}  # both are null now
 
 
 def _is_earlier(manifest: Manifest) -> bool:
@@ -35,18 +36,23 @@ def may_be_untuned(manifest: Manifest) -> bool:
     return _is_earlier(manifest) and (manifest.verified.status != "passed" or manifest.verified.later is not None)
 
 
-def unchanged_folders(settings: Settings, manifest: Manifest, wanted: Values) -> Values:
-    """Returns today's description of each folder that an earlier export knew by all of its files, if it still fits."""
-    recorded = manifest.made_from or {}
-    return {
-        key: wanted[key]
-        for key in ("calibration.data", "verify.data", "verify.labels", "engine")
-        if _is_earlier(manifest) and recorded.get(key) not in (None, wanted[key])
-        if (path := operator.attrgetter(key)(settings)) and recorded[key] == {"content": _digest_of_every_file(path)}
-    }
+def in_todays_terms(settings: Settings, manifest: Manifest, wanted: Values) -> Values:
+    """Returns what the export was made from, with today's value wherever only the way to describe it has changed."""
+    recorded = dict(manifest.made_from or {})
+    if not _is_earlier(manifest):
+        return recorded
+    for key, default in _EARLIER_DEFAULTS.items():
+        if recorded.get(key) == default and wanted[key] is None:
+            recorded[key] = None
+    for key in ("calibration.data", "verify.data", "verify.labels", "engine"):
+        path = operator.attrgetter(key)(settings)
+        if path and recorded.get(key) != wanted[key] and recorded.get(key) == {"content": _digest_of_every_file(path)}:
+            recorded[key] = wanted[key]
+    return recorded
 
 
 def _digest_of_every_file(root: Path) -> str:
+    """Returns the digest that earlier exports knew a folder by, which took in files that are no data."""
     checksums, seen = {}, set()
     for folder, folders, names in os.walk(root, followlinks=True):
         seen.add(os.path.realpath(folder))
@@ -106,7 +112,7 @@ def _model_corrections(path: Path, sha256: str, library: tuple[str, str], precis
     lowered_otherwise = [
         node.op_type
         for node in nodes
-        if node.op_type == "GridSample"
+        if node.op_type in ("GridSample", "RoiAlign", "EfficientNMS_TRT")
         or (node.op_type in ("ScatterElements", "ScatterND") and attribute(node, "reduction") == "add")
         or (node.op_type == "ScatterND" and "NonZero" in operators and operators & {"Div", "Mod"})
         or (node.op_type == "MultiHeadAttention" and attribute(node, "unidirectional"))

@@ -55,7 +55,7 @@ class Survey:
             return Target(folder, wanted, "missing")
         if manifest.made_from is None:
             return Target(folder, wanted, "stale", ("it was not made through export.to, so its sources are unknown",))
-        recorded = manifest.made_from | earlier_exports.unchanged_folders(settings, manifest, wanted)
+        recorded = earlier_exports.in_todays_terms(settings, manifest, wanted)
         reasons = (
             *(f"{name} was altered or removed" for name in altered_files(folder, manifest)),
             *(self._model_changes(settings, manifest) or _pin_changes(settings, manifest)),

@@ -60,6 +60,15 @@ def test_a_triton_export_that_batches_is_stale(cli, double):
     assert "it lets Triton batch requests" in cli("status", *job, env=host).out
 
 
+def test_a_default_that_has_changed_since_leaves_it_current(cli):
+    support.conv_file(Path("m.onnx"))
+    cli(*JOB).ok()
+    defaults = support.read_json(Path(__file__).with_name("earlier_defaults.json"))
+    as_made_earlier(defaults | {"model.onnx": "a file", "model.name": "m", "the generator's revision": None})
+    assert why(cli) == ""
+    assert why(cli, "verify.repair_budget_s=5") == "verify.repair_budget_s 60.0 -> 5.0"
+
+
 def test_weights_that_it_did_not_record_make_it_stale(cli):
     model = support.proto(support.CONV, w=(8, 3, 3, 3))
     onnx.save(model, "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)

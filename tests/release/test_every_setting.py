@@ -102,6 +102,7 @@ NOT_TRIED_ON_THE_STORE = (
     "tuning.precisions",
     "tuning.budget_s",
     "calibration.search_s",
+    "calibration.search_trials",
     "backend",
     "engine",
     "builder.hardware_compatibility",
