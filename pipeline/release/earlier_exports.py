@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pipeline.artifacts import model_file
 from pipeline.config.postprocess import Postprocess
+from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values
@@ -72,16 +73,19 @@ def corrections(settings: Settings, manifest: Manifest, folder: Path) -> Iterato
         if manifest.verified.status != "passed" and not settings.engine.is_dir():
             yield "its plan was never checked against the model"
         return
+    precision, built = manifest.settings["precision"], manifest.runs_on
+    if precision in QUANTIZED:  # the quantizer wrote that pattern itself, whatever the model
+        yield "it was made before the pipeline corrected fp16_channel_scales"
+        return
     if settings.model.postprocess.nms:
         yield "it was made before suppression in the engine was corrected"
     yield from _consumer_corrections(settings, manifest, folder)
-    precision, built = manifest.settings["precision"], manifest.runs_on
     if path := _model_at_hand(settings, manifest):
         if unlisted := set(model_file.weights_files(path)) - manifest.weights_sha256.keys():
             yield f"it does not record which weights were in {min(unlisted)}"
         elif causes := _model_corrections(path, manifest.source_sha256, (built.backend, built.tensorrt), precision):
             yield f"it was made before the pipeline corrected {', '.join(causes)}"
-    elif settings.model.onnx or precision in ("fp32", "fp8"):  # a generator's graph has no fault but in these
+    elif settings.model.onnx or precision == "fp32":  # no other fault applies to a generator's graph
         yield "it was made before known faults were corrected, and its model is not in the store to look for them"
 
 

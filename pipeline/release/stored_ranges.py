@@ -19,7 +19,6 @@ from pipeline.record.run import Record
 from pipeline.store.entries import Store
 
 _KEY = "the stored ranges"
-_CALIBRATED_AGAIN = "the model was calibrated again"
 
 
 class _RangesUsed(msgspec.Struct, frozen=True):
@@ -44,26 +43,15 @@ def describe(run_folder: Path, record: Record) -> Values:
 
 def changes(settings: Settings, manifest: Manifest) -> list[str]:
     """Returns why the export is stale. A store that has no ranges for it, as on a fresh CI runner, gives no reason."""
-    if settings.calibration.data or settings.calibration.ranges or settings.engine:
-        return []
-    store = Store(settings.engines_dir)
     if (recorded := (manifest.made_from or {}).get(_KEY)) is None:
-        return [_CALIBRATED_AGAIN] if _has_later_ranges(store, manifest) else []
+        return []
     used = msgspec.convert(recorded, _RangesUsed)
-    for stored in ranges.in_store(store, used.families, used.precision):
+    for stored in ranges.in_store(Store(settings.engines_dir), used.families, used.precision):
         if stored.ranges.digest == used.digest:
             if stored.failed:
                 return ["its calibration ranges have since failed verification"]
             skipped = stored.ranges.skip_nodes if stored.ranges.precision == used.precision else ()
             return [] if set(skipped) <= set(used.skip_nodes) else ["more nodes have since had to stay in fp16"]
         if stored.ranges.measured_under == used.measured_under and not stored.failed:
-            return [_CALIBRATED_AGAIN]
+            return ["the model was calibrated again"]
     return []
-
-
-def _has_later_ranges(store: Store, manifest: Manifest) -> bool:
-    """Goes by the dates, for an export from before the ranges were recorded."""
-    return manifest.settings.get("precision") in QUANTIZED and any(
-        entry.data.get("model") == manifest.model and entry.manifest["created"] > manifest.created
-        for entry in store.entries("ranges")
-    )

@@ -13,6 +13,7 @@ from pipeline.release import earlier_exports
 from tests import support
 
 JOB = ("model.onnx=m.onnx", "stages=[build]", "export.to=dist")
+INT8 = ["precision=int8", "calibration.ranges=ranges.json"]
 RELU6 = """
 g (float[1, 3, 8, 8] x) => (float[1, 8, 6, 6] y) <float low = {0}, float high = {6}> {
     c = Conv(x, w)
@@ -39,11 +40,13 @@ def why(cli, *more):
         (support.CONV, ["precision=fp16"], ""),
         (RELU6, [], "it was made before the pipeline corrected clip_upper_bound"),
         (support.CONV, ["precision=fp32"], "it was made before the pipeline corrected tf32_convolution"),
+        (support.CONV, INT8, "it was made before the pipeline corrected fp16_channel_scales"),
         (HEAD, ["model.postprocess.nms=true"], "it was made before suppression in the engine was corrected"),
     ],
 )
 def test_only_an_export_that_a_correction_changes_is_stale(cli, text, more, reason):
     support.save(Path("m.onnx"), text, w=(8, 3, 3, 3))
+    files.write_json(Path("ranges.json"), {"format": 1, "ranges": {"x": 1.0}})
     cli(*JOB, *more).ok()
     assert why(cli, *more) == ""
     as_made_earlier()
@@ -79,18 +82,14 @@ def test_weights_that_it_did_not_record_make_it_stale(cli):
     assert why(cli) == "it does not record which weights were in w.bin"
 
 
-def test_data_that_it_knew_by_every_file_still_fits_and_a_later_calibration_is_noticed(cli):
+def test_data_that_it_knew_by_every_file_still_fits(cli):
     support.conv_file(Path("m.onnx"))
     files.write_text(Path("data/README.txt"), "Four samples.")
     np.save("data/a.npy", np.random.default_rng(0).random((4, 3, 8, 8), np.float32))
-    calibrating = (*JOB[:2], "precision=int8", "calibration.data=data")
-    cli(*calibrating).ok()
-    cli(*JOB, *(more := ("precision=int8", "verify.data=data"))).ok()
+    cli(*JOB, *(more := ("verify.data=data",))).ok()
     every_file = files.fingerprint({name: files.sha256_of(Path("data", name)) for name in ("README.txt", "a.npy")})
     as_made_earlier({"verify.data": {"content": every_file}})
     assert earlier_exports.STAMP.keys().isdisjoint(support.read_json("dist/export.json")["made_from"])
     assert why(cli, *more) == ""
-    cli(*calibrating, "calibration.batches=1").ok()
-    assert why(cli, *more) == "the model was calibrated again"
     np.save("data/a.npy", np.zeros((4, 3, 8, 8), np.float32))
     assert why(cli, *more) == "verify data changed (verify.data)"
