@@ -53,8 +53,8 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
     model, points, named = source.graph(), shapes.all_corners(source.profiles), spec.settings.nodes
     names_before = {node.name for node in all_nodes(model.graph)}
 
-    backend = (spec.parser.backend.name, spec.parser.backend.version) if spec.parser else (None, "")
-    possible = faults.before_conversion(faults.affecting(*backend, spec.settings.assume_fixed))
+    backend, version = (spec.parser.backend.name, spec.parser.backend.version) if spec.parser else ("", "")
+    possible = faults.before_conversion(faults.affecting(backend, version, spec.settings.assume_fixed))
 
     def refused(model: ir.Model) -> list[str]:
         context.progress("lowering what TensorRT refuses", 0, None)

@@ -89,8 +89,8 @@ FAULTS = (
 )
 
 
-def affecting(backend: str | None, version: str = "", assume_fixed: Collection[str] = ()) -> tuple[Fault, ...]:
-    """List the faults that a release may have. A back end that is not known may have any."""
+def affecting(backend: str, version: str = "", assume_fixed: Collection[str] = ()) -> tuple[Fault, ...]:
+    """List the faults that a release may have. A back end that is not known, "", may have any."""
     names = [fault.name for fault in FAULTS]
     for name in assume_fixed:
         if name not in names:

@@ -101,7 +101,7 @@ def test_only_evidence_frees_a_release():
         return {fault.name for fault in faults.affecting(*release)}
 
     every = {fault.name for fault in faults.FAULTS}
-    assert names("tensorrt_rtx", "99.0") == names(None) == every
+    assert names("tensorrt_rtx", "99.0") == names("") == every
     assert names("tensorrt", "10.16.1") == every - {"tf32_convolution"}
     assert {fault.safe_form for fault in faults.FAULTS} <= set(BY_NAME)
 

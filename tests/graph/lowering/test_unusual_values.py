@@ -149,3 +149,7 @@ def test_a_gru_over_sequences_of_unequal_lengths(direction, is_complete):
 @pytest.mark.parametrize(("upper", "offset"), [(1, None), (0, None), (1, 2), (0, -1)])
 def test_a_triangle_keeps_no_infinity_of_the_other_half(upper, offset):
     check(one_node("Trilu", [np.where(normal(2, 4, 5) > 0, INF, 1).astype(np.float32), offset], upper=upper))
+
+
+def test_an_instance_normalization_far_from_zero():
+    check(one_node("InstanceNormalization", [normal(2, 3, 4, 5) + 100, normal(3), normal(3, seed=1)]), atol=1e-3)

@@ -56,6 +56,16 @@ def _with_embedding(site: Site) -> Results:
     return _layer_norm(site, total, site.input(5), site.optional(6)), lengths, total
 
 
+def _by_instance(site: Site) -> Results:
+    op, x = site.op, site.input(0)
+    axes, column = list(range(2, site.rank(x))), [-1] + [1] * (site.rank(x) - 2)
+    with site.in_fp32(_SQUARES):
+        wide = site.cast(x, DT.FLOAT)
+        unit = _by_squares(site, op.Sub(wide, op.ReduceMean(wide, axes=axes)), axes, site.attribute("epsilon", 1e-5))
+        unit = site.cast(unit, site.dtype(x))
+    return op.Add(op.Mul(unit, site.reshape(site.input(1), column)), site.reshape(site.input(2), column))
+
+
 def _by_batch(site: Site) -> Results:
     if not site.attribute("training_mode"):
         return None
@@ -79,6 +89,7 @@ KIND = Kind(
         "com.microsoft.SkipLayerNormalization": _with_skip,
         "com.microsoft.SkipSimplifiedLayerNormalization": _with_skip,
         "com.microsoft.EmbedLayerNormalization": _with_embedding,
+        "InstanceNormalization": _by_instance,
         "BatchNormalization": _by_batch,
     },
 )
