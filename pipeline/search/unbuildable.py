@@ -40,7 +40,7 @@ def search(attempt: Attempt, built: Built) -> Proposal[BuildFacts]:
     if (remedy := remedies.recall(store, failure)) is None:
         try:
             outcome = _Trials(attempt, order, limit).find(error)
-        except (ChildTimeoutError, _OutOfTrialsError):
+        except (ChildTimeoutError, OutOfTrialsError):
             limit.in_time()  # records the setting, if it was the search's time that ran out
             setting = limit.reached or "builder.timeout_s"
             outcome = type(error)(error.message, f"raise {setting} to find the node; or {error.fix}")
@@ -67,8 +67,8 @@ def _ways_out(attempt: Attempt) -> str:
     return f"{'; or '.join([*offers, 'export the model without it'])}."
 
 
-class _OutOfTrialsError(Exception):
-    pass
+class OutOfTrialsError(Exception):
+    """Ends a search from inside a trial, when the limit allows no more."""
 
 
 class _Trials:
@@ -129,7 +129,7 @@ class _Trials:
 
     def _builds_as_saved(self, model: ir.Model) -> bool:
         if not self._limit.start_trial():
-            raise _OutOfTrialsError
+            raise OutOfTrialsError
         self._context.progress("looking for the node that does not build", 0, None)
         return self._builds(dataclasses.replace(self._order, profiles=self._source.profiles), model)
 

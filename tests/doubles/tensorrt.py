@@ -303,6 +303,8 @@ class ICudaEngine:
         }
         self.num_io_tensors, self.num_optimization_profiles = len(self.tensors), len(profiles) or 1
         self.data_dependent = any(node.op_type in ("NonZero", "NonMaxSuppression") for node in model.graph.node)
+        lacking = world.faults.get("no_kernel_for")  # operators that the GPU cannot run together
+        self.has_kernels = not lacking or not {node.op_type for node in model.graph.node}.issuperset(lacking)
         if world.faults.get("fuses_clips_wrongly"):
             _unbound_fused_clips(model.graph)
         _spoil(model.graph, world.faults.get("wrong_ops", ()))
@@ -343,6 +345,8 @@ class ICudaEngine:
         return IRuntimeConfig()
 
     def create_execution_context(self, config=None):
+        if not self.has_kernels:
+            return None
         if isinstance(config, IRuntimeConfig) and config.cache and not config.cache.kernels:
             config.cache.kernels = b"kernels;"
             with (self.world.state / "compiles.log").open("a", encoding="utf-8") as log:
