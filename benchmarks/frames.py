@@ -102,9 +102,9 @@ def largest_gap_px(ours: dict[str, np.ndarray], theirs: np.ndarray) -> float:
     return float(max(gaps))
 
 
-def _engine(given: argparse.Namespace, name: str, *overrides: str) -> pipeline.Engine:
-    places = override("model.onnx", str(given.yolo)), override("engines_dir", str(given.out / "engines"))
-    run = pipeline.run(*places, "precision=fp16", "require_gpu=true", *overrides, folder=given.out / name)
+def _engine(arguments: argparse.Namespace, name: str, *overrides: str) -> pipeline.Engine:
+    places = override("model.onnx", str(arguments.yolo)), override("engines_dir", str(arguments.out / "engines"))
+    run = pipeline.run(*places, "precision=fp16", "require_gpu=true", *overrides, folder=arguments.out / name)
     if run.exit_code:
         raise RuntimeError(run.record["error"])
     return pipeline.open_engine(run.folder)
@@ -114,10 +114,10 @@ def _streamed(engine: pipeline.Engine, frame: np.ndarray) -> Callable[[], object
     return lambda: collections.deque(engine.stream(itertools.repeat(frame, _CALLS)), maxlen=0)
 
 
-def boxes(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def boxes(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     np.save(data := scratch / "frame.npy", frame := scene())
     checked = override("verify.data", str(data)), "benchmark.duration_s=0.3"
-    with _engine(given, "whole", *FRAME, NMS, *checked) as whole, _engine(given, "plain", BUILD) as plain:
+    with _engine(arguments, "whole", *FRAME, NMS, *checked) as whole, _engine(arguments, "plain", BUILD) as plain:
         yield from _compare(whole, plain, frame)
 
 
@@ -144,11 +144,11 @@ def _compare(whole: pipeline.Engine, plain: pipeline.Engine, frame: np.ndarray) 
             yield Row(f"720p frame in {memory} memory to boxes, {way}", peer, ms[way], ms[peer], details=details)
 
 
-def settings(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def settings(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     """What each part adds to the GPU's time."""
 
     def compute_ms(name: str, *overrides: str) -> float:
-        with _engine(given, name, BUILD, *overrides) as engine:
+        with _engine(arguments, name, BUILD, *overrides) as engine:
             feeds = engine.pinned_inputs()
             for array in feeds.values():
                 array[...] = scene() if overrides else 0.5
@@ -161,6 +161,7 @@ def settings(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         {
             "frames in": FRAME,
             "frames in, boxes out": (*FRAME, NMS),
+            "the same with 1,024 candidates": (*FRAME, NMS, "model.postprocess.max_candidates=1024"),
             "the same with 256 candidates, 100 detections and 8 rounds": (*FRAME, fewer),
         }.items()
     ):

@@ -14,6 +14,12 @@ from PIL import Image, ImageDraw, ImageOps
 import pipeline
 
 
+def corners_of(box: np.ndarray, angle: float) -> np.ndarray:
+    """Returns the four corners of x1, y1, x2, y2, turned clockwise about its centre."""
+    centre, cos, sin = (box[:2] + box[2:]) / 2, np.cos(angle), np.sin(angle)
+    return (box[[[0, 1], [2, 1], [2, 3], [0, 3]]] - centre) @ [[cos, sin], [-sin, cos]] + centre
+
+
 def draw(engine: pipeline.Engine, image: Image.Image, bgr: bool) -> int:
     """Draws on the image, and returns the number of objects."""
     (frames,) = engine.pinned_inputs().values()
@@ -21,13 +27,16 @@ def draw(engine: pipeline.Engine, image: Image.Image, bgr: bool) -> int:
     fitted = ImageOps.contain(image, (frames.shape[2], frames.shape[1]))
     frames[...] = 114
     frames[0, : fitted.height, : fitted.width] = np.asarray(fitted)[..., :: -1 if bgr else 1]
-    found = engine(frames)
-    count, pen = int(found["count"][0]), ImageDraw.Draw(image)
-    boxes = found["boxes"][0, :count] * image.width / fitted.width
-    for box, score, label in zip(boxes.tolist(), found["scores"][0], found["labels"][0], strict=False):
+    outputs = engine(frames)
+    count, pen = int(outputs["count"][0]), ImageDraw.Draw(image)
+    boxes = outputs["boxes"][0, :count] * image.width / fitted.width
+    is_rotated = "extras" in outputs and outputs["extras"].shape[2] == 1
+    for row, box in enumerate(boxes):
+        score, label = outputs["scores"][0, row], outputs["labels"][0, row]
+        corners = corners_of(box, outputs["extras"][0, row, 0] if is_rotated else 0)
         colour = f"hsv({label * 137 % 360}, 100%, 100%)"
-        pen.rectangle(box, outline=colour, width=2)
-        pen.text((box[0] + 4, box[1] + 2), f"{label}: {score:.2f}", colour, stroke_width=1, stroke_fill="black")
+        pen.polygon(corners.ravel().tolist(), outline=colour, width=2)
+        pen.text(tuple(corners[0] + (4, 2)), f"{label}: {score:.2f}", colour, stroke_width=1, stroke_fill="black")
     return count
 
 
@@ -37,22 +46,22 @@ def main() -> None:
     parser.add_argument("images", type=Path, help="a folder of images")
     parser.add_argument("out", type=Path, help="a folder for the drawings")
     parser.add_argument("--bgr", action="store_true", help="the engine takes BGR frames")
-    given = parser.parse_args()
-    if not given.images.is_dir() or given.images.resolve() == given.out.resolve():
+    arguments = parser.parse_args()
+    if not arguments.images.is_dir() or arguments.images.resolve() == arguments.out.resolve():
         parser.error("give a folder of images, and another folder for the drawings")
-    with pipeline.open_engine(given.engine) as engine:
-        if "count" not in engine.outputs or [item.dtype for item in engine.inputs.values()] != [np.uint8]:
+    with pipeline.open_engine(arguments.engine) as engine:
+        if "count" not in engine.outputs or [tensor.dtype for tensor in engine.inputs.values()] != [np.uint8]:
             parser.error("build the engine with model.preprocess.frame=720x1280 model.postprocess.nms=true")
-        given.out.mkdir(parents=True, exist_ok=True)
-        for path in sorted(given.images.iterdir()):
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        for path in sorted(arguments.images.iterdir()):
             try:
                 with Image.open(path) as file:
                     image = ImageOps.exif_transpose(file).convert("RGB")
             except OSError:
                 print(f"{path.name}: skipped, since it cannot be read as an image")
                 continue
-            print(f"{path.name}: {draw(engine, image, given.bgr)} objects")
-            image.save(given.out / f"{path.name}.jpg", quality=90)
+            print(f"{path.name}: {draw(engine, image, arguments.bgr)} objects")
+            image.save(arguments.out / f"{path.name}.jpg", quality=90)
 
 
 if __name__ == "__main__":

@@ -28,12 +28,33 @@ def crowd(seed, batch=2, anchors=400, side=640):
     return np.concatenate([boxes, rng.random((batch, anchors, 1 + CLASSES))], axis=2).astype(np.float32)
 
 
+def clusters(seed, sizes=(40, 100), anchors=8400):
+    """300 objects of one class with 15 candidates each, on random anchors. An object's candidates score alike."""
+    rng = np.random.default_rng(seed)
+    boxes = np.hstack([rng.uniform(0, 640, (300, 2)), rng.uniform(*sizes, (300, 2))]).repeat(15, axis=0)
+    boxes += rng.normal(0, 0.05, boxes.shape) * np.tile(boxes[:, 2:], 2)
+    scores = rng.uniform(0.4, 1, 300).repeat(15) - rng.uniform(0, 0.1, 4500)
+    rows = head_of([(*box, score, 0) for box, score in zip(boxes, scores, strict=True)], anchors)
+    return rows[:, rng.permutation(anchors)]
+
+
+def chain(steps, scores=None, anchors=None):
+    """A row of boxes 10 wide, these steps apart, each a little less sure than the one before."""
+    scores = np.linspace(0.9, 0.3, len(steps)) if scores is None else scores
+    objects = [(x, 100, 10, 10, score, 0) for x, score in zip(np.cumsum(steps), scores, strict=True)]
+    return head_of(objects, anchors or len(objects))
+
+
 def as_yolov8(rows):
     return np.concatenate([rows[..., :4], rows[..., 5:] * rows[..., 4:5]], axis=2).transpose(0, 2, 1).copy()
 
 
 def detector(output, **settings):
     return layout.find_detector({"y": [output.shape]}, Postprocess(nms=True, **settings))
+
+
+def with_extras(rows, extras):
+    return np.concatenate([rows, np.broadcast_to(extras, (*rows.shape[:2], np.shape(extras)[-1]))], 2, dtype=np.float32)
 
 
 def suppressing(head, output, opset=17):

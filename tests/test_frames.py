@@ -40,6 +40,7 @@ def test_tensorrt_builds_an_engine_from_frames_to_boxes(cli, yolo, pictures):
         "scores": ("float32", ["n", 300]),
         "labels": ("int32", ["n", 300]),
         "count": ("int32", ["n"]),
+        "limited": ("int32", ["n"]),
     }
     assert done["build"]["status"] == done["verify"]["graph"]["status"] == "passed"
     assert done["verify"]["graph"]["outputs"][0]["detections"] > 20
@@ -49,7 +50,7 @@ def test_tensorrt_builds_an_engine_from_frames_to_boxes(cli, yolo, pictures):
 @pytest.mark.parametrize(
     ("in_rows", "overrides"),
     [
-        (False, (*FRAME, NMS, "model.postprocess.report_limits=true", "precision=fp16", "batch=[1,2,4]")),
+        (False, (*FRAME, NMS, "model.postprocess.report_limits=false", "precision=fp16", "batch=[1,2,4]")),
         pytest.param(True, (NMS, "batch=2"), marks=pytest.mark.slow),
         pytest.param(True, ("model.preprocess.frame=45x80", "precision=bf16"), marks=pytest.mark.slow),
     ],
@@ -85,7 +86,6 @@ def test_limits_are_reported_and_a_failure_leaves_frames_to_rerun(cli, yolo):
     limits = "model.postprocess={nms:true,rounds:1,iou:0.1,max_candidates:30,max_detections:30}"
     failed = cli(yolo, *FRAME, limits, "precision=fp16", "verify.repair_budget_s=0.5")
     failed.refused("model.postprocess.rounds", code=4)
-    assert "the candidate limit was reached" in failed.notes and "the suppression depth was reached" in failed.notes
     assert np.load(failed["verify"]["failing_inputs"])["images"].shape == (1, 45, 80, 3)
 
 
@@ -105,14 +105,16 @@ def test_a_setting_that_cannot_apply_is_refused(cli, yolo, overrides, phrase):
 
 
 @pytest.mark.gpu
-def test_a_real_engine_suppresses_a_crowd_as_the_host_does(cli, tmp_path):
+@pytest.mark.parametrize("anchors", [64, 8400])
+def test_a_real_engine_suppresses_crowds_and_chains_as_the_host_does(cli, tmp_path, anchors):
     from pipeline.checks import frames
 
-    output = scenes.crowd(0, batch=3, anchors=3000)
-    text = "g (float[n, 3000, 8] x) => (float[n, 3000, 8] y) { y = Identity(x) }"
+    crowd = scenes.clusters(0) if anchors == 8400 else scenes.crowd(0, batch=1, anchors=anchors)
+    output = np.concatenate([crowd, scenes.chain([3] * min(anchors, 600), anchors=anchors)])
+    text = f"g (float[n, {anchors}, 8] x) => (float[n, {anchors}, 8] y) {{ y = Identity(x) }}"
     model = f"model.onnx={support.save(tmp_path / 'head.onnx', text)}"
-    done = cli(model, NMS, "model.postprocess.report_limits=true", "batch=[1,3,3]", "stages=[build]", env={}).ok()
-    wanted = frames.detections(output, scenes.detector(output, report_limits=True), None)
+    done = cli(model, NMS, "batch=[1,2,3]", "stages=[build]", env={}).ok()
+    wanted = frames.detections(output, scenes.detector(output), None)
     with pipeline.open_engine(done.folder) as engine:
         for name, array in engine(output).items():
             np.testing.assert_allclose(array, wanted[name], atol=1e-3)

@@ -15,7 +15,7 @@ from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
 from pipeline.core.units import format_shape
 from pipeline.signature import shapes
-from pipeline.signature.framing import Frame, Framing
+from pipeline.signature.framing import PROTOTYPES, Frame, Framing
 from pipeline.signature.info import Shape, TensorInfo
 from pipeline.signature.shapes import Profile, Span
 
@@ -70,9 +70,11 @@ def _resolve(spec: FramingSpec) -> Framing:
     source, wanted = spec.source, spec.postprocess
     framing = Framing(
         _frames(source) if source.preprocess.frame else (),
-        layout.find_detector(_output_shapes(source), wanted) if wanted.nms else None,
+        layout.find_detector(_output_shapes(source), wanted, source.file.copy().metadata_props) if wanted.nms else None,
         layout.find_ranking(_output_shapes(source), wanted) if wanted.top_k else None,
     )
+    if framing.detector and framing.boxes_frame:
+        layout.check_rotation_survives(framing.detector, framing.boxes_frame)
     if taken := [item.name for item in source.info.inputs if item.name in framing.outputs]:
         raise InputError(f"model.postprocess names an output '{taken[0]}', as is an input.", "rename that input.")
     return framing
@@ -131,17 +133,23 @@ def finished(source: Source, outputs: Arrays) -> Arrays:
 
     if head := framing.detector:
         own = outputs[head.output]
-        return frames.detections(own, head, framing.boxes_frame) | {frames.SOURCE_OUTPUT: own}
+        prototypes = {PROTOTYPES: outputs[head.prototypes].astype("float32")} if head.prototypes else {}
+        return frames.detections(own, head, framing.boxes_frame) | prototypes | {frames.SOURCE_OUTPUT: own}
     assert framing.ranking
     own = outputs[framing.ranking.output]
     return frames.best_classes(own, framing.ranking) | {frames.SOURCE_OUTPUT: own}
 
 
 def doubts(source: Source, cases: Sequence[Case], outputs: Sequence[Arrays]) -> list[str]:
-    """Warnings from the source model's outputs on each case: limits that were reached, and a head misread."""
+    """Returns warnings from the source model's outputs on each case, and raises if they show a head to be misread."""
     if (head := source.framing.detector) is None:
         return []
     from pipeline.checks import frame_doubts
 
-    images = [image for case, found in zip(cases, outputs, strict=True) for image in found[head.output][: case.fresh]]
-    return frame_doubts.about(images, head, source.framing.boxes_frame)
+    pairs = list(zip(cases, outputs, strict=True))
+    # Generated images are valid inputs. Other generated tensors may be what makes the head's values absurd.
+    takes_images = any(len(tensor.shape) == 4 for tensor in source.info.inputs)
+    telling = [image for case, own in pairs if case.real or takes_images for image in own[head.output][: case.fresh]]
+    if telling:
+        frame_doubts.refuse_misread_head(telling, head, source.framing.boxes_frame)
+    return frame_doubts.full_lists([image for case, own in pairs for image in own[head.output][: case.fresh]], head)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.checks.boxes import from_centres, overlap
 from pipeline.graph.images import ImageInput
 from pipeline.graph.synthetic import Arrays
 from pipeline.signature import framing
@@ -50,51 +51,68 @@ class Anchors:
     by_class: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+    extras: np.ndarray
 
     @staticmethod
     def above(output: np.ndarray, head: Detector, least: float) -> Anchors:
         rows = (output if head.in_rows else output.T).astype(np.float32)
-        by_class = rows[:, head.first_class : head.first_class + head.classes] * (
-            rows[:, 4:5] if head.objectness else 1
-        )
+        by_class = rows[:, head.first_class : head.first_extra] * (rows[:, 4:5] if head.objectness else 1)
         scores = by_class.max(axis=1)
-        found = np.flatnonzero(scores > np.float32(least))
-        found = found[np.argsort(-scores[found], kind="stable")]
-        centres, sizes = rows[found, :2].astype(np.float64), rows[found, 2:4]
-        corners = np.hstack([centres - sizes / 2, centres + sizes / 2])
-        return Anchors(corners, by_class[found], scores[found], by_class[found].argmax(axis=1))
+        chosen = np.flatnonzero(scores > np.float32(least))
+        chosen = chosen[np.argsort(-scores[chosen], kind="stable")]
+        return Anchors(
+            corners=from_centres(rows[chosen, :4].astype(np.float64)),
+            by_class=by_class[chosen],
+            scores=scores[chosen],
+            labels=by_class[chosen].argmax(axis=1),
+            extras=rows[chosen, head.first_extra :].astype(np.float64),
+        )
 
     def take(self, which: np.ndarray | slice) -> Anchors:
-        return Anchors(self.corners[which], self.by_class[which], self.scores[which], self.labels[which])
+        return Anchors(**{name: values[which] for name, values in vars(self).items()})
 
 
-def overlap(box: np.ndarray, boxes: np.ndarray, margin: np.ndarray | float = 0.0) -> np.ndarray:
-    """Intersection over union, if the intersection's sides were longer by `margin`."""
-    sides = np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]) + margin
-    shared = np.maximum(sides, 0).prod(axis=1)
-    union = (box[2:] - box[:2]).prod() + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) - shared
-    return shared / np.maximum(np.maximum(union, shared), 1e-30)
+def upright_overlap(box: np.ndarray, boxes: np.ndarray, margin: np.ndarray | float = 0.0) -> np.ndarray:
+    """Returns the IoU by which a box suppresses others. A box with no area suppresses nothing, not even its copies."""
+    return overlap(box, boxes, margin=margin) if (box[2:] > box[:2]).all() else np.zeros(len(boxes))
 
 
-def suppress(anchors: Anchors, head: Detector) -> tuple[np.ndarray, int]:
-    """Greedy suppression: which anchors are kept, and the rounds that an engine needs to find that out.
+def rotated_overlap(anchors: Anchors, one: int, others: np.ndarray) -> np.ndarray:
+    """Returns ProbIoU (arXiv 2106.06072): one minus the Hellinger distance of Gaussians with the boxes' moments."""
+    which = np.append(others, one)
+    corners, angles = anchors.corners[which], anchors.extras[which, -1]
+    centres, sizes = (corners[:, :2] + corners[:, 2:]) / 2, np.maximum(corners[:, 2:] - corners[:, :2], 0)
+    cos, sin = np.cos(angles), np.sin(angles)
+    axes = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1) * sizes[:, None, :]
+    covariances = axes @ axes.transpose(0, 2, 1) / 12
+    areas = sizes.prod(axis=1)
+    has_area = areas[:-1] * areas[-1] > 0
+    mean = np.where(has_area[:, None, None], (covariances[:-1] + covariances[-1]) / 2, np.eye(2))
+    apart = centres[:-1] - centres[-1]
+    distance = np.einsum("ni,nij,nj->n", apart, np.linalg.inv(mean), apart)
+    coefficient = np.exp(-distance / 8) * np.sqrt(areas[:-1] * areas[-1] / 144 / np.linalg.det(mean))
+    return 1 - np.sqrt(np.maximum(1 - coefficient, 0))
 
-    A box is known to be dropped a round after the first of its suppressors is known to be kept, and known to be kept
-    a round after all better boxes that overlap it are known to be dropped.
-    """
-    count = len(anchors.scores)
-    kept, settled = np.ones(count, bool), np.zeros(count, int)
-    for index in range(count):
-        later = np.arange(index + 1, count)
-        later = later[anchors.labels[later] == anchors.labels[index]] if head.per_class else later
-        later = later[overlap(anchors.corners[index], anchors.corners[later]) > head.iou]
-        after = settled[index] + 1
-        if kept[index]:
-            settled[later] = np.where(kept[later], after, np.minimum(settled[later], after))
-            kept[later] = False
+
+def suppress(anchors: Anchors, head: Detector, most: int) -> np.ndarray:
+    """Returns the first `most` anchors that greedy suppression keeps, however many candidates there are."""
+    left, kept = np.arange(len(anchors.scores)), list[int]()
+    while left.size and len(kept) < most:
+        best, left = int(left[0]), left[1:]
+        kept.append(best)
+        rivals = left[anchors.labels[left] == anchors.labels[best]] if head.per_class else left
+        if head.rotated:
+            overlaps = rotated_overlap(anchors, best, rivals)
         else:
-            settled[later] = np.where(kept[later], np.maximum(settled[later], after), settled[later])
-    return np.flatnonzero(kept), int(settled.max(initial=0))
+            overlaps = upright_overlap(anchors.corners[best], anchors.corners[rivals])
+        left = np.setdiff1d(left, rivals[overlaps > head.iou], assume_unique=True)
+    return np.array(kept, int)
+
+
+def objects_in(output: np.ndarray, head: Detector) -> Anchors:
+    """Returns one image's objects: at most one more than `max_detections`, which shows that the list overflows."""
+    anchors = Anchors.above(output, head, head.score)
+    return anchors.take(suppress(anchors, head, head.max_detections + 1))
 
 
 def pixel_size(head: Detector, frame: Frame | None) -> tuple[float, float]:
@@ -105,50 +123,47 @@ def pixel_size(head: Detector, frame: Frame | None) -> tuple[float, float]:
     return width * frame.taken.width / frame.filled.width, height * frame.taken.height / frame.filled.height
 
 
-def in_frame(corners: np.ndarray, head: Detector, frame: Frame | None) -> np.ndarray:
-    if frame is None:
-        return corners
+def _points_in_frame(points: np.ndarray, head: Detector, frame: Frame) -> np.ndarray:
+    """Maps x and y, on the last axis, to frame pixels. A rotated box may reach beyond the frame."""
     taken, filled = frame.taken, frame.filled
-    height, width = frame.input_size if head.in_fractions else (1, 1)
-    moved = np.empty_like(corners)
-    moved[:, 0::2] = (corners[:, 0::2] * width - filled.left) / filled.width * taken.width + taken.left
-    moved[:, 1::2] = (corners[:, 1::2] * height - filled.top) / filled.height * taken.height + taken.top
-    return np.clip(moved, 0, frame.size[::-1] * 2)
+    pixels = points * frame.input_size[::-1] if head.in_fractions else points
+    shares = (pixels - (filled.left, filled.top)) / (filled.width, filled.height)
+    moved = shares * (taken.width, taken.height) + (taken.left, taken.top)
+    return moved if head.rotated else np.clip(moved, 0, frame.size[::-1])
 
 
-@dataclass(frozen=True)
-class Scene:
-    """One image's objects, and what it took to find them."""
+def in_frame(corners: np.ndarray, head: Detector, frame: Frame | None) -> np.ndarray:
+    return corners if frame is None else _points_in_frame(corners.reshape(-1, 2), head, frame).reshape(-1, 4)
 
-    objects: Anchors
-    candidates: int
-    rounds: int
 
-    @staticmethod
-    def of(output: np.ndarray, head: Detector) -> Scene:
-        anchors = Anchors.above(output, head, head.score)
-        kept, rounds = suppress(anchors.take(slice(head.max_candidates)), head)
-        return Scene(anchors.take(kept), len(anchors.scores), rounds)
-
-    def limits(self, head: Detector) -> int:
-        return (
-            framing.TOO_MANY_CANDIDATES * (self.candidates > head.max_candidates)
-            + framing.TOO_FEW_ROUNDS * (self.rounds > head.rounds)
-            + framing.TOO_MANY_DETECTIONS * (len(self.objects.scores) > head.max_detections)
-        )
+def extras_in_frame(extras: np.ndarray, head: Detector, frame: Frame | None) -> np.ndarray:
+    if frame is None or head.kpt_shape is None:
+        return extras
+    keypoints = extras.reshape(-1, head.kpt_shape[1]).copy()
+    keypoints[:, :2] = _points_in_frame(keypoints[:, :2], head, frame)
+    return keypoints.reshape(extras.shape)
 
 
 def detections(output: np.ndarray, head: Detector, frame: Frame | None) -> Arrays:
+    """Returns what an engine should give for a batch, if its only limit were `max_detections`."""
     shape = len(output), head.max_detections
-    boxes, scores = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.float32)
-    labels, (counts, limits) = np.full(shape, framing.NO_LABEL, np.int32), np.zeros((2, len(output)), np.int32)
-    for index, scene in enumerate(Scene.of(item, head) for item in output):
-        found = scene.objects.take(slice(head.max_detections))
-        count = counts[index] = len(found.scores)
-        boxes[index, :count], scores[index, :count] = in_frame(found.corners, head, frame), found.scores
-        labels[index, :count], limits[index] = found.labels, scene.limits(head)
+    boxes, extras = np.zeros((*shape, 4), np.float32), np.zeros((*shape, head.extras), np.float32)
+    scores, labels = np.zeros(shape, np.float32), np.full(shape, framing.NO_LABEL, np.int32)
+    counts, limited = np.zeros((2, len(output)), np.int32)
+    for index, image in enumerate(output):
+        objects = objects_in(image, head)
+        if len(objects.scores) > head.max_detections:
+            objects, limited[index] = objects.take(slice(head.max_detections)), framing.TOO_MANY_DETECTIONS
+        count = counts[index] = len(objects.scores)
+        boxes[index, :count] = in_frame(objects.corners, head, frame)
+        extras[index, :count] = extras_in_frame(objects.extras, head, frame)
+        scores[index, :count], labels[index, :count] = objects.scores, objects.labels
     listed: Arrays = {framing.BOXES: boxes, framing.SCORES: scores, framing.LABELS: labels, framing.COUNT: counts}
-    return listed | ({framing.LIMITED: limits} if head.report_limits else {})
+    if head.report_limits:
+        listed[framing.LIMITED] = limited
+    if head.extras:
+        listed[framing.EXTRAS] = extras
+    return listed
 
 
 def class_scores(output: np.ndarray, ranking: Ranking) -> np.ndarray:

@@ -11,6 +11,8 @@ from pipeline.core.errors import InputError
 from pipeline.core.units import parse_shape
 
 MOST_RANKED = 3840  # TensorRT's limit for TopK
+MOST_CANDIDATES = 16384
+TASKS = ("detect", "obb", "pose", "segment")  # as Ultralytics names them
 _LONGEST_SIDE = 16384
 _FOR_CLASSIFIERS = ("top_k", "softmax")
 
@@ -25,6 +27,16 @@ def frame_size(value: Any) -> tuple[int, ...]:
     return size
 
 
+def keypoint_shape(value: Any) -> tuple[int, ...]:
+    try:
+        shape = parse_shape(value)
+    except ValueError:
+        shape = ()
+    if len(shape) != 2 or shape[0] < 1 or shape[1] not in (2, 3):
+        raise ValueError("the number of keypoints and 2 or 3 values for each, as in [17,3]")
+    return shape
+
+
 @dataclass(frozen=True)
 class Postprocess:
     nms: bool = option(False, flag, "Decode a YOLO head and suppress: outputs are `boxes`, `scores`, `labels`, `count`")
@@ -33,15 +45,23 @@ class Postprocess:
     max_detections: int = option(300, whole(1, MOST_RANKED), "Rows of `boxes` for each frame")
     per_class: bool = option(True, flag, "Only boxes of one class suppress each other")
     max_candidates: int | None = option(
-        None, whole(1, MOST_RANKED), "Best candidates that enter suppression; 1024 or `max_detections` if null"
+        None, whole(1, MOST_CANDIDATES), "Best candidates that enter suppression; 4608 if null"
     )
-    rounds: int = option(16, whole(1, 256), "Longest chain of overlapping boxes that suppression resolves")
-    report_limits: bool = option(False, flag, "Add the output `limited`, which says if a frame reached a limit")
+    rounds: int = option(16, whole(1, 256), "Rounds of suppression; tangles of overlapping boxes may need more")
+    report_limits: bool = option(True, flag, "Give the output `limited`, which says if a frame reached a limit")
     layout: str = option(
         "auto", one_of("auto", "yolov5", "yolov8"), "`yolov5` (a row an anchor), `yolov8` (a column), or `auto`"
     )
     objectness: bool | None = option(None, flag, "Whether objectness follows the box; only for `yolov5` if null")
-    classes: int | None = option(None, whole(1), "Number of class scores, where other values follow them")
+    classes: int | None = option(None, whole(1), "Number of class scores; from the file's metadata if null")
+    task: str = option(
+        "auto",
+        one_of("auto", *TASKS),
+        "`detect`, `obb`, `pose`, `segment`, or `auto` for what the file's metadata says",
+    )
+    kpt_shape: tuple[int, ...] | None = option(
+        None, keypoint_shape, "Keypoints and values for each, as in `[17,3]`; from the file's metadata if null"
+    )
     box_units: str = option("pixels", one_of("pixels", "fractions"), "The head's boxes: `pixels` or `fractions`")
     top_k: int | None = option(None, whole(1, MOST_RANKED), "For a classifier: outputs are the best `scores`, `labels`")
     softmax: bool = option(False, flag, "With `top_k`, turn logits into probabilities")
@@ -52,13 +72,19 @@ class Postprocess:
                 "model.postprocess.nms and model.postprocess.top_k exclude each other.",
                 "use top_k for a classifier, and nms with max_detections for a detector.",
             )
-        for item in dataclasses.fields(self):
-            on, switch = (self.top_k, "top_k=5") if item.name in _FOR_CLASSIFIERS else (self.nms, "nms=true")
-            if not on and getattr(self, item.name) != item.default:
+        for field in dataclasses.fields(self):
+            on, switch = (self.top_k, "top_k=5") if field.name in _FOR_CLASSIFIERS else (self.nms, "nms=true")
+            # Without suppression there are no limits to report, whichever way `report_limits` is set.
+            if not on and getattr(self, field.name) != field.default and field.name != "report_limits":
                 raise InputError(
-                    f"model.postprocess.{item.name} cannot apply without model.postprocess.{switch.split('=')[0]}.",
-                    f"add model.postprocess.{switch}, or leave {item.name} out.",
+                    f"model.postprocess.{field.name} cannot apply without model.postprocess.{switch.split('=')[0]}.",
+                    f"add model.postprocess.{switch}, or leave {field.name} out.",
                 )
+        if self.kpt_shape and self.task not in ("auto", "pose"):
+            raise InputError(
+                f"model.postprocess.kpt_shape cannot apply to model.postprocess.task={self.task}.",
+                "set task=pose, or leave kpt_shape out.",
+            )
         if self.max_candidates and self.max_candidates < self.max_detections:
             raise InputError(
                 f"model.postprocess.max_candidates={self.max_candidates} cannot fill {self.max_detections} detections.",

@@ -12,6 +12,7 @@ import ctypes
 import importlib
 import json
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,11 @@ from cuda.bindings import driver
 
 FOLDER = Path(__file__).resolve().parent
 DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "uint16"}  # numpy has no bfloat16, so we handle its bits
+LIMITS = {  # the bits of a detector's output `limited`
+    1: "faint objects may be missing (raise model.postprocess.max_candidates or score)",
+    2: "some overlapping boxes are not resolved (raise model.postprocess.rounds)",
+    4: "there are more objects than rows (raise model.postprocess.max_detections)",
+}
 
 
 def cuda(result: tuple[Any, ...]) -> Any:
@@ -33,6 +39,14 @@ def need(value: Any, action: str) -> Any:
     if value is None or value is False:
         raise RuntimeError(f"TensorRT could not {action}.")
     return value
+
+
+def warn_of_limits(outputs: dict[str, np.ndarray]) -> None:
+    """Warns if the engine suppresses a detector's boxes, and says that its list for some frame is not exact."""
+    if outputs.keys() >= {"boxes", "scores", "labels", "count", "limited"} and outputs["limited"].any():
+        reasons = "; ".join(text for bit, text in LIMITS.items() if (outputs["limited"].astype(int) & bit).any())
+        text = f"suppression reached a limit, so {reasons}. The output `limited` says on which frames."
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 def logger(trt: Any) -> Any:
@@ -151,7 +165,9 @@ class Engine:
                 self._bind(name, arrays[name])
         need(context.execute_async_v3(self.stream), "run the engine")
         cuda(driver.cuStreamSynchronize(self.stream))
-        return {name: self._fetch(name, arrays.get(name)) for name in self.outputs}
+        outputs = {name: self._fetch(name, arrays.get(name)) for name in self.outputs}
+        warn_of_limits(outputs)
+        return outputs
 
     def _bind(self, name: str, array: np.ndarray) -> None:
         pointer = (

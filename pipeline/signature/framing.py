@@ -5,10 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 BOXES, SCORES, LABELS, COUNT, LIMITED = "boxes", "scores", "labels", "count", "limited"
+EXTRAS, PROTOTYPES = "extras", "prototypes"
 NO_LABEL = -1  # in the rows after `count`
 # The bits of `limited`.
 TOO_MANY_CANDIDATES, TOO_FEW_ROUNDS, TOO_MANY_DETECTIONS = 1, 2, 4
 PADDING_GREY = 114
+_LIMITS = {
+    TOO_MANY_CANDIDATES: "faint objects may be missing (raise model.postprocess.max_candidates or score)",
+    TOO_FEW_ROUNDS: "some overlapping boxes are not resolved (raise model.postprocess.rounds)",
+    TOO_MANY_DETECTIONS: "there are more objects than rows (raise model.postprocess.max_detections)",
+}
+
+
+def describe_limits(limited: int) -> str:
+    """Says what the bits of `limited` mean for a frame's objects, and which settings would help."""
+    return "; ".join(text for bit, text in _LIMITS.items() if limited & bit)
 
 
 @dataclass(frozen=True)
@@ -63,10 +74,39 @@ class Detector:
     max_candidates: int
     rounds: int
     report_limits: bool
+    # Older records lack the rest.
+    most_anchors: int = 0
+    largest_batch: int = 1
+    task: str | None = None  # detect, obb, pose or segment; None if neither the settings nor the file say
+    kpt_shape: tuple[int, int] | None = None  # keypoints, and values for each
+    prototypes: str | None = None  # the model's output that the mask coefficients weigh
 
     @property
     def first_class(self) -> int:
         return 4 + self.objectness
+
+    @property
+    def first_extra(self) -> int:
+        return self.first_class + self.classes
+
+    @property
+    def extras(self) -> int:
+        """The number of values that follow the class scores."""
+        return self.width - self.first_extra
+
+    @property
+    def rotated(self) -> bool:
+        """Whether each anchor's last value is an angle."""
+        return self.task == "obb"
+
+    def describe(self) -> str:
+        parts = ["a box", "objectness"] if self.objectness else ["a box"]
+        parts.append(f"{self.classes} class scores")
+        if self.kpt_shape:
+            parts.append(f"{self.kpt_shape[0]} keypoints")
+        elif self.extras:
+            parts.append("an angle" if self.rotated and self.extras == 1 else f"{self.extras} further values")
+        return f"'{self.output}' is read as {', '.join(parts[:-1])} and {parts[-1]} for each anchor."
 
 
 @dataclass(frozen=True)
@@ -94,8 +134,9 @@ class Framing:
     @property
     def outputs(self) -> tuple[str, ...]:
         """Those that replace the model's own; none if it keeps them."""
-        if self.detector:
-            return (BOXES, SCORES, LABELS, COUNT, *[LIMITED] * self.detector.report_limits)
+        if head := self.detector:
+            optional = {LIMITED: head.report_limits, EXTRAS: head.extras, PROTOTYPES: head.prototypes}
+            return (BOXES, SCORES, LABELS, COUNT, *(name for name, present in optional.items() if present))
         return (SCORES, LABELS) if self.ranking else ()
 
     def meaning(self) -> dict[str, str]:
@@ -103,14 +144,31 @@ class Framing:
         if self.ranking:
             kind = "probabilities" if self.ranking.softmax else "scores, as the model gives them"
             return {SCORES: f"the best classes' {kind}, in falling order", LABELS: "those classes"}
+        turned = ", before it is turned about its centre" if self.detector and self.detector.rotated else ""
         meanings = {
-            BOXES: f"x1, y1, x2, y2 of each object, in {self._box_units}",
+            BOXES: f"x1, y1, x2, y2 of each object, in {self._box_units}{turned}",
             SCORES: "each object's score, in falling order",
             LABELS: f"each object's class, and {NO_LABEL} in the other rows",
             COUNT: "how many rows, from the first, are objects",
-            LIMITED: "the sum of 1 for too many candidates, 2 for too few rounds, and 4 for too many objects",
+            LIMITED: "0 if the list is exact and complete; otherwise the sum of 1 for too many candidates, 2 for too "
+            "few rounds, and 4 for too many objects",
+            EXTRAS: self._extras_meaning,
+            PROTOTYPES: "masks over the model's input; an object's mask is their sum, weighted by its `extras`",
         }
         return {name: meanings[name] for name in self.outputs}
+
+    @property
+    def _extras_meaning(self) -> str:
+        head = self.detector
+        if head and head.kpt_shape:
+            points, values = head.kpt_shape
+            each = "x, y and visibility" if values == 3 else "x and y"
+            return f"{each} of each of an object's {points} keypoints, in {self._box_units}"
+        if head and head.rotated:
+            return "each object's angle in radians, clockwise on the image, as the last value"
+        if head and head.task == "segment":
+            return "each object's mask coefficients"
+        return "each object's values after the class scores, as the model gives them"
 
     @property
     def _box_units(self) -> str:
@@ -125,12 +183,14 @@ class Framing:
             lines.append(
                 f"The first `count` rows of `boxes` (x1, y1, x2, y2 in {self._box_units}), "
                 f"`scores` and `labels` are the objects, best first: at most {head.max_detections}, scoring over "
-                f"{head.score:g}, suppressed above an IoU of {head.iou:g}. '{head.output}' is read as a box, "
-                f"{'objectness, ' * head.objectness}and {head.classes} class scores for each anchor."
+                f"{head.score:g}, suppressed above an IoU of {head.iou:g}. {head.describe()}"
             )
+            if head.extras:
+                lines.append(f"`extras` holds {self._extras_meaning}.")
         if ranking := self.ranking:
+            softmax = ", after a softmax" if ranking.softmax else ""
             lines.append(
                 f"`labels` and `scores` are the best {ranking.top_k} of the {ranking.classes} classes in "
-                f"'{ranking.output}'{', after a softmax' * ranking.softmax}, best first."
+                f"'{ranking.output}'{softmax}, best first."
             )
         return lines

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +13,22 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.core.units import GIB
 from pipeline.cuda.memory import PinnedPool
-from pipeline.signature import shapes
+from pipeline.signature import framing, shapes
 from pipeline.trt.arrays import read_inputs
-from pipeline.trt.lane import Lane, Results
+from pipeline.trt.lane import Lane, LanePool, Results
 from pipeline.trt.session import Session, Tensor
+
+_DETECTOR_OUTPUTS = frozenset({framing.BOXES, framing.SCORES, framing.LABELS, framing.COUNT, framing.LIMITED})
+
+
+def _warn_of_limits(results: Results) -> Results:
+    """Returns the results, after a warning if they are those of `model.postprocess.nms` and report a limit."""
+    limited = results.get(framing.LIMITED)
+    if isinstance(limited, np.ndarray) and results.keys() >= _DETECTOR_OUTPUTS and limited.any():
+        reasons = framing.describe_limits(int(np.bitwise_or.reduce(limited.astype(int), axis=None)))
+        text = f"suppression reached a limit, so {reasons}. The output `limited` says on which frames."
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+    return results
 
 
 class Engine:
@@ -33,11 +45,8 @@ class Engine:
         on_close: Callable[[Session], None] | None = None,
     ) -> None:
         self.session, self.pool = session, PinnedPool(session.cuda, pinned_bytes)
-        self._max_graphs, self._cuda_graphs, self._streams, self._on_close = max_graphs, cuda_graphs, streams, on_close
-        self._lanes: list[Lane] = []
-        self._idle: list[Lane] = []
-        self._lock = threading.Lock()
-        self._closed = False
+        self.lane_pool = LanePool(session, self.pool, max_graphs=max_graphs, use_graphs=cuda_graphs)
+        self._streams, self._on_close = streams, on_close
 
     @property
     def inputs(self) -> Mapping[str, Tensor]:
@@ -57,12 +66,12 @@ class Engine:
         Outputs named in `out` are written to those GPU arrays instead of being copied to the host.
         """
         arrays, point = read_inputs(self.inputs, inputs)
-        lane = self._take()
+        lane = self.lane_pool.take()
         try:
             lane.submit(arrays, point, out)
-            return lane.finish()
+            return _warn_of_limits(lane.finish())
         finally:
-            self._give_back(lane)
+            self.lane_pool.give_back(lane)
 
     def stream(self, batches: Iterable[Any], streams: int | None = None) -> Iterator[dict[str, np.ndarray]]:
         """Run many inputs, overlapping their copies and compute. Results come in order.
@@ -72,10 +81,10 @@ class Engine:
         depth = self._streams if streams is None else streams
         if depth < 1:
             raise InputError(f"streams={depth} is not valid.", "use 1 or more.")
-        with self.lanes(depth) as lanes:
+        with self.lane_pool.reserve(depth) as lanes:
             free, busy = deque(lanes), deque[Lane]()
             for inputs in batches:
-                self._activate()
+                self.lane_pool.activate()
                 arrays, point = read_inputs(self.inputs, inputs)
                 busy.append(free.popleft())
                 busy[-1].streaming = True
@@ -83,14 +92,14 @@ class Engine:
                 busy[-1].wait_for_inputs()
                 if not free:
                     free.append(busy.popleft())
-                    yield free[-1].finish()
+                    yield _warn_of_limits(free[-1].finish())
             while busy:
-                self._activate()
-                yield busy.popleft().finish()
+                self.lane_pool.activate()
+                yield _warn_of_limits(busy.popleft().finish())
 
     def pinned_inputs(self, sizes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
         """Arrays to fill and pass in, which saves a copy. Shapes default to the first profile's opt."""
-        self._activate()
+        self.lane_pool.activate()
         point = shapes.corner(self.profiles[0], "opt") | {name: tuple(size) for name, size in (sizes or {}).items()}
         if point.keys() != self.inputs.keys():
             raise InputError(f"the engine's inputs are {list(self.inputs)}, not {list(point)}.", "use those names.")
@@ -102,46 +111,18 @@ class Engine:
             for name, tensor in self.inputs.items()
         }
 
-    @contextlib.contextmanager
-    def lanes(self, count: int) -> Iterator[list[Lane]]:
-        taken: list[Lane] = []
-        try:
-            taken.extend(self._take() for _ in range(count))
-            yield taken
-        finally:
-            for lane in reversed(taken):
-                self._give_back(lane)
-
-    def _activate(self) -> None:
-        if self._closed:
-            raise InputError("the engine is closed.", "open it again.")
-        self.session.cuda.activate()
-
-    def _take(self) -> Lane:
-        self._activate()
-        with self._lock:
-            if self._idle:
-                return self._idle.pop()
-            self._lanes.append(Lane(self.session, self.pool, max_graphs=self._max_graphs, use_graphs=self._cuda_graphs))
-            return self._lanes[-1]
-
-    def _give_back(self, lane: Lane) -> None:
-        if not self._closed:
-            if lane.busy:  # an error or an abandoned stream left work behind
-                lane.finish()
-            lane.streaming = False
-            self._idle.append(lane)
+    def lanes(self, count: int) -> contextlib.AbstractContextManager[list[Lane]]:
+        return self.lane_pool.reserve(count)
 
     def close(self) -> None:
         """Free all GPU memory. Arrays that were returned stay valid."""
-        if self._closed:
+        if self.lane_pool.closed:
             return
-        self._activate()
-        self._closed = True
+        self.lane_pool.activate()
+        self.lane_pool.closed = True
         if self._on_close:
             self._on_close(self.session)
-        for lane in self._lanes:
-            lane.close()
+        self.lane_pool.close()
         self.pool.close()
         self.session.close()
 

@@ -24,7 +24,7 @@ def trace(
     """`tactics` has those of the layers that launch something, by layer and in running order."""
     cuda = engine.session.cuda
     arrays, point = read_inputs(engine.inputs, feeds)
-    with engine.lanes(1) as (lane,):
+    with engine.lane_pool.reserve(1) as (lane,):
         for _ in range(2):  # fills the device buffers, and captures the graph
             lane.submit(arrays, point)
             lane.finish()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -196,3 +198,50 @@ class Lane:
         self._scratch.close()
         self._cuda.destroy_event(self._event)
         self._cuda.destroy_stream(self.stream)
+
+
+class LanePool:
+    """Lends an engine's lanes to the threads that call it, and makes another whenever all are in use."""
+
+    def __init__(self, session: Session, pool: PinnedPool, *, max_graphs: int, use_graphs: bool) -> None:
+        self._session, self._pool, self._max_graphs, self._use_graphs = session, pool, max_graphs, use_graphs
+        self._lanes: list[Lane] = []
+        self._idle: list[Lane] = []
+        self._lock = threading.Lock()
+        self.closed = False
+
+    def activate(self) -> None:
+        """Makes the engine's CUDA context current in this thread."""
+        if self.closed:
+            raise InputError("the engine is closed.", "open it again.")
+        self._session.cuda.activate()
+
+    def take(self) -> Lane:
+        self.activate()
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+            lane = Lane(self._session, self._pool, max_graphs=self._max_graphs, use_graphs=self._use_graphs)
+            self._lanes.append(lane)
+            return lane
+
+    def give_back(self, lane: Lane) -> None:
+        if not self.closed:
+            if lane.busy:  # an error or an abandoned stream left work behind
+                lane.finish()
+            lane.streaming = False
+            self._idle.append(lane)
+
+    @contextlib.contextmanager
+    def reserve(self, count: int) -> Iterator[list[Lane]]:
+        taken: list[Lane] = []
+        try:
+            taken.extend(self.take() for _ in range(count))
+            yield taken
+        finally:
+            for lane in reversed(taken):
+                self.give_back(lane)
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()

@@ -129,7 +129,7 @@ def measure(
     read_clocks: Callable[[], dict[str, Any]] = dict,
 ) -> Timing:
     cuda = engine.session.cuda
-    with engine.lanes(options.streams) as lanes, contextlib.ExitStack() as stack:
+    with engine.lane_pool.reserve(options.streams) as lanes, contextlib.ExitStack() as stack:
         pipes = [_Pipe(engine, lane, feeds, options, stack) for lane in lanes]
         origin = cuda.create_event()
         stack.callback(cuda.destroy_event, origin)

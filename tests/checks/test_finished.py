@@ -5,11 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from pipeline.checks import frame_doubts, frames
+from pipeline.checks import boxes, frame_doubts, frames
 from pipeline.checks.cases import Case
 from pipeline.checks.compare import TOLERANCES
 from pipeline.checks.measures.finished import measure_for
 from pipeline.checks.rules import Rules
+from pipeline.core.errors import InputError
 from pipeline.signature.framing import Frame, Framing, Ranking, Region
 from tests import scenes
 
@@ -59,12 +60,12 @@ def test_a_near_tie_passes_in_fp16_and_not_in_fp32(source, engine):
         assert judged(*map(scenes.head_of, order), "fp32")[0].status == "failed"
 
 
-@pytest.mark.parametrize("settings", [{}, {"per_class": False}, {"max_candidates": 100, "max_detections": 40}])
+@pytest.mark.parametrize("settings", [{}, {"per_class": False}, {"max_detections": 40}])
 def test_rounding_passes_in_crowds_though_the_lists_differ(settings):
     output = scenes.crowd(1, batch=6)
     noise = np.random.default_rng(0).normal(0, 0.002, output.shape)
     noise[..., :2] /= 10
-    check, differs = judged(output, (output * (1 + noise)).astype(np.float16), report_limits=True, **settings)
+    check, differs = judged(output, (output * (1 + noise)).astype(np.float16), **settings)
     assert differs and check.status == "passed", check.reason
 
 
@@ -87,7 +88,7 @@ def test_a_changed_object_fails(engine):
 
 @pytest.mark.parametrize(
     "engine",
-    [{"iou": 0.6}, {"iou": 0.3}, {"score": 0.32}, {"score": 0.15}, {"per_class": False}, {"max_candidates": 200}],
+    [{"iou": 0.6}, {"iou": 0.3}, {"score": 0.32}, {"score": 0.15}, {"per_class": False}],
 )
 def test_suppression_by_other_rules_fails(engine):
     output = scenes.crowd(2, batch=4)
@@ -110,7 +111,7 @@ def test_one_object_lost_from_a_crowd_fails(row):
 )
 def test_a_list_that_contradicts_itself_fails(name, value):
     output = scenes.head_of(TWO)
-    assert judged(output, output, spoil=lambda x: x[name].fill(value), report_limits=True)[0].status == "failed"
+    assert judged(output, output, spoil=lambda x: x[name].fill(value))[0].status == "failed"
 
 
 @pytest.mark.parametrize(
@@ -124,19 +125,66 @@ def test_classes_may_change_places_only_in_a_near_tie(changes, status):
     assert verdict(Framing(ranking=ranking), expected, frames.best_classes(seen, ranking), "fp16").status == status
 
 
-def test_each_limit_that_was_reached_is_named():
+@pytest.mark.parametrize(
+    ("settings", "extras", "error"),
+    [
+        ({"task": "obb"}, [0.5], [0.3]),
+        ({"kpt_shape": (2, 3)}, [100, 300, 0.9, 110, 310, 0.2], [0, 0, 0, 45, 0, 0]),
+        ({"kpt_shape": (2, 3)}, [100, 300, 0.9, 110, 310, 0.2], [0, 0, 0, 0, 0, 0.5]),
+        ({"classes": 3}, [2, -1, 0.5], [0, 0.6, 0]),
+    ],
+    ids=["angle", "keypoint", "visibility", "coefficient"],
+)
+def test_a_wrong_further_value_fails_and_a_rounded_one_passes(settings, extras, error):
+    output = scenes.with_extras(scenes.head_of(TWO), extras)
+    assert judged(output, output.astype(np.float16), **settings)[0].status == "passed"
+    check, _ = judged(output, scenes.with_extras(scenes.head_of(TWO), np.add(extras, error)), **settings)
+    assert check.status == "failed" and "extras" in check.reason
+
+
+def test_rotated_boxes_pass_when_rounded_and_fail_when_suppressed_upright():
+    output = scenes.with_extras(scenes.crowd(6), np.random.default_rng(0).uniform(-0.8, 2.3, (400, 1)))
+    assert judged(output, output.astype(np.float16), task="obb")[0].status == "passed"
+    assert judged(output, output, engine={"task": "detect"}, task="obb")[0].status == "failed"
+
+
+def test_a_rare_class_that_is_lost_fails_in_int8():
+    objects = [(20 + 30 * (index % 20), 160 + 30 * (index // 20), 20, 20, 0.9, index // 195) for index in range(200)]
+    check, _ = judged(scenes.head_of(objects, 200), scenes.head_of(objects[:195], 200), "int8")
+    assert check.status == "failed" and "class 1" in check.reason
+
+
+def test_objects_lost_to_a_limit_fail_with_the_setting_to_raise():
+    check, _ = judged(scenes.head_of(TWO), scenes.head_of(TWO[:1]), spoil=lambda outputs: outputs["limited"].fill(1))
+    assert check.status == "failed" and "max_candidates" in check.reason
+
+
+def test_a_full_list_must_say_that_it_is_full():
     output = scenes.crowd(4)
-    assert frame_doubts.about(output, scenes.detector(output), FRAME) == []
-    head = scenes.detector(output, max_candidates=200, max_detections=10, rounds=1)
-    for warning, key in zip(
-        frame_doubts.about(output, head, FRAME), ("max_candidates", "rounds", "max_detections"), strict=True
-    ):
-        assert "on 2 of 2 images" in warning and key in warning
+    assert (
+        judged(output, output, spoil=lambda outputs: outputs["limited"].fill(0), max_detections=10)[0].status
+        == "failed"
+    )
+    assert frame_doubts.full_lists(output, scenes.detector(output)) == []
+    (warning,) = frame_doubts.full_lists(output, scenes.detector(output, max_detections=10))
+    assert "on 2 of 2 images" in warning and "max_detections" in warning
 
 
-def test_a_misread_head_is_named_with_its_setting():
+@pytest.mark.parametrize(
+    ("columns", "change", "settings", "phrase"),
+    [
+        (slice(7, 8), lambda values: values - 0.5, {}, "classes=2"),
+        (slice(7, 8), lambda values: values * 3 - 0.8, {"classes": 2}, "task=obb"),
+        (slice(4, 8), lambda values: values * 9 - 4, {}, "sigmoid"),
+        (slice(0, 4), lambda values: values / 640, {}, "box_units=fractions"),
+        (slice(0, 4), boxes.from_centres, {}, "corners"),
+    ],
+)
+def test_a_misread_head_is_refused_with_its_setting(columns, change, settings, phrase):
     output = scenes.crowd(5)
-    output[..., -1] -= 0.5
-    output[..., :4] /= 640
-    extras, units = frame_doubts.about(output, scenes.detector(output), FRAME)
-    assert "classes=2" in extras and "box_units=fractions" in units
+    head = scenes.detector(output, **settings)
+    frame_doubts.refuse_misread_head(output, head, FRAME)
+    output[..., columns] = change(output[..., columns])
+    with pytest.raises(InputError) as refusal:
+        frame_doubts.refuse_misread_head(output, head, FRAME)
+    assert phrase in str(refusal.value)

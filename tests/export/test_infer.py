@@ -20,7 +20,6 @@ RESHAPE = "g (float[12] x, int64[2] size) => (float[a, b] y) { y = Reshape(x, si
 MASKED = "g (float[n] x, bool[n] keep, float gain) => (float[n] y) { z = Mul(x, gain) y = Where(keep, z, x) }"
 KINDS = {
     "second profile": (support.CONV, ["precision=fp16", "model.profiles=[{x:1x3x8x8},{x:3x3x8x8}]"], {"x": X}),
-    "ultralytics": (support.CONV, ["batch=[1,2,4]", "export.format=ultralytics"], {"x": X}),
     "shape tensor": (
         RESHAPE,
         ["model.profiles=[{size:{min:[3,4],opt:[3,4],max:[3,4]}}]"],

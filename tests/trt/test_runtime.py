@@ -242,7 +242,7 @@ def test_the_context_that_changes_shape_is_renewed_since_tensorrt_leaks_at_each_
     feeds = [inputs(1 + step % 2, start=step) for step in range(1200)]
     with opener(max_graphs=0) as engine:
         assert all(right(item, engine(item)) for item in feeds)
-        with engine.lanes(1) as (lane,):
+        with engine.lane_pool.reserve(1) as (lane,):
             context = lane.context(point := {"x": (1, 8), "k": (1, 8)})
             assert context.native.inner.changes <= 2 * 500  # two inputs
             assert all(lane.context(point) is context for _ in range(600))

@@ -7,6 +7,7 @@ model's candidates; no two of them clearly overlap; and each clear candidate is 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -23,7 +24,21 @@ from pipeline.checks.measures.heads import Listed
 from pipeline.core.errors import InputError
 from pipeline.graph.synthetic import Arrays
 from pipeline.signature import framing
-from pipeline.signature.framing import BOXES, COUNT, LABELS, LIMITED, SCORES, Detector, Frame, Framing, Ranking
+from pipeline.signature.framing import (
+    BOXES,
+    COUNT,
+    EXTRAS,
+    LABELS,
+    LIMITED,
+    PROTOTYPES,
+    SCORES,
+    Detector,
+    Frame,
+    Framing,
+    Ranking,
+)
+
+_LIMITS_THAT_SPOIL_A_LIST = (framing.TOO_MANY_CANDIDATES, framing.TOO_FEW_ROUNDS)
 
 
 def measure_for(around: Framing, task: str | Mapping[str, str] | None = None) -> Measure | None:
@@ -52,28 +67,41 @@ class Suppressed(Detections):
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         if problem := _malformed(expected, actual, self.detector):
             return Tally.of(problem)
-        tally = Tally()
+        head, tally = self.detector, Tally()
         for index, output in enumerate(expected[SOURCE_OUTPUT]):
-            rows = slice(int(actual[COUNT][index]))
-            given = _Given(*(actual[name][index, rows] for name in (BOXES, SCORES, LABELS)))
-            audit = _Audit(output, given, self.detector, self.frame, tolerance)
-            lost, doubled, unknown = audit.lost(), audit.doubled(), len(given.scores) - len(audit.matches)
+            listed = _ObjectList.of(actual, index)
+            audit = _Audit(output, listed, head, self.frame, tolerance)
+            missing = audit.missing()
+            lost_by_class = Counter(audit.anchors.labels[missing[audit.belongs_in_list(missing)]].tolist())
+            wanted_by_class = Counter(expected[LABELS][index, : int(expected[COUNT][index])].tolist())
+            for label, total in (wanted_by_class | lost_by_class).items():
+                tally.count_group(f"class {label}", total - lost_by_class[label], total)
+            lost = lost_by_class.total()
+            doubled, unknown = audit.doubled(), len(listed.scores) - len(audit.matches)
             objects = max(lost, int(expected[COUNT][index]))
             tally.answer("found", objects - lost, objects)
-            tally.answer("real", len(given.scores) - doubled - unknown, len(given.scores))
-            if (lost or doubled) and frames.Scene.of(output, self.detector).rounds > self.detector.rounds:
-                tally.counts["too deep"] += 1
+            tally.answer("real", len(listed.scores) - doubled - unknown, len(listed.scores))
             tally.add(audit.errors())
-            if LIMITED in self.outputs and not audit.allows(int(actual[LIMITED][index])):
-                problem = Comparison(LIMITED, f"is {actual[LIMITED][index]} instead of {expected[LIMITED][index]}")
-                tally.differences.append(problem)
+            if LIMITED not in self.outputs:
+                continue
+            limited = int(actual[LIMITED][index])
+            if lost or doubled:
+                for bit in _LIMITS_THAT_SPOIL_A_LIST:
+                    tally.counts[f"limit {bit}"] += bool(limited & bit)
+            elif not audit.allows(limited, overflows=bool(missing.size)):
+                tally.differences.append(Comparison(LIMITED, f"is {limited} instead of {expected[LIMITED][index]}"))
+        if head.prototypes:
+            tally.add(Tally.of(difference(PROTOTYPES, expected[PROTOTYPES], actual[PROTOTYPES])))
         return tally
 
     def summary(self, tally: Tally) -> str:
-        (found, wanted), (real, got) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
-        text = f"{found:.0f} of {wanted:.0f} objects" if wanted else "no object in the source model's outputs"
-        text += f", and {got - real:.0f} that the source model does not give" * (got > real)
-        return text + ", as suppression needs more than model.postprocess.rounds" * bool(tally.counts.get("too deep"))
+        (matched, wanted), (real, got) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
+        text = f"{matched:.0f} of {wanted:.0f} objects" if wanted else "no object in the source model's outputs"
+        if got > real:
+            text += f", and {got - real:.0f} that the source model does not give"
+        if limited := sum(bit for bit in _LIMITS_THAT_SPOIL_A_LIST if tally.counts.get(f"limit {bit}")):
+            text += f"; suppression reached a limit, so {framing.describe_limits(limited)}"
+        return text
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
         return {**super().metrics(tally), "detections": int(tally.answers.get("found", (0, 0))[1])}
@@ -89,25 +117,36 @@ def _malformed(expected: Arrays, actual: Arrays, head: Detector) -> Comparison |
     if (np.diff(actual[SCORES]) > 0).any():
         return Comparison(SCORES, "is not in falling order")
     spare = np.arange(head.max_detections) >= counts[:, None]
-    if actual[BOXES][spare].any() or actual[SCORES][spare].any() or (actual[LABELS][spare] != framing.NO_LABEL).any():
+    filled = any(actual[name][spare].any() for name in (BOXES, SCORES, EXTRAS) if name in actual)
+    if filled or (actual[LABELS][spare] != framing.NO_LABEL).any():
         return Comparison(COUNT, "is less than the number of rows that are filled")
     return None
 
 
 @dataclass(frozen=True)
-class _Given:
+class _ObjectList:
+    """The rows of the engine's outputs that are one image's objects."""
+
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+    extras: np.ndarray
+
+    @staticmethod
+    def of(outputs: Arrays, image: int) -> _ObjectList:
+        count = int(outputs[COUNT][image])
+        boxes, scores, labels = (outputs[name][image, :count] for name in (BOXES, SCORES, LABELS))
+        extras = outputs[EXTRAS][image, :count] if EXTRAS in outputs else np.zeros((count, 0))
+        return _ObjectList(boxes, scores, labels, extras)
 
 
 class _Audit:
     """One image's list, against the source model's candidates for that image."""
 
     def __init__(
-        self, output: np.ndarray, given: _Given, head: Detector, frame: Frame | None, tolerance: Tolerance
+        self, output: np.ndarray, listed: _ObjectList, head: Detector, frame: Frame | None, tolerance: Tolerance
     ) -> None:
-        self.given, self.head, self.tolerance = given, head, tolerance
+        self.listed, self.head, self.tolerance = listed, head, tolerance
         self.anchors = anchors = Anchors.above(output, head, head.score - float(self._allowed(head.score)))
         self.boxes = frames.in_frame(anchors.corners, head, frame)
         sizes = np.abs(anchors.corners[:, 2:] - anchors.corners[:, :2])
@@ -117,14 +156,27 @@ class _Audit:
             tolerance.max_error if "max_error" in tolerance.asked else min(tolerance.max_error, 1 - tolerance.box_iou)
         )
         self.reach = np.tile(extent * frames.pixel_size(head, frame) * share / 2, 2) + 1e-12
-        self.tie = tolerance.rms_error if tolerance.budget else tolerance.tie
+        self.tie = tolerance.score_tie
         self.margins = extent * self.tie / 2
+        self.extras = frames.extras_in_frame(anchors.extras, head, frame)
+        self.extras_scale = self._extras_scale(extent * frames.pixel_size(head, frame))
         # For each row that is a candidate: the anchors that it may be, likeliest first.
-        self.matches = {row: found for row in range(len(given.scores)) if (found := self._match(row)).size}
+        self.matches = {row: alike for row in range(len(listed.scores)) if (alike := self._match(row)).size}
         self.rows = np.array(list(self.matches), int)
-        self.best = np.array([found[0] for found in self.matches.values()], int)
-        self.wanted_scores = anchors.by_class[self.best, given.labels[self.rows]]
-        self.score_noise = float(np.abs(self.wanted_scores - given.scores[self.rows]).max(initial=0))
+        self.best = np.array([alike[0] for alike in self.matches.values()], int)
+        self.wanted_scores = anchors.by_class[self.best, listed.labels[self.rows]]
+        self.score_noise = float(np.abs(self.wanted_scores - listed.scores[self.rows]).max(initial=0))
+
+    def _extras_scale(self, extent: np.ndarray) -> np.ndarray:
+        """Returns what an error in each anchor's further values is measured against."""
+        if self.head.kpt_shape:
+            points, values = self.head.kpt_shape
+            keypoints = self.extras.reshape(-1, points, values)
+            scale = np.full_like(keypoints, max(1.0, magnitude(keypoints[..., 2:])))
+            # As for an edge: the box's size, and a share of the distance from the origin.
+            scale[..., :2] = np.maximum(extent[:, None], np.abs(keypoints[..., :2]) / 8) + 1e-12
+            return scale.reshape(self.extras.shape)
+        return np.full_like(self.extras, 1.0 if self.head.rotated else magnitude(self.extras))
 
     def _allowed(self, scores: np.ndarray | float) -> np.ndarray:
         """The largest error of a score that is no fault."""
@@ -136,7 +188,12 @@ class _Audit:
         return np.minimum(self._allowed(scores), self.tie + 2 * self.score_noise)
 
     def _match(self, row: int) -> np.ndarray:
-        box, score, label, anchors = self.given.boxes[row], self.given.scores[row], self.given.labels[row], self.anchors
+        box, score, label, anchors = (
+            self.listed.boxes[row],
+            self.listed.scores[row],
+            self.listed.labels[row],
+            self.anchors,
+        )
         if not 0 <= label < self.head.classes or score < np.float32(self.head.score):
             return np.zeros(0, int)
         near = np.flatnonzero(np.abs(self.boxes[:, 0] - box[0]) <= self.reach[:, 0])
@@ -147,60 +204,74 @@ class _Audit:
             (anchors.scores[near] - own) / (2 * allowed),
         ]
         errors = np.max(parts, axis=0)
+        near, errors = near[errors <= 1], errors[errors <= 1]
+        # Anchors with nearly one box and score may still differ in their further values, which tells them apart.
+        unlike = np.abs(self.extras[near] - self.listed.extras[row]) / self.extras_scale[near]
+        errors = np.maximum(errors, unlike.max(axis=1, initial=0) / self.tolerance.max_error)
         order = np.argsort(errors, kind="stable")
-        return near[order[errors[order] <= min(1, 2 * errors.min(initial=1) + 0.01)]]
+        return near[order[errors[order] <= 2 * errors.min(initial=np.inf) + 0.01]]
 
     def _overlap(self, anchor: int, others: np.ndarray, sign: int) -> np.ndarray:
         """The most (sign 1) or least (-1) that rounding can make of these overlaps."""
-        corners = self.anchors.corners
-        return frames.overlap(corners[anchor], corners[others], sign * (self.margins[anchor] + self.margins[others]))
+        corners, margins = self.anchors.corners, self.margins[anchor] + self.margins[others]
+        if not self.head.rotated:
+            return frames.upright_overlap(corners[anchor], corners[others], sign * margins)
+        # ProbIoU falls by about as much as a box moves, in units of its shorter side.
+        sides = (corners[others, 2:] - corners[others, :2] + corners[anchor, 2:] - corners[anchor, :2]).min(axis=1) / 2
+        doubt = margins.max(axis=1) / np.maximum(sides, 1e-12)
+        return frames.rotated_overlap(self.anchors, anchor, others) + sign * doubt
 
-    def lost(self) -> int:
-        """Objects that clearly belong in the list, and are neither in it nor under a box that is."""
-        anchors, given, head = self.anchors, self.given, self.head
-        doubt, cut = self._doubt(anchors.scores), head.score
-        if len(anchors.scores) > head.max_candidates:
-            cut = max(cut, anchors.scores[head.max_candidates] + doubt[head.max_candidates])
-        if len(given.scores) == head.max_detections:
-            cut = max(cut, given.scores[-1])
-        left = np.flatnonzero(anchors.scores - doubt > cut)
+    def missing(self) -> np.ndarray:
+        """Returns the anchors of clear objects that are neither in the list nor under a box that is."""
+        anchors, listed, head = self.anchors, self.listed, self.head
+        doubt = self._doubt(anchors.scores)
+        left = np.flatnonzero(anchors.scores - doubt > head.score)
         left = np.setdiff1d(left, np.concatenate([left[:0], *self.matches.values()]))
-        for row, found in self.matches.items():
-            under = anchors.scores[left] - doubt[left] <= given.scores[row]
+        for row, alike in self.matches.items():
+            under = anchors.scores[left] - doubt[left] <= listed.scores[row]
             if head.per_class:
-                under &= anchors.by_class[left, given.labels[row]] >= anchors.scores[left] - 2 * doubt[left]
-            under[under] = np.max([self._overlap(anchor, left[under], 1) for anchor in found[:8]], axis=0) > head.iou
+                under &= anchors.by_class[left, listed.labels[row]] >= anchors.scores[left] - 2 * doubt[left]
+            under[under] = np.max([self._overlap(anchor, left[under], 1) for anchor in alike[:8]], axis=0) > head.iou
             left = left[~under]
-        return len(frames.suppress(anchors.take(left), head)[0])
+        return left[frames.suppress(anchors.take(left), head, head.max_detections)]
+
+    def belongs_in_list(self, anchors: np.ndarray) -> np.ndarray:
+        """Returns whether there is a row for each: a free one, or one whose object is clearly fainter."""
+        scores = self.anchors.scores[anchors]
+        is_full = len(self.listed.scores) == self.head.max_detections
+        return scores - self._doubt(scores) > (self.listed.scores[-1] if is_full else self.head.score)
 
     def doubled(self) -> int:
         """Boxes in the list that a better one in it clearly overlaps."""
-        rows, given, count = self.rows, self.given, 0
+        rows, listed, count = self.rows, self.listed, 0
         for place, row in enumerate(rows):
             clash = self._overlap(self.best[place], self.best[:place], -1) > self.head.iou
-            # Boxes that the frame's edge has cut may be any of several anchors, so what shows must overlap too.
-            clash &= frames.overlap(given.boxes[row], given.boxes[rows[:place]]) > self.head.iou
+            if not self.head.rotated:
+                # Boxes that the frame's edge has cut may be any of several anchors, so what shows must overlap too.
+                clash &= frames.upright_overlap(listed.boxes[row], listed.boxes[rows[:place]]) > self.head.iou
             count += bool(
-                (clash & ((given.labels[rows[:place]] == given.labels[row]) | (not self.head.per_class))).any()
+                (clash & ((listed.labels[rows[:place]] == listed.labels[row]) | (not self.head.per_class))).any()
             )
         return count
 
     def errors(self) -> Tally:
-        boxes, scores = self.boxes[self.best], self.wanted_scores
-        return Tally.of(
-            difference(BOXES, boxes, self.given.boxes[self.rows], magnitude(boxes)),
-            difference(SCORES, scores, self.given.scores[self.rows], 1.0),
-        )
+        boxes, listed = self.boxes[self.best], self.listed
+        differences = [
+            difference(BOXES, boxes, listed.boxes[self.rows], magnitude(boxes)),
+            difference(SCORES, self.wanted_scores, listed.scores[self.rows], 1.0),
+        ]
+        if self.head.extras:
+            wanted, scale = self.extras[self.best], self.extras_scale[self.best]
+            differences.append(difference(EXTRAS, wanted, listed.extras[self.rows], scale))
+        return Tally.of(*differences)
 
-    def allows(self, limited: int) -> bool:
-        """Whether the engine's report of the limits that it reached can be true."""
-        scores, head = self.anchors.scores, self.head
-        fewest, most = (np.count_nonzero(scores + sign * self._doubt(scores) > head.score) for sign in (-1, 1))
-        if limited & framing.TOO_MANY_DETECTIONS and len(self.given.scores) < head.max_detections:
+    def allows(self, limited: int, *, overflows: bool) -> bool:
+        """Returns whether the engine's `limited` can be true. `overflows` says that clear objects found no row."""
+        if limited & framing.TOO_MANY_DETECTIONS and len(self.listed.scores) < self.head.max_detections:
             return False
-        return bool(
-            most > head.max_candidates if limited & framing.TOO_MANY_CANDIDATES else fewest <= head.max_candidates
-        )
+        if limited & framing.TOO_MANY_CANDIDATES and len(self.anchors.scores) <= self.head.max_detections:
+            return False
+        return bool(limited) or not overflows
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from pipeline.config.postprocess import Postprocess
 from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
 from pipeline.core.units import format_shape
+from pipeline.graph.frames import head_contents
 from pipeline.graph.images import ImageInput
 from pipeline.signature.framing import Detector, Frame, Ranking, Region
 from pipeline.signature.info import Shape
 
-_USUAL_CANDIDATES = 1024
+_USUAL_CANDIDATES = 4608  # room for 300 objects of 15 candidates each
 OutputShapes = Mapping[str, Sequence[Shape]]  # of the float outputs, at each corner of the profiles; opt comes first
 
 
@@ -42,11 +43,13 @@ def _centred(size: tuple[int, int], room: tuple[int, int]) -> Region:
     return Region((room[0] - size[0]) // 2, (room[1] - size[1]) // 2, *size)
 
 
-def find_detector(outputs: OutputShapes, settings: Postprocess) -> Detector:
+def find_detector(outputs: OutputShapes, settings: Postprocess, metadata: Mapping[str, str] | None = None) -> Detector:
+    """Finds the YOLO head among the outputs. `metadata` is that of the ONNX file."""
+
     def in_rows(shape: Shape) -> bool:
         return shape[1] > shape[2] if settings.layout == "auto" else settings.layout == "yolov5"
 
-    firsts = {name: found[0] for name, found in outputs.items() if len(found[0]) == 3}
+    firsts = {name: shapes[0] for name, shapes in outputs.items() if len(shapes[0]) == 3}
     split = {shape[1] for shape in firsts.values() if shape[2] == 4}  # boxes there, so what is beside them is scores
     names = [name for name, x in firsts.items() if x[2 if in_rows(x) else 1] > 4 and x[1] not in split]
     name = _only(
@@ -54,22 +57,21 @@ def find_detector(outputs: OutputShapes, settings: Postprocess) -> Detector:
     )
     rows = in_rows(firsts[name])
     anchors, widths = zip(*(shape[1:] if rows else shape[:0:-1] for shape in outputs[name]), strict=True)
-    objectness = (rows and widths[0] > 5) if settings.objectness is None else settings.objectness
-    room = widths[0] - 4 - objectness
-    if len(set(widths)) > 1 or not 1 <= (classes := settings.classes or room) <= room:
+    if len(set(widths)) > 1:
         raise InputError(
-            f"output '{name}' ({format_shape(firsts[name])}) does not have a box, {'objectness, ' * objectness}and "
-            f"{settings.classes or 'some'} class scores in each {'row' if rows else 'column'}.",
-            "check model.postprocess.layout, objectness and classes.",
+            f"output '{name}' has from {min(widths)} to {max(widths)} values for each anchor, so it is misread.",
+            "set model.postprocess.layout.",
         )
+    maps = {other: shapes[0][1] for other, shapes in outputs.items() if len(shapes[0]) == 4}
+    contents = head_contents.resolve(head_contents.HeadShape(name, widths[0], rows, maps), settings, metadata or {})
     candidates = min(settings.max_candidates or _USUAL_CANDIDATES, max(anchors))
     return Detector(
         output=name,
         in_rows=rows,
         width=widths[0],
         least_anchors=min(anchors),
-        objectness=objectness,
-        classes=classes,
+        objectness=contents.objectness,
+        classes=contents.classes,
         in_fractions=settings.box_units == "fractions",
         score=settings.score,
         iou=settings.iou,
@@ -78,13 +80,35 @@ def find_detector(outputs: OutputShapes, settings: Postprocess) -> Detector:
         max_candidates=max(candidates, settings.max_detections),
         rounds=settings.rounds,
         report_limits=settings.report_limits,
+        most_anchors=max(anchors),
+        largest_batch=max(shape[0] for shape in outputs[name]),
+        task=contents.task,
+        kpt_shape=contents.kpt_shape,
+        prototypes=contents.prototypes,
     )
 
 
+def check_rotation_survives(head: Detector, frame: Frame) -> None:
+    """Refuses to scale rotated boxes by one factor across and another down, which would make them parallelograms."""
+    if not head.rotated:
+        return
+    if head.in_fractions and frame.input_size[0] != frame.input_size[1]:
+        raise InputError(
+            "rotated boxes in fractions of an input that is not square cannot be mapped to the frame.",
+            "export the model with its boxes in pixels.",
+        )
+    across, down = frame.taken.width / frame.filled.width, frame.taken.height / frame.filled.height
+    if frame.resize == "stretch" and not math.isclose(across, down, rel_tol=0.01):
+        raise InputError(
+            "stretching changes the frame's proportions, so a rotated box would be no rectangle in the frame.",
+            "add model.preprocess.resize=letterbox.",
+        )
+
+
 def find_ranking(outputs: OutputShapes, settings: Postprocess) -> Ranking:
-    def are_scores(found: Sequence[Shape]) -> bool:
-        sizes = found[0][1:]
-        return bool(sizes) and math.prod(sizes) == max(sizes) and all(shape[1:] == sizes for shape in found)
+    def are_scores(shapes: Sequence[Shape]) -> bool:
+        sizes = shapes[0][1:]
+        return bool(sizes) and math.prod(sizes) == max(sizes) and all(shape[1:] == sizes for shape in shapes)
 
     assert settings.top_k
     name = _only([x for x in outputs if are_scores(outputs[x])], outputs, "top_k", "class scores, [batch, classes]")

@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import DT, Editor, all_values
 
+Sizes = Sequence[int | ir.SymbolicDim | None]
 _COMPARISONS = ("Greater", "Less", "Equal")
 _AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
+_SUM_AXES_AS_INPUT = 13
 
 
 class Writer:
@@ -20,10 +22,10 @@ class Writer:
 
     def __call__(self, op: str, *inputs: ir.Value | float | np.ndarray | None, **attributes: Any) -> ir.Value:
         """A number becomes a constant of the type that the operator computes in."""
-        typed = [item for item in inputs[op == "Where" :] if isinstance(item, ir.Value)]
+        typed = [value for value in (inputs[1:] if op == "Where" else inputs) if isinstance(value, ir.Value)]
         own = typed[0].dtype if typed else DT.FLOAT
         assert own is not None
-        values = [item if isinstance(item, ir.Value | None) else self.constant(item, own) for item in inputs]
+        values = [value if isinstance(value, ir.Value | None) else self.constant(value, own) for value in inputs]
         attributes.setdefault("dtype", DT.BOOL if op in _COMPARISONS else own)
         return self.editor.add(op, values, self._place, name=f"{self._prefix}/{op}", **attributes)
 
@@ -48,9 +50,18 @@ class Writer:
             return self("ReduceMax", value, axes=[axis], keepdims=1)
         return self("ReduceMax", value, self.integers(axis), keepdims=1)
 
-    def top(self, value: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
+    def total(self, value: ir.Value, axis: int) -> ir.Value:
+        if self.model.opset_imports[""] < _SUM_AXES_AS_INPUT:
+            return self("ReduceSum", value, axes=[axis], keepdims=1)
+        return self("ReduceSum", value, self.integers(axis), keepdims=1)
+
+    def pad(self, rows: ir.Value, more: int, filling: float) -> ir.Value:
+        """Lengthens each row of [batch, length] by `more`, if that is positive."""
+        return self("Pad", rows, self.integers(0, 0, 0, more), filling) if more > 0 else rows
+
+    def top(self, value: ir.Value, count: int, axis: int = 1) -> tuple[ir.Value, ir.Value]:
         """The largest values of each row, in order, and their indices."""
-        values = self("TopK", value, self.integers(count), axis=1)
+        values = self("TopK", value, self.integers(count), axis=axis)
         node = values.producer()
         assert node is not None
         node.resize_outputs(2)
@@ -61,7 +72,7 @@ class Writer:
     def output(self, name: str) -> ir.Value:
         return next(value for value in self.model.graph.outputs if value.name == name)
 
-    def give(self, source: ir.Value, outputs: Mapping[str, tuple[ir.Value, Sequence[int]]]) -> None:
+    def give(self, source: ir.Value, outputs: Mapping[str, tuple[ir.Value, Sizes]]) -> None:
         """Make these the only outputs. Each has the batch axis of `source`, and then its own sizes."""
         graph = self.model.graph
         batch = source.shape[0] if source.shape else None

@@ -78,3 +78,27 @@ def test_boxes_come_back_in_frame_pixels_and_inside_the_frame(resize, wanted, un
     found = support.evaluate(model, x=np.zeros((1, 720, 1280, 3), np.uint8), h=output)
     for outputs in (found, host.detections(output, head, frame)):
         assert outputs["boxes"][0, 0] == pytest.approx(wanted, abs=1e-3)
+
+
+def in_a_letterboxed_frame(output, **settings):
+    """What the graph and the host code each give, where 720x1280 frames are halved and padded by 140 above."""
+    head = scenes.detector(output, **settings)
+    frame, image = placed((1, 3, 640, 640), frame=(720, 1280), resize="letterbox")
+    sizes = f"float[1, 40, {head.width}]"
+    model = support.graph(f"g (float[1, 3, 640, 640] x, {sizes} h) => ({sizes} y) {{ y = Identity(h) }}")
+    model = frames.wrap(model, Framing((frame,), head), {"x": image})
+    return support.evaluate(model, x=np.zeros((1, 720, 1280, 3), np.uint8), h=output), host.detections(
+        output, head, frame
+    )
+
+
+def test_keypoints_come_back_in_frame_pixels_with_their_visibility():
+    output = scenes.with_extras(scenes.head_of([(600, 150, 100, 100, 0.9, 0)]), [610, 160, -3, 650, 130, 0.5])
+    for outputs in in_a_letterboxed_frame(output, kpt_shape=(2, 3)):
+        assert outputs["extras"][0, 0].tolist() == [1220, 40, -3, 1280, 0, 0.5] and not outputs["extras"][0, 1:].any()
+
+
+def test_a_rotated_box_at_the_frames_edge_keeps_its_centre_and_size():
+    output = scenes.with_extras(scenes.head_of([(600, 150, 100, 100, 0.9, 0)]), [0.5])
+    for outputs in in_a_letterboxed_frame(output, task="obb"):
+        assert outputs["boxes"][0, 0].tolist() == [1100, -80, 1300, 120] and outputs["extras"][0, 0] == 0.5
