@@ -72,7 +72,7 @@ def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.n
     engine = _engines[plan]
     arrays, point = read_inputs(engine.inputs, _typed(plan, feeds))
     picked, results = engine.session.pick_profile(point), {}
-    with engine.lanes(1) as (lane,):
+    with engine.lane_pool.reserve(1) as (lane,):
         for index, profile in enumerate(engine.profiles):
             if index == picked or point in all_corners([profile]):
                 for _ in range(2):
@@ -106,7 +106,7 @@ def trace(plan: Path, feeds: Mapping[str, np.ndarray], tactics: Mapping[str, str
 def compile_kernels(plan: Path, feeds: Mapping[str, np.ndarray]) -> None:
     """Make the context for these shapes, which is when TensorRT-RTX compiles. Nothing runs on the GPU."""
     engine = _engines[plan]
-    with engine.lanes(1) as (lane,):
+    with engine.lane_pool.reserve(1) as (lane,):
         lane.context(read_inputs(engine.inputs, _typed(plan, feeds))[1])
 
 
