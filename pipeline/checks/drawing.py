@@ -17,10 +17,12 @@ from PIL import Image, ImageColor, ImageDraw
 from pipeline.checks.boxes import Boxes, overlap
 from pipeline.checks.measures.base import Measure
 from pipeline.checks.measures.detections import Detections
+from pipeline.checks.measures.finished import Suppressed
 from pipeline.checks.measures.images import Images, psnr_db
 from pipeline.checks.measures.masks import Masks
 from pipeline.graph.synthetic import Arrays, channel_axis
 from pipeline.record.pictures import Picture
+from pipeline.signature.framing import EXTRAS
 
 _LONG_SIDE = 400
 _SHORT_SIDE = 16
@@ -42,6 +44,7 @@ class BoxPair:
     # For each object, its best overlap with a candidate of its class on the other side.
     source_overlaps: np.ndarray
     checked_overlaps: np.ndarray
+    angles: tuple[np.ndarray, np.ndarray] | None = None  # of rotated boxes on each side, in radians
 
     @property
     def _lost_and_added(self) -> tuple[int, int]:
@@ -67,9 +70,11 @@ class BoxPair:
         reach = float(np.abs(corners[np.isfinite(corners)]).max(initial=0))
         canvas = _canvas(scene)
         in_pixels = (reach, reach) if scene is None else (scene.shape[1], scene.shape[0])
-        scale = np.tile(np.divide(canvas.size, in_pixels if reach > 2 else 1), 2)  # small values are fractions
-        source = _with_boxes(canvas, self.source, self.source_overlaps, scale)
-        return source, _with_boxes(canvas, self.checked, self.checked_overlaps, scale), None
+        scale = np.divide(canvas.size, in_pixels if reach > 2 else 1)  # small values are fractions
+        angles = self.angles or (np.zeros(len(self.source)), np.zeros(len(self.checked)))
+        source = _with_boxes(canvas, self.source, _outlines(self.source, angles[0]) * scale, self.source_overlaps)
+        checked = _with_boxes(canvas, self.checked, _outlines(self.checked, angles[1]) * scale, self.checked_overlaps)
+        return source, checked, None
 
 
 @dataclass(frozen=True)
@@ -133,9 +138,13 @@ def pairs(measure: Measure, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
     name = measure.outputs[0]
     if isinstance(measure, Detections):
         least = measure.confident * _COUNTERPART_SCORE
-        for wanted, got in zip(measure.head.decode(expected, least), measure.head.decode(actual, least), strict=False):
+        candidates = zip(measure.head.decode(expected, least), measure.head.decode(actual, least), strict=False)
+        for sample, (wanted, got) in enumerate(candidates):
             source, checked = (measure.objects(side, measure.confident) for side in (wanted, got))
-            yield BoxPair(source, checked, _best_overlaps(source, got), _best_overlaps(checked, wanted))
+            angles = None
+            if isinstance(measure, Suppressed) and measure.detector.rotated:  # its rows are in order of score too
+                angles = expected[EXTRAS][sample, : len(source), -1], actual[EXTRAS][sample, : len(checked), -1]
+            yield BoxPair(source, checked, _best_overlaps(source, got), _best_overlaps(checked, wanted), angles)
     elif isinstance(measure, Masks):
         for layers in zip(measure.class_maps(expected[name]), measure.class_maps(actual[name]), strict=True):
             yield _most_changed_plane(*map(_merged_layers, layers))
@@ -162,15 +171,23 @@ def _best_overlaps(objects: Boxes, others: Boxes) -> np.ndarray:
     return np.nan_to_num(np.array(overlaps))
 
 
-def _with_boxes(canvas: Image.Image, objects: Boxes, overlaps: np.ndarray, scale: np.ndarray) -> Picture:
+def _outlines(objects: Boxes, angles: np.ndarray) -> np.ndarray:
+    """Returns the four corners (x, y) of each box, turned clockwise about its centre."""
+    first, second = objects.corners[:, None, :2], objects.corners[:, None, 2:]
+    x, y = np.moveaxis((second - first) / 2 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]), -1, 0)
+    cos, sin = np.cos(angles)[:, None], np.sin(angles)[:, None]
+    return (first + second) / 2 + np.stack([x * cos - y * sin, x * sin + y * cos], axis=-1)
+
+
+def _with_boxes(canvas: Image.Image, objects: Boxes, outlines: np.ndarray, overlaps: np.ndarray) -> Picture:
     image = canvas.copy()
     pen, is_matched = ImageDraw.Draw(image), overlaps >= _COUNTERPART_IOU
     shown = np.argsort(is_matched, kind="stable")[:_MOST_BOXES]  # those without a counterpart, and then the surest
     for rank, index in reversed(list(enumerate(shown))):
-        corners = np.clip(np.nan_to_num(objects.corners[index] * scale), 0, np.tile(image.size, 2) - 1)
-        (left, top), (right, bottom) = np.sort(corners.reshape(2, 2), axis=0).tolist()
+        corners = np.clip(np.nan_to_num(outlines[index]), 0, np.subtract(image.size, 1)).round()
+        left, top = corners.min(axis=0).tolist()
         colour = _MATCHED if is_matched[index] else _UNMATCHED
-        pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+        pen.line([*corners.ravel().tolist(), *corners[0].tolist()], fill=colour, width=2)
         if rank < _MOST_LABELS:
             label, at = f"{objects.labels[index]}: {objects.scores[index]:.2f}", (left + 1, max(0, top - 12))
             pen.rectangle(pen.textbbox(at, label), fill=colour, outline=colour, width=2)

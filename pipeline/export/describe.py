@@ -1,4 +1,4 @@
-"""From a run's record to what export.json says."""
+"""Turns a run's record into what export.json says."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ CACHE = "cache"
 
 
 def _verification(record: Record, entry: entries.Entry | None) -> Verified:
-    """This run's verdict, or else the store's, since another run may have checked the same engine."""
+    """Returns this run's verdict, or else the store's, since another run may have checked the same engine."""
     stage = record.verify
     facts = stage.facts or VerifyFacts(Check("skipped", stage.reason), Check("skipped", stage.reason))
     stored = plans.standing(entry, files.plain(facts.tolerance)) if entry else "unverified"
@@ -57,7 +57,7 @@ def _runs_on(record: Record) -> RunsOn:
 
 
 def _packages(record: Record) -> tuple[str, ...]:
-    """What infer.py imports. TensorRT's packages for one version may have a .post suffix."""
+    """Lists what infer.py imports. TensorRT's packages for one version may have a .post suffix."""
     host, recipe = record.environment, record.build.facts and record.build.facts.recipe
     version = f">={host.tensorrt}" if recipe and recipe.version_compatible else f"=={host.tensorrt}.*"
     cuda = recipe.cuda if recipe else None
@@ -66,36 +66,36 @@ def _packages(record: Record) -> tuple[str, ...]:
 
 
 def _preprocessing(record: Record) -> dict[str, Preprocessing]:
-    parsed, found = record.parse.facts, {}
+    parsed, by_input = record.parse.facts, {}
     assert parsed
-    given = options.read(Preprocess, record.config["model"]["preprocess"])
-    for tensor in (item for item in parsed.inputs if len(item.shape) == 4):
-        if axis := {"nchw": 1, "nhwc": 3}.get(given.layout) or channel_axis(parsed.profiles[0][tensor.name].opt):
+    steps = options.read(Preprocess, record.config["model"]["preprocess"])
+    for tensor in (tensor for tensor in parsed.inputs if len(tensor.shape) == 4):
+        if axis := {"nchw": 1, "nhwc": 3}.get(steps.layout) or channel_axis(parsed.profiles[0][tensor.name].opt):
             as_pixels = tensor.name in options.many(options.text)(record.config["casting"]["uint8_inputs"])
-            found[tensor.name] = Preprocessing(
-                declared=given != Preprocess(),
-                resize=given.resize,
-                crop_fraction=given.crop_fraction,
-                channels=given.channels,
-                scale=given.scale or (1.0 if "int" in tensor.dtype else 1 / 255),
-                mean=given.mean,
-                std=given.std,
+            by_input[tensor.name] = Preprocessing(
+                declared=steps != Preprocess(),
+                resize=steps.resize,
+                crop_fraction=steps.crop_fraction,
+                channels=steps.channels,
+                scale=steps.scale or (1.0 if "int" in tensor.dtype else 1 / 255),
+                mean=steps.mean,
+                std=steps.std,
                 layout="nchw" if axis == 1 and not as_pixels else "nhwc",
                 in_engine=("scale", "mean", "std") if as_pixels else (),
             )
-    return found
+    return by_input
 
 
 def _carried(config: Values) -> Values:
-    given = dict(options.flatten(Settings, config))
-    carried = ((key, field) for key, field in options.walk(Settings) if key in given and is_carried(key, field))
-    return {key: given[key] for key, field in carried if given[key] != files.plain(field.default)}
+    values = dict(options.flatten(Settings, config))
+    carried = ((key, field) for key, field in options.walk(Settings) if key in values and is_carried(key, field))
+    return {key: values[key] for key, field in carried if values[key] != files.plain(field.default)}
 
 
 def manifest_of(record: Record, plan: Path) -> Manifest:
     parsed, build, runtime, runs_on = record.parse.facts, record.build.facts, record.runtime, _runs_on(record)
     assert parsed and build and build.engine_sha256 and runtime
-    plugins = tuple(Path(item).name for item in runtime.plugins)
+    plugins = tuple(Path(plugin).name for plugin in runtime.plugins)
     return Manifest(
         format=FORMAT,
         pipeline=pipeline.__version__,

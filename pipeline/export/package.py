@@ -73,7 +73,7 @@ def _copy_current(run_folder: Path, facts: ExportFacts, target: Path, layout: st
             "run the pipeline again with export.to=null.",
         )
     with place.replacing(target) as staged:
-        caches = (item.relative_to(source).as_posix() for item in source.glob(f"{describe.CACHE}/*/*/*"))
+        caches = (path.relative_to(source).as_posix() for path in source.glob(f"{describe.CACHE}/*/*/*"))
         for name in (MANIFEST, *manifest.files, *caches):
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, staged / name)
@@ -82,8 +82,8 @@ def _copy_current(run_folder: Path, facts: ExportFacts, target: Path, layout: st
 
 def _plan(folder: Path, record: Record) -> Path:
     build = record.build.facts
-    if build and build.engine and (found := moved.find(build.engine, folder, build.engine_sha256)):
-        return found
+    if build and build.engine and (plan := moved.find(build.engine, folder, build.engine_sha256)):
+        return plan
     raise InputError(f"'{engine_of(folder, record)}' has changed since the run.", "run the pipeline again.")
 
 

@@ -116,8 +116,11 @@ def batching(candidate: ExportCandidate, verified: VerifyFacts) -> Batching:
 def _source_outputs(candidate: ExportCandidate) -> list[str]:
     """Names the source model's outputs that the engine's come from. Postprocessing keeps each sample's row."""
     framing = candidate.source.framing
-    head = framing and (framing.detector or framing.ranking)
-    return [head.output] if head else [tensor.name for tensor in candidate.outputs]
+    if framing and (detector := framing.detector):
+        return [detector.output, detector.prototypes] if detector.prototypes else [detector.output]
+    if framing and framing.ranking:
+        return [framing.ranking.output]
+    return [tensor.name for tensor in candidate.outputs]
 
 
 def _batch_range(profile: Profile) -> tuple[int, int]:

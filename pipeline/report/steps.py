@@ -25,6 +25,7 @@ from pipeline.store import plans
 
 Facts = TypeVar("Facts")
 _MOST_LISTED = 4
+_MOST_KEPT_LISTED = 2
 
 
 def profile_line(overview: Overview) -> str:
@@ -46,17 +47,17 @@ def nodes_of(layer: Layer) -> str:
     return " + ".join([names[0], *(others if len(others) <= 4 else [*others[:3], f"{len(others) - 3} more"])])
 
 
-def _first_few(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - _MOST_LISTED} more, listed in the report"] * (len(lines) > _MOST_LISTED)
-    return [f"  {line}" for line in (*lines[:_MOST_LISTED], *more)]
+def _first_few(lines: list[str], most: int = _MOST_LISTED) -> list[str]:
+    more = [f"and {len(lines) - most} more, listed in the report"] if len(lines) > most else []
+    return [f"  {line}" for line in (*lines[:most], *more)]
 
 
 def _lowered(nodes: Sequence[LoweredNode]) -> list[str]:
     kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for item in nodes:
-        kinds[item.op, item.becomes].append(item.node)
+    for lowered in nodes:
+        kinds[lowered.op, lowered.becomes].append(lowered.node)
     lines = [
-        f"{op} '{names[0]}'{f' and {len(names) - 1} more' * (len(names) > 1)}: by {becomes}"
+        f"{op} '{names[0]}'{f' and {len(names) - 1} more' if names[1:] else ''}: by {becomes}"
         for (op, becomes), names in kinds.items()
     ]
     return [f"{_nodes(len(nodes))} that TensorRT refuses or gets wrong, replaced:", *_first_few(lines)] if nodes else []
@@ -110,9 +111,9 @@ def _build(build: BuildFacts, source: ParseFacts | None) -> list[str]:
         lines.append("multiply-adds: " + ", ".join(f"{share:.1%} {name}" for name, share in shares.items()))
     if kept := build.kept_fp32:
         basis = f" (ranges from {build.ranges_from})" if build.ranges_from else ""
-        lines.append(f"{len(kept)} kept in fp32{basis}:")
-        lines += _first_few([f"{item.node}: {why_kept(item, build)}" for item in kept])
-    lines += [f"repaired: {_nodes(len(item.nodes))} added to {item.setting}" for item in build.repairs or ()]
+        lines.append(f"{_nodes(len(kept))} kept in fp32{basis}:")
+        lines += _first_few([f"{node.node}: {why_kept(node, build)}" for node in kept], _MOST_KEPT_LISTED)
+    lines += [f"repaired: {_nodes(len(repair.nodes))} added to {repair.setting}" for repair in build.repairs or ()]
     if build.timing_cache and build.timing_cache.offered is not None:
         lines.append(f"timing cache: {build.timing_cache.summary}")
     return lines

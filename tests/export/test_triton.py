@@ -62,6 +62,12 @@ def test_requests_are_batched_only_where_each_output_was_seen_to_follow_the_batc
     assert reason in run.notes if reason else "Triton" not in run.notes
 
 
+def test_the_best_classes_are_batched_as_their_scores_are(cli, classic):
+    arguments = (model("y = Tanh(x)", "float[n, 32] y"), "batch=[1,2,4]", "model.postprocess.top_k=3", VERIFIED)
+    cli(*arguments, *TO_TRITON, env=classic).ok()
+    assert exported_config() == (4, "dims: [3]")
+
+
 def test_requests_are_not_batched_where_no_batch_was_verified(cli, classic):
     run = cli(model("y = Tanh(x)", "float[n, 32] y"), "batch=[1,2,4]", "stages=[build]", *TO_TRITON, env=classic).ok()
     assert exported_config() == (0, "dims: [-1, 32]")

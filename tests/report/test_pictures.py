@@ -75,6 +75,13 @@ def test_a_lost_box_is_red_where_the_object_is(unit):
     assert pair.result.startswith("1 of 2 objects lost and 0 added")
 
 
+def test_a_rotated_box_is_drawn_turned():
+    wide = Boxes.of(np.array([[40.0, 90, 160, 110]]), np.array([0.9]), np.zeros(1))
+    pair = drawing.BoxPair(wide, wide, np.zeros(1), np.zeros(1), (np.zeros(1), np.array([np.pi / 2])))
+    bottoms = [np.nonzero(is_red(side))[0].max() for side in pair.draw(np.zeros((200, 200, 3)))[:2]]
+    np.testing.assert_allclose(bottoms, [220, 320], atol=2)
+
+
 def test_one_changed_pixel_of_a_large_mask_shows_in_a_small_picture():
     source = np.zeros((2000, 3000), np.int64)
     checked = source.copy()
