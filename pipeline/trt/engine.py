@@ -111,9 +111,6 @@ class Engine:
             for name, tensor in self.inputs.items()
         }
 
-    def lanes(self, count: int) -> contextlib.AbstractContextManager[list[Lane]]:
-        return self.lane_pool.reserve(count)
-
     def close(self) -> None:
         """Free all GPU memory. Arrays that were returned stay valid."""
         if self.lane_pool.closed:
