@@ -76,6 +76,7 @@ class Detector:
     report_limits: bool
     # Older records lack the rest.
     most_anchors: int = 0
+    max_survivors: int = 0  # candidates that enter the rounds, once those that are surely dropped are gone
     largest_batch: int = 1
     task: str | None = None  # detect, obb, pose or segment; None if neither the settings nor the file say
     kpt_shape: tuple[int, int] | None = None  # keypoints, and values for each

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from pipeline.config.postprocess import Postprocess
+from pipeline.config.postprocess import MOST_RANKED, Postprocess
 from pipeline.config.preprocess import Preprocess
 from pipeline.core.errors import InputError
 from pipeline.core.units import format_shape
@@ -15,6 +15,7 @@ from pipeline.signature.framing import Detector, Frame, Ranking, Region
 from pipeline.signature.info import Shape
 
 _USUAL_CANDIDATES = 4608  # room for 300 objects of 15 candidates each
+_USUAL_SURVIVORS = 1024
 OutputShapes = Mapping[str, Sequence[Shape]]  # of the float outputs, at each corner of the profiles; opt comes first
 
 
@@ -64,7 +65,8 @@ def find_detector(outputs: OutputShapes, settings: Postprocess, metadata: Mappin
         )
     maps = {other: shapes[0][1] for other, shapes in outputs.items() if len(shapes[0]) == 4}
     contents = head_contents.resolve(head_contents.HeadShape(name, widths[0], rows, maps), settings, metadata or {})
-    candidates = min(settings.max_candidates or _USUAL_CANDIDATES, max(anchors))
+    asked = settings.max_candidates or _USUAL_CANDIDATES
+    survivors = max(_USUAL_SURVIVORS, _USUAL_SURVIVORS * asked // _USUAL_CANDIDATES, 3 * settings.max_detections)
     return Detector(
         output=name,
         in_rows=rows,
@@ -77,10 +79,11 @@ def find_detector(outputs: OutputShapes, settings: Postprocess, metadata: Mappin
         iou=settings.iou,
         per_class=settings.per_class,
         max_detections=settings.max_detections,
-        max_candidates=max(candidates, settings.max_detections),
+        max_candidates=max(min(asked, max(anchors)), settings.max_detections),
         rounds=settings.rounds,
         report_limits=settings.report_limits,
         most_anchors=max(anchors),
+        max_survivors=min(survivors, MOST_RANKED),
         largest_batch=max(shape[0] for shape in outputs[name]),
         task=contents.task,
         kpt_shape=contents.kpt_shape,

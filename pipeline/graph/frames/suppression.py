@@ -24,7 +24,6 @@ from pipeline.graph.frames.candidates import NO_SCORE, Candidates, Pairs, overla
 from pipeline.graph.frames.writer import Writer
 from pipeline.signature.framing import Detector
 
-_LEAST_IN_ROUNDS = 1024
 _MOST_PAIRS = 2**25  # in one tensor, over the whole batch; this bounds memory where a back end does not fuse
 _HOPS_PER_JUMP = 8
 
@@ -37,11 +36,10 @@ class SuppressionResult:
 
 
 def suppress(op: Writer, candidates: Candidates, head: Detector) -> SuppressionResult:
-    in_rounds = min(max(_LEAST_IN_ROUNDS, 3 * head.max_detections, head.max_candidates // 5), MOST_RANKED)
     priority = _priority(op, candidates, head)
-    if candidates.count <= in_rounds:
+    if candidates.count <= head.max_survivors:
         candidates, priority = _best(op, candidates, priority, candidates.count)
-    for count in (min(2 * in_rounds, MOST_RANKED), in_rounds):
+    for count in (min(2 * head.max_survivors, MOST_RANKED), head.max_survivors):
         if candidates.count > count:
             candidates, priority = _best(op, candidates, _without_surely_dropped(op, candidates, priority, head), count)
     return _run_rounds(op, candidates, op("Greater", priority, 0), head)

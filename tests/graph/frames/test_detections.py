@@ -107,6 +107,12 @@ def test_candidates_that_were_left_out_are_reported_only_if_the_list_could_hold_
     assert "limited" not in run(output, report_limits=False)
 
 
+def test_more_candidates_make_room_for_a_chain_that_thinning_does_not_shorten():
+    output = scenes.chain([0.5] * 1200)
+    assert run(output)["limited"] == framing.TOO_MANY_CANDIDATES
+    assert assert_greedy(output, max_candidates=6000)["count"] == 150
+
+
 def test_rotated_boxes_are_suppressed_by_how_they_lie():
     # Upright, the first three are one box. Turned, the second crosses the first, and the fourth lies on it.
     objects = [(50, 50, 60, 8, 0.9, 0), (50, 50, 60, 8, 0.8, 0), (51, 51, 60, 8, 0.7, 0), (50, 50, 8, 60, 0.6, 0)]
