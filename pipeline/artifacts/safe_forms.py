@@ -6,12 +6,12 @@ The table is in `graph.faults`. It loads onnx, so it is imported only when a gra
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from pipeline.artifacts.fault_policy import FaultPolicy
 from pipeline.core.errors import GraphRefusedError
 from pipeline.record.build import AvoidedFault, Conversion
 from pipeline.signature import shapes
@@ -21,34 +21,11 @@ if TYPE_CHECKING:
 
     from pipeline.artifacts.context import Context
     from pipeline.artifacts.graph_spec import GraphSpec
-    from pipeline.config.lowering import Lowering
     from pipeline.graph.faults import Fault
     from pipeline.graph.lowering import Lowered, Unlowered
     from pipeline.record.parse import LoweredNode
-    from pipeline.trt.environment import Backend
 
 _NAMES_SHOWN = 3
-
-
-@dataclass(frozen=True)
-class FaultPolicy:
-    """Everything that decides which faults a build avoids."""
-
-    backend: str
-    version: str
-    true_fp32: bool
-    may_replace: bool = True  # otherwise a model that matches a fault is refused
-    assume_fixed: tuple[str, ...] = ()
-
-    @staticmethod
-    def of(backend: Backend, settings: Lowering, precision: str) -> FaultPolicy:
-        return FaultPolicy(backend.name, backend.version, precision == "fp32", settings.enabled, settings.assume_fixed)
-
-    def possible_faults(self) -> tuple[Fault, ...]:
-        from pipeline.graph import faults
-
-        possible = faults.affecting(self.backend, self.version, self.assume_fixed)
-        return tuple(fault for fault in possible if self.true_fp32 or fault is not faults.TF32_CONVOLUTION)
 
 
 def unquantizable(model: ir.Model, spec: GraphSpec) -> list[ir.Node]:

@@ -12,9 +12,9 @@ from pipeline.artifacts import engine, graph, pixels, ranges
 from pipeline.artifacts.cases import Samples
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.engine import EngineSpec, Plan
+from pipeline.artifacts.fault_policy import FaultPolicy
 from pipeline.artifacts.graph_spec import GraphSpec, effective_precision
 from pipeline.artifacts.rewritten import Rewritten
-from pipeline.artifacts.safe_forms import FaultPolicy
 from pipeline.config.builder import Builder
 from pipeline.config.lowering import Lowering
 from pipeline.config.precision import Calibration, Casting

@@ -280,6 +280,7 @@ def _unbound_fused_clips(graph):
 
 class ICudaEngine:
     device_memory_size = device_memory_size_v2 = 1024
+    has_kernels = True
 
     def __init__(self, world, graph, profiles, shape_tensors):
         self.world, self.profiles, self.shape_tensors = world, profiles, shape_tensors
