@@ -127,7 +127,7 @@ def _fed_by(start: ir.Node, owners: Mapping[ir.Graph, ir.Node], seen: set[ir.Nod
         for value in floats(pending.pop().outputs):
             users = [user for user in value.consumers() if user.op_type not in SHAPE_OPS]
             users += [inner for user in users for body in subgraphs(user) for inner in all_nodes(body)]
-            if value.is_graph_output() and value.graph in owners:
+            if value.is_graph_output() and value.graph is not None and value.graph in owners:
                 users.append(owners[value.graph])
             fresh = [user for user in dict.fromkeys(users) if user not in seen]
             seen.update(fresh)
