@@ -20,7 +20,7 @@ from pipeline.graph.interface import expose
 from pipeline.graph.synthetic import Arrays
 from pipeline.record.build import Workaround
 from pipeline.record.verify import Check, Divergence, VerifyFacts
-from pipeline.search import budget, fp32_nodes, pins, workarounds
+from pipeline.search import budget, fp32_nodes, pins, unloadable, workarounds
 from pipeline.search.attempt import Attempt, Proposal
 from pipeline.search.probes import Probes
 from pipeline.stages.build import Built
@@ -50,7 +50,9 @@ def search(attempt: Attempt, built: Built, verified: Verified) -> Proposal[Verif
     """Proposes settings to try again with, or ends the verify step with the best advice that the search has."""
     facts, error, check = verified.step.facts, verified.error, verified.mismatch
     assert facts and error
-    if check is None or check.failing_case is None:
+    if check is None:
+        return unloadable.search(attempt, built, verified)
+    if check.failing_case is None:
         return Proposal(verified.step, error=error)
     hopeless = _beyond_repair(attempt, built, verified, check)
     result = SearchResult() if hopeless else _recall_or_investigate(attempt, built, verified)
