@@ -12,6 +12,7 @@ from pipeline.checks import drawing
 from pipeline.checks.boxes import Boxes
 from pipeline.record.pictures import read_gallery
 from tests import support
+from tests.export.test_ultralytics import detector
 from tests.report.test_reports import in_browser
 
 # fp16 rounds x + 40 to steps of 1/32, so grey pixels come out wrong while black and white ones stay exact.
@@ -56,6 +57,16 @@ def test_the_engines_masks_load_in_a_browser(cli, double):
     run = cli(f"model.onnx={model}", "batch=8", "stages=[build,verify]", "verify.task=masks", env=double()).ok()
     shown = in_browser(run.folder / "report.html", "[...document.images].map(x => [x.alt, x.naturalWidth])")
     assert shown == [["source model", 400], ["engine", 400], ["difference", 400]] * 3
+
+
+@pytest.mark.parametrize("outputs", ["verify.task=detections", "model.postprocess.nms=true"])
+def test_a_detectors_box_is_drawn_on_its_input(cli, outputs):
+    Image.new("RGB", (256, 256), (255, 0, 0)).save("red.png")
+    run = cli(detector(), "shapes=images:1x3x256x256", "verify.data=red.png", outputs).ok()
+    (sample,) = read_gallery(run.folder).samples
+    assert (sample.title, sample.source.caption, sample.checked.caption) == ("red.png", "1 object", "1 object")
+    rows, columns = np.nonzero(pixels(sample.checked)[..., 2] > 150)  # the outline is all that has blue in it
+    np.testing.assert_allclose([columns.min(), rows.max()], np.array([48, 72]) * 400 / 256, atol=3)
 
 
 def test_a_model_of_plain_tensors_has_no_pictures(cli, conv):
