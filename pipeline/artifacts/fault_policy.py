@@ -30,4 +30,4 @@ class FaultPolicy:
         from pipeline.graph import faults
 
         possible = faults.affecting(self.backend, self.version, self.assume_fixed)
-        return tuple(fault for fault in possible if self.true_fp32 or fault is not faults.TF32_CONVOLUTION)
+        return tuple(fault for fault in possible if self.true_fp32 or fault is not faults.TF32_PRODUCTS)

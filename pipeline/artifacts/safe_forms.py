@@ -115,11 +115,15 @@ def faults_in_file(path: Path, backend: str, version: str, precision: str) -> tu
 def faults_in(model: ir.Model, backend: str, version: str, precision: str) -> tuple[str, ...]:
     """Name the faults that a normalized source graph matches, or would match once it has this precision."""
     from pipeline.graph import faults
-    from pipeline.graph.edit import all_nodes
+    from pipeline.graph.edit import MULTIPLY_ADD_OPS, all_nodes
 
     possible = FaultPolicy(backend, version, precision == "fp32").possible_faults()
     matched = list(faults.find(model, possible).values())
-    if any(node.op_type in ("Conv", "ConvTranspose") for node in all_nodes(model.graph)):
-        made_by_conversion = {"fp32": faults.TF32_CONVOLUTION, "fp8": faults.FP8_CONVOLUTION}
-        matched += [fault for fault in possible if fault is made_by_conversion.get(precision)]
+    made_by_conversion = {
+        "fp32": (faults.TF32_PRODUCTS, MULTIPLY_ADD_OPS),
+        "fp8": (faults.FP8_CONVOLUTION, {"Conv"}),
+    }
+    made, operators = made_by_conversion.get(precision, (None, ()))
+    if any(node.op_type in operators for node in all_nodes(model.graph)):
+        matched += [fault for fault in possible if fault is made]
     return tuple(dict.fromkeys(fault.name for fault in matched))

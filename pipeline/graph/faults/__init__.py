@@ -28,11 +28,11 @@ class Fault:
     way_out: str = "export the model without it"  # for when the safe form cannot be used
 
 
-TF32_CONVOLUTION = Fault(
-    "tf32_convolution",
-    "compute a convolution in TF32 although precision=fp32 turns that off",
-    patterns.is_fp32_convolution,
-    "convolution_as_product",
+TF32_PRODUCTS = Fault(
+    "tf32_products",
+    "compute convolutions and matrix products in TF32 although precision=fp32 turns that off",
+    patterns.is_fp32_product,
+    "split_operands",
     after_conversion=True,
     # https://github.com/NVIDIA/TensorRT/issues/4052 measures a MobileNetV3 at fp32's accuracy with the flag cleared.
     free_from={"tensorrt": (8, 6)},
@@ -53,15 +53,28 @@ FAULTS = (
         "function_body",
     ),
     Fault(
-        "grid_sample_zeros",
-        "give wrong values for a GridSample with zero padding",
-        patterns.is_zero_padded_grid_sample,
-        "border_sample",
+        "grid_sample_mode",
+        "take the nearest pixel in a GridSample whose mode is 'linear' or 'cubic'",
+        patterns.is_grid_sample_with_new_mode_name,
+        "default_mode",
+        free_from={"tensorrt_rtx": (1, 7)},  # its parser sets the layer's mode rightly, which a test reads back
     ),
     Fault(
-        "skip_rms_norm",
-        "give wrong values for SkipSimplifiedLayerNormalization",
-        patterns.is_skip_rms_norm,
+        "trilu_default",
+        "keep the lower triangle in a Trilu that leaves `upper` at its default of 1",
+        patterns.is_trilu_without_upper,
+        "explicit_upper",
+    ),
+    Fault(
+        "group_norm",
+        "give wrong values for a GroupNorm before a SiLU, or have no kernel for it",
+        patterns.is_exported_group_norm,
+        "normalizations",
+    ),
+    Fault(
+        "simplified_norm",
+        "give wrong values for SimplifiedLayerNormalization, with or without a skip",
+        patterns.is_simplified_normalization,
         "normalizations",
     ),
     Fault(
@@ -85,7 +98,7 @@ FAULTS = (
         "scales_after_product",
         after_conversion=True,
     ),
-    TF32_CONVOLUTION,
+    TF32_PRODUCTS,
 )
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, PRODUCT_OPS, attribute, constant, operand
+from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, PRODUCT_OPS, attribute, constant, operand
 
+EXACT_IN_TF32 = "exact_in_tf32"  # a key of the metadata of a product whose operands were split
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FP8 = (DT.FLOAT8E4M3FN, DT.FLOAT8E4M3FNUZ, DT.FLOAT8E5M2, DT.FLOAT8E5M2FNUZ)
 
@@ -24,12 +25,23 @@ def is_attention_with_lengths(node: ir.Node) -> bool:
     return _is(node, "Attention") and operand(node, 6) is not None
 
 
-def is_zero_padded_grid_sample(node: ir.Node) -> bool:
-    return _is(node, "GridSample") and attribute(node, "padding_mode", "zeros") == "zeros"
+def is_grid_sample_with_new_mode_name(node: ir.Node) -> bool:
+    """Recognize the names that opset 20 gave to the modes "bilinear" and "bicubic"."""
+    return _is(node, "GridSample") and attribute(node, "mode") in ("linear", "cubic")
 
 
-def is_skip_rms_norm(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == ("com.microsoft", "SkipSimplifiedLayerNormalization")
+def is_trilu_without_upper(node: ir.Node) -> bool:
+    return _is(node, "Trilu") and "upper" not in node.attributes
+
+
+def is_simplified_normalization(node: ir.Node) -> bool:
+    is_with_skip = (node.domain, node.op_type) == ("com.microsoft", "SkipSimplifiedLayerNormalization")
+    return is_with_skip or _is(node, "SimplifiedLayerNormalization")
+
+
+def is_exported_group_norm(node: ir.Node) -> bool:
+    """Recognize a GroupNorm as PyTorch exports it: an InstanceNormalization between Reshapes."""
+    return _is(node, "InstanceNormalization") and _producer(node.inputs[0], "Reshape") is not None
 
 
 def is_batch_first_rnn(node: ir.Node) -> bool:
@@ -51,7 +63,7 @@ def _split_off_number(node: ir.Node) -> tuple[ir.Value | None, float | None]:
 
 
 def bounded_relu(node: ir.Node) -> tuple[ir.Value, float] | None:
-    """Return `x` and `high` if the node ends min(max(x, 0), high), written as a Clip or as two nodes."""
+    """Return `x` and `high` if the node ends min(max(x, 0), high), written as a Clip or as Max and Min."""
     source = low = high = None
     if _is(node, "Clip"):
         source = node.inputs[0]
@@ -59,38 +71,54 @@ def bounded_relu(node: ir.Node) -> tuple[ir.Value, float] | None:
         high = attribute(node, "max", _single_number(operand(node, 2)))
     elif _is(node, "Min"):
         rectified, high = _split_off_number(node)
-        if first := _producer(rectified, "Relu", "Max"):
-            source, low = (first.inputs[0], 0.0) if first.op_type == "Relu" else _split_off_number(first)
+        if first := _producer(rectified, "Max"):
+            source, low = _split_off_number(first)
     if source is None or source.dtype is None or not source.dtype.is_floating_point():
         return None
     return (source, high) if low == 0 and high is not None and 0 < high < np.finfo(np.float32).max else None
 
 
 def is_fusable_bounded_relu(node: ir.Node) -> bool:
-    return bounded_relu(node) is not None
+    """Recognize a bounded Relu, unless it stands between convolutions as in MobileNetV2, where it keeps its bound."""
+    if (parts := bounded_relu(node)) is None:
+        return False
+    readers = node.outputs[0].consumers()
+    return not (_producer(parts[0], "Conv") and all(_is(reader, "Conv", "GlobalAveragePool") for reader in readers))
 
 
 def weight_dequantizer(node: ir.Node) -> ir.Node | None:
     """Return the DequantizeLinear that gives a convolution or a matrix product its weights."""
-    weights = operand(node, 1) if _is(node, *PRODUCT_OPS) else None
-    while step := _producer(weights, "Transpose", "Identity"):
-        weights = step.inputs[0]
-    return _producer(weights, "DequantizeLinear")
+    return _dequantizer(operand(node, 1)) if _is(node, *PRODUCT_OPS) else None
+
+
+def _dequantizer(value: ir.Value | None) -> ir.Node | None:
+    while step := _producer(value, "Transpose", "Identity", "Reshape", "Flatten", "Cast"):
+        value = step.inputs[0]
+    return _producer(value, "DequantizeLinear")
+
+
+def _quantized_weights(node: ir.Node) -> ir.Node | None:
+    """Return the weights' DequantizeLinear if the data has one too. With weights alone the product runs in floats."""
+    dequantizer = weight_dequantizer(node)
+    return dequantizer if dequantizer and _dequantizer(node.inputs[0]) else None
 
 
 def is_fp8_convolution(node: ir.Node) -> bool:
-    dequantizer = weight_dequantizer(node) if _is(node, *_CONVOLUTIONS) else None
+    dequantizer = _quantized_weights(node) if _is(node, *_CONVOLUTIONS) else None
     packed = dequantizer.inputs[0] if dequantizer else None
     return packed is not None and packed.dtype in _FP8
 
 
 def has_fp16_channel_scales(node: ir.Node) -> bool:
-    dequantizer = weight_dequantizer(node)
+    dequantizer = _quantized_weights(node)
     scale = dequantizer.inputs[1] if dequantizer else None
     if dequantizer is None or scale is None or attribute(dequantizer, "block_size"):
         return False
     return scale.dtype == DT.FLOAT16 and scale.const_value is not None and scale.const_value.size > 1
 
 
-def is_fp32_convolution(node: ir.Node) -> bool:
-    return _is(node, *_CONVOLUTIONS) and node.outputs[0].dtype == DT.FLOAT and weight_dequantizer(node) is None
+def is_fp32_product(node: ir.Node) -> bool:
+    """Recognize a node that multiplies and adds in fp32, and so may be given to the tensor cores in TF32."""
+    if not _is(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:
+        return False
+    return node.inputs[0] is not None and node.inputs[0].dtype == DT.FLOAT and _quantized_weights(node) is None

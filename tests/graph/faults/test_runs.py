@@ -5,25 +5,32 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tensorrt_rtx as trt
 
 from pipeline.artifacts import safe_forms
 from pipeline.graph import faults
 from pipeline.graph.lowering.kinds import BY_NAME
 from pipeline.graph.normalize import load_normalized
 from tests import reported_cases, support
-from tests.graph.lowering.backend import normal, one_node, operators
+from tests.graph.lowering.backend import normal, one_node, operators, parsed_network, prepared
 
 HEADS = [normal(1, 2, 32, seed=seed) for seed in range(2)]
 RESIDUAL = """g (float[1,16,24,32] x) => (float[1,2,48,64] y) {
     a = Conv(x, w) c = Conv<group=16, pads=[1,1,1,1]>(a, v) r = Clip(c, low, high) s = Add(a, r)
     y = ConvTranspose<strides=[2,2]>(s, u) }"""
+GROUP_NORM = """g (float[1,32,32,32] x) => (float[1,32,30,30] y) { g = Reshape(x, groups)
+    n = InstanceNormalization(g, gain, shift) i = Reshape(n, image) s = Sigmoid(i) m = Mul(i, s) y = Conv(m, w) }"""
 SCALED = """g (float16[64,128] x) => (float16[64,64] y) { q = QuantizeLinear(x, step, zero)
     d = DequantizeLinear(q, step, zero) w = DequantizeLinear<axis=1>(levels, scales) y = MatMul(d, w) }"""
 # A model for each fault, and the settings under which it matches.
 MODELS = {
     "attention_lengths": (reported_cases.attention_valid_lengths(), ()),
-    "grid_sample_zeros": (one_node("GridSample", [normal(1, 2, 3, 2), normal(1, 6, 6, 2)])[0], ()),
-    "skip_rms_norm": (one_node("com.microsoft.SkipSimplifiedLayerNormalization", [*HEADS, normal(32)])[0], ()),
+    "trilu_default": (one_node("Trilu", [normal(4, 5)])[0], ()),
+    "group_norm": (
+        support.proto(GROUP_NORM, w=(32, 32, 3, 3), groups=[0, 32, -1], gain=(32,), shift=(32,), image=[1, 32, 32, 32]),
+        ("precision=fp16",),
+    ),
+    "simplified_norm": (one_node("com.microsoft.SkipSimplifiedLayerNormalization", [*HEADS, normal(32)])[0], ()),
     "batch_first_rnn": (
         one_node(
             "LSTM", [normal(3, 2, 4), normal(1, 20, 4), normal(1, 20, 5)], constants=[1, 2], hidden_size=5, layout=1
@@ -47,7 +54,7 @@ MODELS = {
         ),
         (),
     ),
-    "tf32_convolution": (support.proto(support.CONV, w=(8, 3, 3, 3)), ("precision=fp32",)),
+    "tf32_products": (support.proto(support.CONV, w=(8, 3, 3, 3)), ("precision=fp32",)),
 }
 
 
@@ -77,17 +84,17 @@ def test_the_safe_form_is_right_on_the_gpu_with_no_repair(cli, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("grid_sample_zeros", "lowering.enabled=true"), ("tf32_convolution", "precision=tf32")]
+    ("name", "advice"), [("trilu_default", "lowering.enabled=true"), ("tf32_products", "precision=tf32")]
 )
 def test_without_lowering_the_model_is_refused(cli, name, advice):
     cli(*settings_for(name), "lowering.enabled=false").refused(f"known fault {name}", advice)
 
 
 def test_a_model_with_no_safe_form_is_refused(cli):
-    text = "g (float[1,4,1024,1024] x) => (float[?,?,?,?] c) { c = Conv(x, w) }"
-    model = support.save(Path("m.onnx"), text, w=(4, 4, 15, 15))
+    text = "g (float[3,2,4] x) => (float[3,1,2,5] y) { y = LSTM<hidden_size=5>(x, w, r) }"
+    model = support.save(Path("m.onnx"), text, w=(1, 20, 4), r=(1, 20, 5))
     run = cli(f"model.onnx={model}", "precision=fp32", "stages=[build]")
-    run.refused("Conv 'make_c'", "would need a tensor of", "precision=tf32")
+    run.refused("LSTM 'make_y'", "no safe form", "precision=tf32")
 
 
 def test_a_fault_that_the_user_has_ruled_out_is_left_alone(cli):
@@ -101,16 +108,28 @@ def test_only_evidence_frees_a_release():
         return {fault.name for fault in faults.affecting(*release)}
 
     every = {fault.name for fault in faults.FAULTS}
-    assert names("tensorrt_rtx", "99.0") == names("") == every
-    assert names("tensorrt", "10.16.1") == every - {"tf32_convolution"}
+    assert names("tensorrt_rtx", "1.4.0.76") == names("") == every
+    assert names("tensorrt_rtx", "1.7.1.116") == every - {"grid_sample_mode"}
+    assert names("tensorrt", "10.16.1") == every - {"tf32_products"}
     assert {fault.safe_form for fault in faults.FAULTS} <= set(BY_NAME)
 
 
 @pytest.mark.parametrize(
-    ("precision", "expected"), [("fp16", ()), ("fp32", ("tf32_convolution",)), ("fp8", ("fp8_convolution",))]
+    ("precision", "expected"), [("fp16", ()), ("fp32", ("tf32_products",)), ("fp8", ("fp8_convolution",))]
 )
 def test_the_faults_of_a_file_depend_on_the_precision(precision, expected):
     assert safe_forms.faults_in_file(support.conv_file(Path("m.onnx")), "tensorrt_rtx", "1.7.1", precision) == expected
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_the_table_says_whether_this_parser_reads_the_mode_of_a_grid_sample(mode):
+    model, _ = one_node("GridSample", [normal(1, 2, 3, 2), normal(1, 6, 6, 2)], mode=mode)
+    definition = (network := parsed_network(prepared(model))[1]).definition
+    (layer,) = (layer for layer in map(definition.get_layer, range(definition.num_layers)) if layer.name == "node")
+    layer.__class__ = trt.IGridSampleLayer
+    is_listed = "grid_sample_mode" in {fault.name for fault in faults.affecting("tensorrt_rtx", trt.__version__)}
+    assert not network.refusals
+    assert is_listed or layer.interpolation_mode.name == mode.upper()
 
 
 def test_fp8_quantizes_the_matrix_product_and_not_the_convolution(cli):

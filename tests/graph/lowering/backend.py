@@ -101,7 +101,7 @@ def check(case, oracle=by_onnxruntime, atol=2e-5):
     assert_same(run(lowered(proto), feeds), oracle(proto, feeds), atol)
 
 
-def _network(model):
+def parsed_network(model):
     lib = library.load(library.Target(capabilities.RTX))
     lib.messages.clear()
     with tempfile.TemporaryDirectory() as folder:
@@ -110,11 +110,11 @@ def _network(model):
 
 
 def parser_refusals(model):
-    return [item.node for item in _network(model)[1].refusals]
+    return [item.node for item in parsed_network(model)[1].refusals]
 
 
 def assert_builds(model):
-    lib, network = _network(model)
+    lib, network = parsed_network(model)
     assert not network.refusals
     config = network.builder.create_builder_config()
     assert network.builder.build_serialized_network(network.definition, config), lib.last_errors()

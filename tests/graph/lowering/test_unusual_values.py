@@ -33,22 +33,21 @@ def test_an_infinite_update_reaches_only_its_own_row():
     assert_builds(lowered(case[0]))
 
 
-@pytest.mark.parametrize("named", [(), ("node",)], ids=["safe form", "gathers"])
+@pytest.mark.parametrize("padding", ["zeros", "border"])
 @pytest.mark.parametrize("mode", ["linear", "nearest"])
-def test_an_infinite_coordinate_is_outside_the_image(mode, named):
+def test_an_infinite_coordinate_is_outside_the_image(mode, padding):
     """onnxruntime moves such a coordinate to the first pixel, so a large finite one gives the expected values."""
     unusual = np.float32([[INF, 0], [-INF, 0], [0, 3e38], [np.nan, 0], [0.3, 0.1]]).reshape(1, 1, -1, 2)
     ordinary = np.float32([[9, 0], [-9, 0], [0, 9], [-1, 0], [0.3, 0.1]]).reshape(1, 1, -1, 2)
-    model, feeds = one_node(
-        "GridSample", [normal(1, 2, 3, 3), ordinary], mode=mode, padding_mode="border" if named else "zeros"
+    model, feeds = one_node("GridSample", [normal(1, 2, 3, 3), ordinary], mode=mode, padding_mode=padding)
+    assert_same(
+        run(lowered(model, refusals=refusing("GridSample")), feeds | {"in1": unusual}), by_onnxruntime(model, feeds)
     )
-    assert_same(run(lowered(model, named=named), feeds | {"in1": unusual}), by_onnxruntime(model, feeds))
 
 
-@pytest.mark.parametrize("refused", [(), ("GridSample",)], ids=["safe form", "gathers"])
-def test_zero_padding_gives_zero_beside_an_infinite_pixel(refused):
+def test_zero_padding_gives_zero_beside_an_infinite_pixel():
     model, feeds = one_node("GridSample", [np.full((1, 1, 2, 2), INF, np.float32), np.float32([[[[5, 0]]]])])
-    assert run(lowered(model, refusals=refusing(*refused), named=()), feeds)[0].item() == 0
+    assert run(lowered(model), feeds)[0].item() == 0
 
 
 def test_a_pool_keeps_an_infinity_infinite():
@@ -144,11 +143,6 @@ def test_a_gru_over_sequences_of_unequal_lengths(direction, is_complete):
     inputs += [normal(sides, 30), np.int32([4, 2]), normal(sides, 2, 5)] if is_complete else []
     attributes = {"hidden_size": 5, "direction": direction, "linear_before_reset": int(is_complete)}
     check(one_node("GRU", inputs, outputs=2, constants=[1, 2, 3], **attributes))
-
-
-@pytest.mark.parametrize(("upper", "offset"), [(1, None), (0, None), (1, 2), (0, -1)])
-def test_a_triangle_keeps_no_infinity_of_the_other_half(upper, offset):
-    check(one_node("Trilu", [np.where(normal(2, 4, 5) > 0, INF, 1).astype(np.float32), offset], upper=upper))
 
 
 def test_an_instance_normalization_far_from_zero():

@@ -6,7 +6,6 @@ from pipeline.graph.lowering.kinds import (
     bits,
     branches,
     constants,
-    convolution_as_product,
     efficient_nms,
     function_body,
     fused_attention,
@@ -26,6 +25,7 @@ from pipeline.graph.lowering.kinds import (
     sampling,
     scatters,
     sequences,
+    split_operands,
     transforms,
     triangles,
     unread_outputs,
@@ -55,7 +55,6 @@ KINDS = (
     grid_sample.KIND,
     batch_first.KIND,
     gru.KIND,
-    triangles.KIND,
     arithmetic.KIND,
     efficient_nms.KIND,
     integers.KIND,
@@ -64,8 +63,9 @@ KINDS = (
 )
 # These avoid a known fault in a node that TensorRT takes, and are no help with one that it refuses.
 _ONLY_FOR_FAULTS = (
-    convolution_as_product.KIND,
-    grid_sample.WITH_BORDER,
+    split_operands.KIND,
+    triangles.KIND,
+    grid_sample.BY_DEFAULT_MODE,
     quantized_weights.FLOAT_WEIGHTS,
     quantized_weights.SCALES_AFTER_PRODUCT,
     upper_bound_first.KIND,

@@ -1,4 +1,4 @@
-"""Replaces GridSample: by gathers of the neighbouring pixels, or by a GridSample that needs no zero padding.
+"""Replaces GridSample by gathers of the neighbouring pixels and their weighted sum.
 
 An infinite coordinate lies outside the image like any other large one. A NaN counts as -1, as it does in PyTorch.
 """
@@ -38,13 +38,24 @@ def _position(site: Site, unit: ir.Value, size: int) -> ir.Value:
     return at if padding == "zeros" else op.Clip(at, 0, size - 1)
 
 
+def _kernel(site: Site, distance: ir.Value) -> ir.Value:
+    """Weigh a pixel by its distance. The cubic kernel is Keys', with a = -0.75 as ONNX has it."""
+    op = site.op
+    if "cubic" not in site.attribute("mode", ""):
+        return op.Sub(1, distance)
+    inner = op.Add(op.Mul(op.Mul(op.Sub(op.Mul(distance, 1.25), 2.25), distance), distance), 1)
+    beyond = op.Sub(distance, 2)
+    return op.Where(op.Less(distance, 1), inner, op.Mul(op.Mul(op.Mul(beyond, beyond), op.Sub(distance, 1)), -0.75))
+
+
 def _neighbours(site: Site, at: ir.Value, size: int, stride: int) -> list[tuple[ir.Value, ir.Value]]:
     """List the pixels next to a position along one axis: the offset in the flat image, and a weight, 0 outside."""
     op, neighbours = site.op, []
-    is_nearest = site.attribute("mode") == "nearest"
-    for pixel in [op.Round(at)] if is_nearest else [below := op.Floor(at), op.Add(below, 1)]:
+    mode = site.attribute("mode", "linear")
+    steps = range(-1, 3) if "cubic" in mode else range(2)
+    for pixel in [op.Round(at)] if mode == "nearest" else [op.Add(op.Floor(at), step) for step in steps]:
         inside = op.Clip(pixel, 0, size - 1)
-        weight = 1 if is_nearest else op.Sub(1, op.Abs(op.Sub(at, pixel)))
+        weight = 1 if mode == "nearest" else _kernel(site, op.Abs(op.Sub(at, pixel)))
         counts = site.cast(op.Less(op.Abs(op.Sub(inside, pixel)), 0.5), DT.FLOAT)
         neighbours.append((op.Mul(site.cast(inside, DT.INT32), stride), op.Mul(counts, weight)))
     return neighbours
@@ -52,13 +63,14 @@ def _neighbours(site: Site, at: ir.Value, size: int, stride: int) -> list[tuple[
 
 def _weighted(site: Site, pixels: ir.Value, weights: ir.Value) -> ir.Value:
     """Multiply pixels by their weights. A weight of 0 gives 0 even where the pixel is infinite."""
-    return site.op.Where(site.op.Greater(weights, 0), site.op.Mul(pixels, site.cast(weights, site.dtype(pixels))), 0)
+    return site.op.Where(site.op.Equal(weights, 0), 0, site.op.Mul(pixels, site.cast(weights, site.dtype(pixels))))
 
 
 def _sample(site: Site) -> Results:
     op, x, grid = site.op, site.input(0), site.input(1)
-    if "cubic" in site.attribute("mode", ""):
-        raise DeclinedError("its replacement needs a linear or nearest mode")
+    is_cubic = "cubic" in site.attribute("mode", "")
+    if is_cubic and site.attribute("padding_mode", "zeros") != "zeros":
+        raise DeclinedError("its replacement has the cubic mode only with zero padding")
     sizes, axes = site.sizes(x, 2), []
     with site.in_fp32("works on coordinates"):
         points = site.reshape(_finite(site, site.cast(grid, DT.FLOAT)), [0, 1, -1, len(sizes)])
@@ -75,25 +87,12 @@ def _sample(site: Site) -> Results:
     return site.reshape(functools.reduce(op.Add, terms), site.dims(x, 0, 2), site.dims(grid, 1, -1))
 
 
-def _sample_with_border(site: Site) -> Results:
-    """Sample with border padding, then scale each result by the share of its weights that falls inside the image."""
-    op, x, mode = site.op, site.input(0), site.attribute("mode", "")
-    if "cubic" in mode:
-        raise DeclinedError("its replacement needs a linear or nearest mode")
-    with site.in_fp32("works on coordinates"):
-        grid = _finite(site, site.input(1))
-        sizes = site.cast(op.Slice(op.Shape(x), [-1], [1], [0], [-1]), DT.FLOAT)  # last to first, as the grid has them
-        last, unit = op.Sub(sizes, 1), op.Mul(op.Add(site.cast(grid, DT.FLOAT), 1), 0.5)
-        at = op.Mul(unit, last) if site.attribute("align_corners") else op.Sub(op.Mul(unit, sizes), 0.5)
-        at = op.Round(at) if mode == "nearest" else at
-        shares = op.Relu(op.Min(op.Min(op.Add(at, 1), op.Sub(sizes, at)), 1))
-        inside = op.Unsqueeze(op.ReduceProd(shares, axes=[-1], keepdims=0), axes=[1])
-    return _weighted(site, site.again([x, grid], padding_mode="border")[0], inside)
+def _without_mode_name(site: Site) -> Results:
+    """Leave a linear mode to the default, which needs no name. The cubic mode has to be gathered."""
+    return _sample(site) if site.attribute("mode") == "cubic" else site.again(site.node.inputs, mode=None)
 
 
-WITH_BORDER = Kind(
-    "border_sample",
-    "a GridSample with border padding, faded out beyond the image's edge",
-    {"GridSample": _sample_with_border},
+BY_DEFAULT_MODE = Kind(
+    "default_mode", "the same sampling, with no mode for the parser to misread", {"GridSample": _without_mode_name}
 )
 KIND = Kind("grid_sample", "gathers of the neighbouring pixels, and their weighted sum", {"GridSample": _sample})
