@@ -33,7 +33,7 @@ def case(cli, tmp_path):
 
 @pytest.mark.parametrize("name", KIND_OF)
 def test_builds_and_says_what_was_lowered(case, name):
-    run = case(name, "precision=fp32" if name == "attention_plain" else "precision=fp16").ok()  # fp16 has a kernel
+    run = case(name, "precision=tf32" if name == "attention_plain" else "precision=fp16").ok()  # fp16 has a kernel
     assert run["verify"]["graph"]["status"] == "passed"
     assert KIND_OF[name] in {item["kind"] for item in run["parse"]["lowered"]}
 

@@ -83,7 +83,8 @@ def is_fusable_bounded_relu(node: ir.Node) -> bool:
     if (parts := bounded_relu(node)) is None:
         return False
     readers = node.outputs[0].consumers()
-    return not (_producer(parts[0], "Conv") and all(_is(reader, "Conv", "GlobalAveragePool") for reader in readers))
+    feeds_convolutions = bool(readers) and all(_is(reader, "Conv", "GlobalAveragePool") for reader in readers)
+    return not (_producer(parts[0], "Conv") and feeds_convolutions)
 
 
 def weight_dequantizer(node: ir.Node) -> ir.Node | None:
@@ -114,7 +115,8 @@ def has_fp16_channel_scales(node: ir.Node) -> bool:
     scale = dequantizer.inputs[1] if dequantizer else None
     if dequantizer is None or scale is None or attribute(dequantizer, "block_size"):
         return False
-    return scale.dtype == DT.FLOAT16 and scale.const_value is not None and scale.const_value.size > 1
+    # An fp32 scale is no cure where a Cast to fp16 follows it.
+    return node.outputs[0].dtype == DT.FLOAT16 and scale.const_value is not None and scale.const_value.size > 1
 
 
 def is_fp32_product(node: ir.Node) -> bool:

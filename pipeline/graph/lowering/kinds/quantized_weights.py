@@ -35,11 +35,11 @@ def _levels_and_scales(site: Site) -> tuple[np.ndarray, np.ndarray, ir.DataType]
     if quantizer:
         levels = rounding.through(levels / shaped(quantizer), np.ones((), np.float32), site.dtype(packed))
     scales, steps, value = shaped(dequantizer), [], site.node.inputs[1]
-    while step := made_by(value, "Transpose", "Identity"):
+    while step := made_by(value, "Transpose", "Identity", "Cast"):
         steps.append(step)
         value = step.inputs[0]
     if value is not dequantizer.outputs[0]:
-        raise DeclinedError("its weights are reshaped or cast after they are dequantized")
+        raise DeclinedError("its weights are reshaped after they are dequantized")
     for step in (step for step in reversed(steps) if step.op_type == "Transpose"):
         levels, scales = (array.transpose(attribute(step, "perm")) for array in (levels, scales))
     return levels, scales, site.dtype(packed)
