@@ -81,7 +81,7 @@ class Detections(Measure):
         for wanted, got in images:
             for kind, ours, theirs in (("found", wanted, got), ("real", got, wanted)):
                 objects = self.objects(ours, self.confident)
-                matches = list(self._matches(objects, theirs, tolerance))
+                matches = list(self.matches(objects, theirs, tolerance))
                 tally.answer(kind, sum(how != "lost" for how, _ in matches), len(objects))
                 template = "class {}" if kind == "found" else "its reports of class {}"
                 tally.count_groups(template, objects.labels, np.array([how != "lost" for how, _ in matches], bool))
@@ -91,7 +91,7 @@ class Detections(Measure):
             tally.add(self._errors_of_pairs(np.array(pairs)))
         return tally
 
-    def _matches(self, objects: Boxes, others: Boxes, tolerance: Tolerance) -> Iterator[tuple[str, np.ndarray | None]]:
+    def matches(self, objects: Boxes, others: Boxes, tolerance: Tolerance) -> Iterator[tuple[str, np.ndarray | None]]:
         """What became of each object on the other side; and if it is there, both sides' box and score."""
         cut = max(others.cut, self.ending.min_score)
         near_cut = cut * (1 + tolerance.score_tie)
