@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pipeline.artifacts.cases import Samples
+from pipeline.artifacts.fault_policy import FaultPolicy
 from pipeline.artifacts.ranges import Ranges
 from pipeline.artifacts.rewritten import Rewritten
-from pipeline.artifacts.safe_forms import FaultPolicy
 from pipeline.artifacts.source import Source
 from pipeline.config.precision import QUANTIZED, Casting
 

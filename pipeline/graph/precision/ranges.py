@@ -24,7 +24,7 @@ def measure(model: ir.Model, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[
 
     A tensor that never held a value, as in a branch that no feed takes, is left out.
     """
-    probed = simulation(model)
+    probed = simulation(model, kernels=False)
     probes = _probe(Editor(probed), probed.graph)
     if not probes:
         return {}

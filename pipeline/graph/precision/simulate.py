@@ -1,7 +1,7 @@
 """Shows on a CPU what low precision does to a graph.
 
 onnxruntime's CPU provider computes fp16 graphs in fp32 and so hides overflow. The simulation computes in fp32 and
-rounds each low-precision tensor through a pair of Casts. That models storage, not fusion or accumulators.
+rounds each low-precision tensor through a pair of Casts. `products` adds what kernels lose while they sum.
 """
 
 from __future__ import annotations
@@ -12,15 +12,21 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import DT, MOVEMENT_OPS, Editor, all_nodes, attribute, constant, floats, operand, prune
-from pipeline.graph.precision import rounding
+from pipeline.graph.precision import products, rounding
 from pipeline.graph.precision.retype import own_type, retype
 
 _LOW = (DT.FLOAT16, DT.BFLOAT16)
 
 
-def simulation(model: ir.Model) -> ir.Model:
-    """An fp32 copy, inputs and outputs included, that rounds wherever the model stores a narrower float."""
+def simulation(model: ir.Model, *, kernels: bool = True) -> ir.Model:
+    """Returns an fp32 copy, inputs and outputs included, that rounds wherever the model stores a narrower float.
+
+    With `kernels`, its products also err as they do on a GPU.
+    """
     copy = model.clone()
+    nodes = list(all_nodes(copy.graph)) if kernels else []
+    narrow_sums = [node for node in nodes if products.sums_in_fp16(node)]
+    tf32 = [node for node in nodes if products.runs_in_tf32(node)]
     _round_weights_once(copy)
     made = [value for node in all_nodes(copy.graph) if node.op_type not in MOVEMENT_OPS for value in node.outputs]
     rounded = {value: value.dtype for value in floats([*copy.graph.inputs, *made]) if value.dtype in _LOW}
@@ -32,11 +38,17 @@ def simulation(model: ir.Model) -> ir.Model:
         if dtype and value.dtype == DT.FLOAT and (value.uses() or value.is_graph_output()):
             narrow = editor.cast(value, dtype)
             editor.replace(value, editor.cast(narrow, DT.FLOAT), keep=narrow.producer())
+    for node in tf32:  # an engine with any narrower type is built with TF32 on
+        if node.graph is not None:
+            products.round_operands_to_tf32(editor, node)
+    for node in narrow_sums:
+        if node.graph is not None:
+            products.add_summation_error(editor, node)
     return copy
 
 
 def _round_weights_once(model: ir.Model) -> None:
-    """Put the result in place of each symmetric Q/DQ pair on weights, which would else run in every inference."""
+    """Puts the result in place of each symmetric Q/DQ pair on weights, which would else run in every inference."""
     pairs = [(first, node) for node in model.graph if (first := _quantizer_of_weights(node))]
     if not pairs:
         return
