@@ -1,1 +1,1 @@
-"""From evidence, whether a run of ours or what trtexec left, to findings."""
+"""Turns what is known about an engine, from a run folder or from trtexec's files, into advice."""

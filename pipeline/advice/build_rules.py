@@ -1,4 +1,4 @@
-"""Rules about the build, which sort TensorRT's warnings into harmless and serious."""
+"""These advice rules are about the build. They sort TensorRT's warnings into harmless and serious."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ _SLOW_BUILD_S = 60
 
 
 def skipped_tactics(evidence: Evidence) -> Finding | None:
+    """Says whether the tactics that TensorRT skipped for lack of workspace or GPU memory matter."""
     for_workspace, for_memory = evidence.messages["workspace"], evidence.messages["device_memory"]
     if not for_workspace and not for_memory:
         return None
@@ -47,11 +48,15 @@ def skipped_tactics(evidence: Evidence) -> Finding | None:
 
 
 def _times_kernels(evidence: Evidence) -> bool:
-    """At optimization level 0 the builder takes the first tactic that works, and times none."""
+    """Tells whether this build timed its tactics.
+
+    At optimization level 0 the builder takes the first tactic that works, and times none.
+    """
     return capabilities.of(evidence.backend).uses_timing_cache and evidence.optimization_level != 0
 
 
 def no_timing_cache(evidence: Evidence) -> Finding | None:
+    """Reports a build whose tactic timings were not saved to a timing cache."""
     absent = evidence.timing_cache is False or (evidence.timing_cache is None and evidence.messages["local_cache"])
     if not _times_kernels(evidence) or not absent or (evidence.build_s is not None and evidence.build_s < 5):
         return None
@@ -65,10 +70,11 @@ def no_timing_cache(evidence: Evidence) -> Finding | None:
 
 
 def slow_fp16_build_on_windows(evidence: Evidence) -> Finding | None:
+    """Reports a slow fp16 build on Windows with TensorRT before 8.4."""
     version = tuple(map(int, re.findall(r"\d+", evidence.tensorrt or "")[:2]))
-    old = bool(version) and version < (8, 4) and _times_kernels(evidence)
+    is_old_release = bool(version) and version < (8, 4) and _times_kernels(evidence)
     if not (
-        old
+        is_old_release
         and evidence.os == "windows"
         and evidence.precision == "fp16"
         and (evidence.build_s or 0) > 5 * _SLOW_BUILD_S
@@ -82,15 +88,18 @@ def slow_fp16_build_on_windows(evidence: Evidence) -> Finding | None:
 
 
 def library_mismatch(evidence: Evidence) -> Finding | None:
-    found = [
+    """Reports a cuDNN or cuBLAS whose version is not the one that TensorRT was linked against."""
+    matches = [
         match
         for text in evidence.examples.get("library", ())
         if (match := re.search(r"against (\w+).*? (\d+(?:\.\d+)+) but loaded .*? (\d+(?:\.\d+)+)", text))
     ]
-    if not found:
+    if not matches:
         return None
-    pairs = [[tuple(map(int, text.split("."))) for text in match.groups()[1:]] for match in found]
-    numbers = "; ".join(f"{match[1]} {match[3]} was loaded, where TensorRT expects {match[2]}" for match in found) + "."
+    pairs = [[tuple(map(int, text.split("."))) for text in match.groups()[1:]] for match in matches]
+    numbers = (
+        "; ".join(f"{match[1]} {match[3]} was loaded, where TensorRT expects {match[2]}" for match in matches) + "."
+    )
     if any(linked[0] != loaded[0] for linked, loaded in pairs):
         return Finding(
             "A library has the wrong major version",
@@ -105,6 +114,7 @@ def library_mismatch(evidence: Evidence) -> Finding | None:
 
 
 def int64_weights(evidence: Evidence) -> Finding | None:
+    """Explains that the parser's warning about INT64 weights is harmless."""
     if not evidence.messages["int64"] and not evidence.messages["clamped"]:
         return None
     clamped = evidence.messages["clamped"]

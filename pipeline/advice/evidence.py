@@ -1,4 +1,7 @@
-"""What is known about one engine. Anything may be missing, and a rule says nothing without what it needs."""
+"""Holds what is known about one engine, which is what the advice rules read.
+
+Anything may be missing, and a rule says nothing without what it needs.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 
 
 class Node(Struct, frozen=True):
-    """A row of costs.json. The code that writes it loads ONNX, which a report must not."""
+    """Holds the cost of one ONNX node, as a row of costs.json.
+
+    The code that writes it loads ONNX, which a report must not.
+    """
 
     name: str
     op: str
@@ -32,6 +38,8 @@ class Node(Struct, frozen=True):
 
 @dataclass
 class Layer:
+    """Holds the time, the cost and the kernels of one layer of an engine."""
+
     name: str
     ms: float = 0.0  # its share of the engine's time
     kind: str = ""
@@ -56,19 +64,22 @@ class Layer:
 
     @property
     def blocks(self) -> int:
+        """Returns the number of thread blocks in the layer's main kernel, or 0 if it was not traced."""
         return self.kernels[0].blocks if self.kernels else 0
 
     @property
     def of_limit(self) -> float:
+        """Returns the share of peak arithmetic or of peak bandwidth that the layer reaches, whichever is higher."""
         return max(self.of_compute or 0, self.of_bandwidth or 0)
 
     @property
     def label(self) -> str:
+        """Names the layer by its ONNX nodes, or by its own name if they are not known."""
         return " + ".join(self.nodes) or self.name
 
     @property
     def main_node(self) -> str:
-        """Its product, if it has one."""
+        """Returns the name of the layer's convolution or matrix product, or else its label."""
         products = (name for name, op in zip(self.nodes, self.ops, strict=False) if op in _PRODUCTS)
         return next(products, self.label) if len(self.nodes) == len(self.ops) else self.label
 
@@ -83,7 +94,7 @@ class Layer:
 
 @dataclass
 class Evidence(Observed):
-    """What trtexec's files can tell, and what only a run of ours or several logs together can."""
+    """Adds to what trtexec's files tell the facts that only a pipeline run, or several logs together, can give."""
 
     label: str = ""
     batch_curve: Sequence[CurvePoint] = ()
@@ -103,20 +114,26 @@ class Evidence(Observed):
 
     @property
     def compute_ms(self) -> float:
+        """Returns the engine's compute time, or the sum of its layers' times if it was not timed as a whole."""
         return self.times_ms.get("compute") or total_ms(self.layers)
 
-    def is_the_models(self, nodes: Iterable[str]) -> bool:
-        """False for the nodes that the pipeline puts round a model, whose types and layouts are deliberate."""
+    def is_from_model(self, nodes: Iterable[str]) -> bool:
+        """Tells whether these nodes are the model's own.
+
+        The pipeline's pre- and postprocessing nodes are not, and their types and layouts are deliberate.
+        """
         return not (self.framed and any(name.startswith(("preprocess/", "postprocess/")) for name in nodes))
 
     def share(self, layers: Iterable[Layer]) -> float:
-        """These layers' share of the time of all."""
+        """Returns the share of all layers' time that these layers take."""
         return total_ms(layers) / (total_ms(self.layers) or 1)
 
 
 def total_ms(layers: Iterable[Layer]) -> float:
+    """Sums the times of the layers."""
     return sum(layer.ms for layer in layers)
 
 
 def slowest_first(layers: Iterable[Layer]) -> list[Layer]:
+    """Sorts the layers by time, the slowest first."""
     return sorted(layers, key=lambda layer: -layer.ms)

@@ -1,4 +1,4 @@
-"""Why a run failed, and what to do about it."""
+"""Explains why a run failed, and what to do about it."""
 
 from __future__ import annotations
 
@@ -128,19 +128,21 @@ _MOST_NAMED = 3
 
 
 def explain(evidence: Evidence) -> Finding | None:
+    """Returns the first failure with its likely cause and fix, or None if nothing failed."""
     if not evidence.failures:
         return None
     first, *others = evidence.failures
     cause = _cause(first, evidence)
-    words = [cause.meaning if cause else "", _quoted(first)]
+    sentences = [cause.meaning if cause else "", _quoted(first)]
     if others:
-        named = ", ".join(_place(item) for item in others[:_MOST_NAMED])
-        words.append(f"Also refused: {named}{f' and {len(others) - _MOST_NAMED} more' * (len(others) > _MOST_NAMED)}.")
+        named = ", ".join(_place(failure) for failure in others[:_MOST_NAMED])
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        sentences.append(f"Also refused: {named}{more}.")
     fixes = (cause.fix if cause else "", first.fix[:1].upper() + first.fix[1:])
     return Finding(
         _TITLES.get(first.step, "The run failed") + (f" at {_place(first)}" if first.node or first.op else ""),
-        " ".join(filter(None, words)),
-        " ".join(filter(None, fixes)) or ("Run it again." if first.ours else _UNKNOWN),
+        " ".join(filter(None, sentences)),
+        " ".join(filter(None, fixes)) or ("Run it again." if first.from_pipeline else _UNKNOWN),
         level="failed",
         rule="failure",
     )
@@ -153,13 +155,13 @@ def _cause(failure: Failure, evidence: Evidence) -> _Cause | None:
             return _SMALL_WORKSPACE
         if evidence.messages["device_memory"]:
             return _NO_MEMORY
-    if failure.ours:  # it has a cause and a fix already
+    if failure.from_pipeline:  # it has a cause and a fix already
         return None
     return next((cause for cause in _CAUSES if re.search(cause.pattern, failure.message)), None)
 
 
 def _quoted(failure: Failure) -> str:
-    if failure.ours:
+    if failure.from_pipeline:
         return failure.message[:1].upper() + failure.message[1:]
     return (
         f"The log says: {failure.message}" if failure.message else "The log has no error; was stderr saved too (2>&1)?"

@@ -1,4 +1,4 @@
-"""Evidence from the files that a user names: run folders, and trtexec's logs and exports."""
+"""Collects evidence from the files that a user names: run folders, and trtexec's logs and exports."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from pipeline.trtexec import exports, log
 
 
 def gather(paths: Sequence[Path]) -> list[Evidence]:
+    """Reads the files, and returns the evidence about each engine that they describe."""
     runs: list[Evidence] = []
-    outside: list[Evidence] = []
+    trtexec_runs: list[Evidence] = []
     has_log = False
     for path in paths:
         if path.is_dir() or path.name == RECORD:
@@ -30,23 +31,23 @@ def gather(paths: Sequence[Path]) -> list[Evidence]:
                 "give trtexec's whole output (trtexec ... > log.txt 2>&1), one of its JSON exports, or a run folder.",
             )
         # Each timed log is an engine of its own. Exports, and logs that only add layer times, complete the last one.
-        if outside and (
+        if trtexec_runs and (
             is_json
             or not has_log
-            or (not (evidence.times_ms and outside[-1].times_ms) and _same_engine(outside[-1], evidence))
+            or (not (evidence.times_ms and trtexec_runs[-1].times_ms) and _same_engine(trtexec_runs[-1], evidence))
         ):
-            read(path, outside[-1])
+            read(path, trtexec_runs[-1])
         else:
-            outside.append(evidence)
+            trtexec_runs.append(evidence)
         has_log |= not is_json
-    for evidence in outside:
+    for evidence in trtexec_runs:
         layers.join(evidence)
-    _share_batch_curve(outside)
-    return runs + outside
+    _share_batch_curve(trtexec_runs)
+    return runs + trtexec_runs
 
 
 def _same_engine(first: Evidence, second: Evidence) -> bool:
-    """Whether nothing that both logs state differs, and at most one of them holds a build."""
+    """Tells whether nothing that both logs state differs, and at most one of them holds a build."""
     pairs = ((first.gpu.name, second.gpu.name), (first.tensorrt, second.tensorrt))
     return (
         all(not a or not b or a == b for a, b in pairs)
@@ -56,14 +57,25 @@ def _same_engine(first: Evidence, second: Evidence) -> bool:
     )
 
 
-def _share_batch_curve(found: list[Evidence]) -> None:
-    """Logs of one model on one GPU at several batch sizes make a curve."""
+def _share_batch_curve(logs: list[Evidence]) -> None:
+    """Gives each log a batch curve, if all are of one model on one GPU at several batch sizes."""
     setups = {
-        str((item.model, item.gpu.name, item.precision, [shape[1:] for shape in item.shapes.values()]))
-        for item in found
+        str(
+            (
+                log_evidence.model,
+                log_evidence.gpu.name,
+                log_evidence.precision,
+                [shape[1:] for shape in log_evidence.shapes.values()],
+            )
+        )
+        for log_evidence in logs
     }
-    points = {item.batch: item.times_ms["compute"] for item in found if item.batch and item.times_ms.get("compute")}
+    points = {
+        log_evidence.batch: log_evidence.times_ms["compute"]
+        for log_evidence in logs
+        if log_evidence.batch and log_evidence.times_ms.get("compute")
+    }
     if len(setups) == 1 and len(points) > 1:
         curve = [CurvePoint(size, ms, 1000 * size / ms) for size, ms in sorted(points.items())]
-        for item in found:
-            item.batch_curve = curve
+        for log_evidence in logs:
+            log_evidence.batch_curve = curve

@@ -1,4 +1,4 @@
-"""Evidence from one of our run folders."""
+"""Collects evidence from a run folder."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ class _Costs(msgspec.Struct):
 
 
 def read(folder: Path, record: Record) -> Evidence:
+    """Returns the evidence in a run's record and in the cost, kernel and layer files beside it."""
     host, source = record.environment, record.parse.facts
     evidence = Evidence(label=str(folder), backend=host.backend or "tensorrt", tensorrt=host.tensorrt, os=host.os)
     if host.gpu:
@@ -39,7 +40,9 @@ def read(folder: Path, record: Record) -> Evidence:
         _add_timing(evidence, source, record.benchmark.facts)
     if record.error:
         evidence.count_message(record.error.message)
-        evidence.failures = [Failure(_failed_step(record), record.error.message, fix=record.error.fix, ours=True)]
+        evidence.failures = [
+            Failure(_failed_step(record), record.error.message, fix=record.error.fix, from_pipeline=True)
+        ]
     if (folder / "costs.json").exists():
         evidence.nodes = _read(folder / "costs.json", _Costs).nodes
     if (folder / "kernels.json").exists() and (trace := _read(folder / "kernels.json", KernelProfile)).kernels:
@@ -76,18 +79,18 @@ def _add_build(evidence: Evidence, source: ParseFacts, build: BuildFacts) -> Non
         evidence.workspace_bytes, evidence.optimization_level = build.recipe.workspace, build.recipe.optimization_level
     evidence.timing_cache = build.timing_cache.enabled if build.timing_cache else True
     evidence.inputs, evidence.outputs = build.inputs or source.inputs, build.outputs or source.outputs
-    evidence.kept_fp32 = {item.node: item.reason for item in build.kept_fp32 or ()}
+    evidence.kept_fp32 = {kept.node: kept.reason for kept in build.kept_fp32 or ()}
     evidence.framed = bool(source.framing)
     for message in build.warnings or ():
         evidence.count_message(message)
 
 
-def _add_timing(evidence: Evidence, source: ParseFacts, timed: BenchmarkFacts) -> None:
+def _add_timing(evidence: Evidence, source: ParseFacts, benchmark: BenchmarkFacts) -> None:
     names = ("latency", "compute", "copy_in", "copy_out", "enqueue")
-    evidence.times_ms = {name: getattr(timed, f"{name}_ms").median for name in names}
-    evidence.variation = steady_variation(timed.compute_ms.median, timed.compute_ms.p90)
-    evidence.cuda_graph, evidence.clocks = timed.method.cuda_graph, timed.clocks
-    evidence.batch, evidence.batch_curve, evidence.shapes = timed.batch, timed.batch_curve, timed.shapes
-    if timed.profile < len(source.profiles):  # later ones are the fixed profiles of builder.opt_profile
-        evidence.opt_shapes = corner(source.profiles[timed.profile], "opt")
+    evidence.times_ms = {name: getattr(benchmark, f"{name}_ms").median for name in names}
+    evidence.variation = steady_variation(benchmark.compute_ms.median, benchmark.compute_ms.p90)
+    evidence.cuda_graph, evidence.clocks = benchmark.method.cuda_graph, benchmark.clocks
+    evidence.batch, evidence.batch_curve, evidence.shapes = benchmark.batch, benchmark.batch_curve, benchmark.shapes
+    if benchmark.profile < len(source.profiles):  # later ones are the fixed profiles of builder.opt_profile
+        evidence.opt_shapes = corner(source.profiles[benchmark.profile], "opt")
     evidence.ranged_profiles = [index for index, profile in enumerate(source.profiles) if not is_fixed(profile)]

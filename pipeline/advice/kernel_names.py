@@ -1,4 +1,4 @@
-"""What the name of a kernel, or of a tactic, tells."""
+"""Reads from the name of a kernel or tactic what it does, and which GPU it was written for."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _LAYOUT = re.compile(r"__myl_(?:Move|Tran|Resh|Cast)+_")
 
 
 def uses_tensor_cores(name: str, *, strict_fp32: bool) -> bool | None:
+    """Tells whether a kernel runs on tensor cores. Returns None if its name does not show that."""
     if _TENSOR_CORES.search(name):
         return True
     if _GENERATED_PRODUCT.search(name):
@@ -24,20 +25,22 @@ def uses_tensor_cores(name: str, *, strict_fp32: bool) -> bool | None:
 
 
 def architecture(name: str) -> str | None:
-    """The compute capability that the kernel was written for."""
+    """Returns the compute capability that the kernel was written for, if its name shows it."""
     if not (match := _ARCHITECTURE.search(name)):
         return None
     return "{}.{}".format(*divmod(int(match[1]) if match[1] else _NAMED[match[2]], 10))
 
 
 def is_depthwise(name: str) -> bool:
+    """Tells whether a kernel is a depthwise or grouped convolution."""
     return bool(re.search("ffma_grouped|depthwise", name, re.IGNORECASE))
 
 
 def only_moves_data(name: str) -> bool:
+    """Tells whether a kernel only casts, reshapes or transposes."""
     return bool(_LAYOUT.search(name))
 
 
 def shortened(name: str) -> str:
-    """Without what is the same in most names, or different in all."""
+    """Removes the parts of a kernel's name that are the same in most names, or different in all."""
     return re.sub(r"^cudnn_generated_|fort_(?:native_)?|_pointwise|_knob_\d+|_0x[0-9a-f]+|^_+|(?:_\d+){3}$", "", name)

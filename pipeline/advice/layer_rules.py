@@ -1,4 +1,4 @@
-"""Rules about layers and the graph."""
+"""These advice rules are about the engine's layers and the ONNX graph."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ _PADS = {"Conv": "pad_channels", "MatMul": "pad_products", "Gemm": "pad_products
 
 
 def _named(names: Iterable[str]) -> str:
-    listed = [name if len(name) <= 60 else f"{name[:57]}..." for name in names]
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+    shortened = [name if len(name) <= 60 else f"{name[:57]}..." for name in names]
+    return ", ".join(shortened[:3]) + (f" and {len(shortened) - 3} more" if len(shortened) > 3 else "")
 
 
 def slowest(layers: list[Layer]) -> str:
+    """Names the three slowest of these layers, and counts the others."""
     return _named(layer.main_node for layer in slowest_first(layers))
 
 
@@ -31,6 +32,7 @@ def _flop_share(evidence: Evidence, nodes: list[Node]) -> float:
 
 
 def no_fast_fp16(evidence: Evidence) -> Finding | None:
+    """Reports fp16 on a GPU where it is no faster than fp32."""
     if not evidence.messages["slow_fp16"] and not (
         evidence.precision == "fp16" and has_fast_fp16(evidence.gpu) is False
     ):
@@ -48,26 +50,29 @@ def no_fast_fp16(evidence: Evidence) -> Finding | None:
 
 
 def stayed_fp32(evidence: Evidence) -> Finding | None:
+    """Reports costly layers that run in fp32 in an engine of lower precision."""
     if evidence.precision not in LOW_PRECISIONS or no_fast_fp16(evidence):
         return None
     title = f"Layers stayed in fp32, though {evidence.precision} was asked for"
     if evidence.native:
         title = f"Layers run in fp32, though the model was saved in {evidence.precision}"
-    wide = [
+    fp32_layers = [
         layer
         for layer in evidence.layers
         if layer.precision == "fp32"
         and not layer.reformat
         and (layer.flops or not evidence.nodes)
-        and evidence.is_the_models(layer.nodes)
+        and evidence.is_from_model(layer.nodes)
     ]
-    if (share := evidence.share(wide)) >= 0.2:
-        action = _why_fp32(evidence, (name for layer in slowest_first(wide) for name in layer.nodes))
-        return Finding(title, f"They take {share:.0%} of the time: {slowest(wide)}.", action, total_ms(wide) / 2)
+    if (share := evidence.share(fp32_layers)) >= 0.2:
+        action = _why_fp32(evidence, (name for layer in slowest_first(fp32_layers) for name in layer.nodes))
+        return Finding(
+            title, f"They take {share:.0%} of the time: {slowest(fp32_layers)}.", action, total_ms(fp32_layers) / 2
+        )
     nodes = [
         node
         for node in evidence.nodes
-        if node.precision == "fp32" and node.flops and evidence.is_the_models([node.name])
+        if node.precision == "fp32" and node.flops and evidence.is_from_model([node.name])
     ]
     if (share := _flop_share(evidence, nodes)) >= 0.2 and not total_ms(evidence.layers):
         names = [node.name for node in sorted(nodes, key=lambda node: -node.flops)]
@@ -86,6 +91,7 @@ def _why_fp32(evidence: Evidence, costliest_first: Iterable[str]) -> str:
 
 
 def fp16_unused(evidence: Evidence) -> Finding | None:
+    """Suggests fp16 for an fp32 engine on a GPU that has fp16 tensor cores."""
     rates, compute = per_clock(evidence.gpu), evidence.compute_ms
     if evidence.precision not in ("fp32", "tf32") or not has_tensor_cores(evidence.gpu) or compute <= 0.2:
         return None
@@ -99,18 +105,19 @@ def fp16_unused(evidence: Evidence) -> Finding | None:
 
 
 def upsampling(evidence: Evidence) -> Finding | None:
-    found = [
+    """Reports memory-bound upsampling layers that take much of the time."""
+    layers = [
         layer
         for layer in evidence.layers
         if _UPSAMPLING.search(" ".join(layer.ops) or layer.name)
         and not layer.flops
         and layer.bound in ("memory", None)
-        and evidence.is_the_models(layer.nodes)
+        and evidence.is_from_model(layer.nodes)
     ]
-    if (share := evidence.share(found)) < 0.1:
+    if (share := evidence.share(layers)) < 0.1:
         return None
     action = "Do less at the high resolution: upsample later, or with fewer channels."
-    if any(re.search("depth|shuffle", " ".join(layer.ops) or layer.name, re.IGNORECASE) for layer in found):
+    if any(re.search("depth|shuffle", " ".join(layer.ops) or layer.name, re.IGNORECASE) for layer in layers):
         moved = any(name.startswith("conv_before_shuffle") for name in evidence.rewrites)
         action = (
             action
@@ -119,22 +126,24 @@ def upsampling(evidence: Evidence) -> Finding | None:
         )
     return Finding(
         "Upsampling is bound by memory, and leaves the tensor cores idle",
-        f"{slowest(found)}: {format_ms(total_ms(found))}, {share:.0%} of the time, with no arithmetic.",
+        f"{slowest(layers)}: {format_ms(total_ms(layers))}, {share:.0%} of the time, with no arithmetic.",
         action,
-        total_ms(found),
+        total_ms(layers),
     )
 
 
 def is_misaligned(channels: Iterable[int] | None, precision: str | None) -> bool:
+    """Tells whether a layer's input or output channels are not the multiple that tensor cores need."""
     inputs, outputs = channels or (0, 0)
     step = _ALIGNMENT.get(precision or "", 1)
     return bool(outputs % step or (inputs > 4 and inputs % step))  # an image's few channels are another matter
 
 
 def misaligned(evidence: Evidence) -> Finding | None:
+    """Reports costly layers whose channel counts do not fit the tensor cores."""
     title = "Some channel counts do not fit the tensor cores"
     slow = [layer for layer in evidence.layers if is_misaligned(layer.channels, layer.precision)]
-    if (share := evidence.share(slow)) >= 0.1 and evidence.share(x for x in slow if x.fallback) < 0.1:
+    if (share := evidence.share(slow)) >= 0.1 and evidence.share(layer for layer in slow if layer.fallback) < 0.1:
         worst = max(slow, key=lambda layer: layer.ms)
         assert worst.channels
         numbers = f"{slowest(slow)}: {share:.0%} of the time. The slowest has channels {worst.channels}, in and out."
@@ -149,7 +158,10 @@ def misaligned(evidence: Evidence) -> Finding | None:
 
 
 def _how_to_align(evidence: Evidence, nodes: list[Node]) -> str:
-    """Weights can be padded. A product of two activations takes its sizes from the input. A log names no nodes."""
+    """Says how to align the channels of these nodes.
+
+    Weights can be padded. A product of two activations takes its sizes from the input. A log names no nodes.
+    """
     action = "Use multiples of 8 (16 for int8 and fp8)."
     fixed: set[str] = set()  # computed from weights alone
     for node in evidence.nodes:
@@ -167,18 +179,21 @@ def _how_to_align(evidence: Evidence, nodes: list[Node]) -> str:
 
 
 def unfused_outputs(evidence: Evidence) -> Finding | None:
-    """Sibling convolutions that end the network. Detection heads read different tensors, and are no such case."""
-    made = {name: node for node in evidence.nodes for name in node.writes}
+    """Reports convolutions that TensorRT cannot fuse because they are network outputs.
+
+    Detection heads read different tensors, and are no such case.
+    """
+    producers = {name: node for node in evidence.nodes for name in node.writes}
 
     def source(name: str) -> str:
-        return source(next(iter(made[name].reads))) if name in made and made[name].op == "Cast" else name
+        return source(next(iter(producers[name].reads))) if name in producers and producers[name].op == "Cast" else name
 
     groups: dict[str, list[str]] = defaultdict(list)
     for node in evidence.nodes:
         if node.op == "Conv" and node.feeds_output and node.reads:
             groups[source(next(iter(node.reads)))].append(node.name)
     siblings = max(groups.values(), key=len, default=[])
-    separate = [names[0] for tensor, names in groups.items() if tensor not in made]
+    separate = [names[0] for tensor, names in groups.items() if tensor not in producers]
     names = siblings if len(siblings) > 1 else separate
     if len(names) < 2 or any(len(set(names) & set(layer.nodes)) > 1 for layer in evidence.layers):
         return None
@@ -200,13 +215,14 @@ def unfused_outputs(evidence: Evidence) -> Finding | None:
 
 
 def reformatting(evidence: Evidence) -> Finding | None:
-    found = [layer for layer in evidence.layers if layer.reformat and evidence.is_the_models(layer.nodes)]
-    if (share := evidence.share(found)) < 0.15 or total_ms(found) < 0.02:
+    """Reports reformat layers that take much of the time."""
+    reformats = [layer for layer in evidence.layers if layer.reformat and evidence.is_from_model(layer.nodes)]
+    if (share := evidence.share(reformats)) < 0.15 or total_ms(reformats) < 0.02:
         return None
     return Finding(
         "Much of the time goes into changing types and layouts",
-        f"{len(found)} layers take {share:.0%} of it: {slowest(found)}.",
+        f"{len(reformats)} layers take {share:.0%} of it: {slowest(reformats)}.",
         "casting.io=fp16 spares the casts at the edges"
         + ("." if evidence.tuned else ", and tune=true tries cancelling transposes."),
-        total_ms(found) / 2,
+        total_ms(reformats) / 2,
     )

@@ -27,6 +27,7 @@ _LAUNCH_MS = 0.003  # no kernel takes less, however little it does
 
 
 def join(evidence: Evidence) -> None:
+    """Fills in `evidence.layers`, and `evidence.doubt` if their times do not add up."""
     evidence.layers = _traced(evidence, evidence.trace) if evidence.trace else _profiled(evidence)
     costs, rates = {node.name: node for node in evidence.nodes}, peaks(evidence.gpu)
     unclaimed = set(costs)
@@ -35,7 +36,7 @@ def join(evidence: Evidence) -> None:
         _add_costs(layer, [costs[name] for name in layer.nodes if name in costs], unclaimed)
         if rates:
             _classify(layer, rates, evidence.precision)
-    evidence.doubt = _doubt_trace(evidence, evidence.trace) if evidence.trace else _doubt_profile(evidence)
+    evidence.doubt = _trace_problem(evidence, evidence.trace) if evidence.trace else _profile_problem(evidence)
 
 
 def _traced(evidence: Evidence, trace: KernelProfile) -> list[Layer]:
@@ -61,7 +62,16 @@ def _profiled(evidence: Evidence) -> list[Layer]:
 
 def _layer(evidence: Evidence, name: str, ms: float, kernel: str = "") -> Layer:
     info = evidence.layer_info.get(name) or evidence.layer_info.get(_OTHER_PROFILE.sub("", name), LayerInfo())
-    layer = Layer(name, ms, info.kind, info.precision, info.nodes, (), info.flops, info.traffic_bytes, info.channels)
+    layer = Layer(
+        name,
+        ms,
+        kind=info.kind,
+        precision=info.precision,
+        nodes=info.nodes,
+        flops=info.flops,
+        traffic_bytes=info.traffic_bytes,
+        channels=info.channels,
+    )
     layer.elapsed_ms, kernel = ms, kernel or info.tactic
     layer.reformat = info.kind == "Reformat" or bool(re.search("^Reformatting| (in|out)put reformatter", name))
     layer.tensor_cores = kernel_names.uses_tensor_cores(kernel, strict_fp32=evidence.precision == "fp32")
@@ -73,7 +83,7 @@ def _layer(evidence: Evidence, name: str, ms: float, kernel: str = "") -> Layer:
     return layer
 
 
-def _doubt_trace(evidence: Evidence, trace: KernelProfile) -> str | None:
+def _trace_problem(evidence: Evidence, trace: KernelProfile) -> str | None:
     busy_ms, compute_ms = total_ms(evidence.layers), evidence.compute_ms
     too_long = busy_ms > _MOST_APART * compute_ms
     # Outside a CUDA graph, the GPU may well wait between kernels.
@@ -82,7 +92,7 @@ def _doubt_trace(evidence: Evidence, trace: KernelProfile) -> str | None:
     return None
 
 
-def _doubt_profile(evidence: Evidence) -> str | None:
+def _profile_problem(evidence: Evidence) -> str | None:
     profiled_ms, compute_ms = total_ms(evidence.layers), evidence.times_ms.get("compute")
     if not profiled_ms:
         return None
@@ -95,28 +105,31 @@ def _doubt_profile(evidence: Evidence) -> str | None:
 
 
 def _add_costs(layer: Layer, nodes: list[Node], unclaimed: set[str]) -> None:
-    mine = [node for node in nodes if node.name in unclaimed]
-    unclaimed.difference_update(node.name for node in mine)
+    counted = [node for node in nodes if node.name in unclaimed]
+    unclaimed.difference_update(node.name for node in counted)
     layer.ops = [node.op for node in nodes]
     moves_only = kernel_names.only_moves_data(layer.name) or (bool(nodes) and set(layer.ops) <= _LAYOUT_OPS)
     layer.reformat |= moves_only and not {"DepthToSpace", "Resize", "Concat", "Slice"} & set(layer.ops)
-    if not mine:
+    if not counted:
         return
-    heaviest = max(mine, key=lambda node: node.flops)
+    heaviest = max(counted, key=lambda node: node.flops)
     if heaviest.flops:  # the network is strongly typed, so the graph's type is the one that runs
-        layer.flops, layer.precision = sum(node.flops for node in mine), heaviest.precision
+        layer.flops, layer.precision = sum(node.flops for node in counted), heaviest.precision
         layer.channels = heaviest.channels
     layer.precision = layer.precision or heaviest.precision
     # Without arithmetic there are no weights to speak of, and the inspector's tensors are the ones that really move.
     if heaviest.flops or not layer.traffic_bytes:
-        reads = {name: size for node in mine for name, size in node.reads.items()}
-        writes = {name: size for node in mine for name, size in node.writes.items()}
+        reads = {name: size for node in counted for name, size in node.reads.items()}
+        writes = {name: size for node in counted for name, size in node.writes.items()}
         outside = sum(size for name, size in (reads | writes).items() if name not in reads or name not in writes)
-        layer.traffic_bytes = outside + sum(node.weight_bytes for node in mine)
+        layer.traffic_bytes = outside + sum(node.weight_bytes for node in counted)
 
 
-def _classify(layer: Layer, rates: Peaks, asked: str | None) -> None:
-    precision = "tf32" if layer.precision in ("fp32", None) and asked != "fp32" else layer.precision or "fp32"
+def _classify(layer: Layer, rates: Peaks, engine_precision: str | None) -> None:
+    """Compares a layer with the GPU's peak rates, and sets whether compute, memory or the launch bounds it."""
+    precision = (
+        "tf32" if layer.precision in ("fp32", None) and engine_precision != "fp32" else layer.precision or "fp32"
+    )
     compute_ms = 1000 * layer.flops / rates.flops.get(precision, rates.flops["fp32"])
     memory_ms = 1000 * layer.traffic_bytes / rates.bytes_per_s
     layer.roof_ms = max(compute_ms, memory_ms)
@@ -136,7 +149,10 @@ def _classify(layer: Layer, rates: Peaks, asked: str | None) -> None:
 
 
 def overview(evidence: Evidence) -> Overview | None:
-    """Shares of the layers' time. Inferred tensor-core use is a lower bound, as a slow layer may use them too."""
+    """Sums up where the layers' time goes, or returns None if their times are missing or unreliable.
+
+    Inferred tensor-core use is a lower bound, as a slow layer may use them too.
+    """
     layers, share = evidence.layers, evidence.share
     if not total_ms(layers) or evidence.doubt:
         return None
@@ -148,7 +164,9 @@ def overview(evidence: Evidence) -> Overview | None:
         tensor_core_share=share(layer for layer in layers if layer.tensor_cores) if known else None,
         tensor_cores_inferred=inferred,
         reformat_share=share(layer for layer in layers if layer.reformat),
-        bound_by={kind: share(x for x in layers if x.bound == kind) for kind in ("compute", "memory", "launch")},
+        bound_by={
+            kind: share(layer for layer in layers if layer.bound == kind) for kind in ("compute", "memory", "launch")
+        },
         roofline_share=sum(min(layer.roof_ms, layer.ms) for layer in layers) / roofed_ms if roofed_ms else None,
         kernels=len(evidence.trace.kernels) if evidence.trace else None,
         fallback_share=share(layer for layer in layers if layer.fallback),

@@ -1,4 +1,7 @@
-"""A GPU's peak rates, from its architecture, size and clocks. Real kernels reach about 70 to 90% of them."""
+"""Computes a GPU's peak rates from its architecture, size and clocks.
+
+Real kernels reach about 70 to 90% of them.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from pipeline.trtexec.observed import Device
 
 
 class _Cores(NamedTuple):
-    """Dense FLOPs for each clock and multiprocessor."""
+    """Holds the dense FLOPs for each clock and multiprocessor."""
 
     fp32: int
     plain_fp16: int  # without tensor cores
@@ -55,6 +58,8 @@ _TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|\bT(?:400|500|550|600|1000|12
 
 @dataclass(frozen=True)
 class Peaks:
+    """Holds the highest rates of arithmetic and memory traffic that a GPU can reach."""
+
     flops: dict[str, float]  # each second, by precision
     plain_flops: float  # the most that is possible without tensor cores
     bytes_per_s: float
@@ -66,19 +71,26 @@ def _cores(gpu: Device) -> _Cores | None:
 
 
 def has_tensor_cores(gpu: Device) -> bool:
+    """Tells whether the GPU is known to have tensor cores."""
     return bool((cores := _cores(gpu)) and cores.tensor_fp16)
 
 
 def has_slower_tensor_cores(compute_capability: str, gpu: Device) -> bool:
-    """Whether a kernel for that earlier architecture cannot reach this GPU's rate. Ampere's can on a GeForce 50."""
-    theirs, ours = _CORES.get(compute_capability), _cores(gpu)
-    if not (theirs and ours):
+    """Tells whether a kernel for that earlier architecture cannot reach this GPU's tensor core rate.
+
+    An Ampere kernel can reach it on a GeForce 50, for example.
+    """
+    kernel_cores, gpu_cores = _CORES.get(compute_capability), _cores(gpu)
+    if not (kernel_cores and gpu_cores):
         return False
-    return int(float(compute_capability)) < int(float(gpu.compute_capability)) and theirs.tensor_fp16 < ours.tensor_fp16
+    return (
+        int(float(compute_capability)) < int(float(gpu.compute_capability))
+        and kernel_cores.tensor_fp16 < gpu_cores.tensor_fp16
+    )
 
 
 def per_clock(gpu: Device) -> dict[str, float]:
-    """FLOPs for each clock and multiprocessor, by precision. Empty for an architecture that is not known."""
+    """Returns the FLOPs for each clock and multiprocessor by precision, or nothing for an unknown architecture."""
     if not (cores := _cores(gpu)):
         return {}
     # bf16 and tf32 always accumulate in fp32, which GeForce cards do at half the rate.
@@ -89,6 +101,7 @@ def per_clock(gpu: Device) -> dict[str, float]:
 
 
 def has_fast_fp16(gpu: Device) -> bool | None:
+    """Tells whether fp16 is faster than fp32 on this GPU. Returns None for an unknown architecture."""
     rates = per_clock(gpu)
     return rates["fp16"] > rates["fp32"] if rates else None
 
@@ -100,6 +113,7 @@ def _bytes_per_s(gpu: Device) -> float:
 
 
 def peaks(gpu: Device) -> Peaks | None:
+    """Returns the GPU's peak rates, or None if too little is known about it."""
     cores, clocks_per_s = _cores(gpu), gpu.multiprocessors * gpu.clock_mhz * 1e6
     if not (cores and clocks_per_s and _bytes_per_s(gpu)):
         return None

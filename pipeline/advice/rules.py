@@ -1,4 +1,7 @@
-"""The list of rules. A rule takes evidence, and returns a finding or None."""
+"""Lists the advice rules and applies them.
+
+A rule takes evidence, and returns a finding or None.
+"""
 
 from __future__ import annotations
 
@@ -42,16 +45,16 @@ RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
 
 
 def advise(evidence: Evidence) -> list[Finding]:
-    """Serious findings first, then by the time at stake, and harmless ones last."""
+    """Applies every rule. Serious findings come first and harmless ones last, each sorted by the time at stake."""
     if evidence.doubt:  # the rules then see the layers as if none had been timed
         untimed = [dataclasses.replace(layer, ms=0, bound=None) for layer in evidence.layers]
         evidence = dataclasses.replace(evidence, layers=untimed)
-    found = [replace(finding, rule=rule.__name__) for rule in RULES if (finding := rule(evidence))]
-    return sorted(found, key=lambda finding: (_LEVELS.index(finding.level), -(finding.at_stake_ms or 0)))
+    findings = [replace(finding, rule=rule.__name__) for rule in RULES if (finding := rule(evidence))]
+    return sorted(findings, key=lambda finding: (_LEVELS.index(finding.level), -(finding.at_stake_ms or 0)))
 
 
 def explain(evidence: Evidence) -> list[Finding]:
-    """A failure first, then the advice that still holds."""
+    """Returns the run's failure, if any, followed by the advice that still holds."""
     if not (failure := failures.explain(evidence)):
         return advise(evidence)
     moot = ("skipped_tactics", "no_timing_cache") if evidence.failures[0].step in ("parse", "build", "run") else ()

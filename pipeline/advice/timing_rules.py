@@ -1,4 +1,4 @@
-"""Rules about the whole engine's times."""
+"""These advice rules are about the times of the whole engine."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _NOTICEABLE_MS = 0.01
 
 
 def gpu_full(evidence: Evidence) -> Finding | None:
+    """Reports that a larger batch would not raise throughput."""
     curve = evidence.batch_curve
     if len(curve) > 1:
         best = max(point.samples_per_s for point in curve)
@@ -27,7 +28,7 @@ def gpu_full(evidence: Evidence) -> Finding | None:
         numbers = ", ".join(f"batch {point.batch}: {point.samples_per_s:,.0f}" for point in curve) + " samples/s."
     else:
         busy = evidence.share(
-            x for x in evidence.layers if x.ms > 0.1 and not 0 < x.blocks < evidence.gpu.multiprocessors
+            layer for layer in evidence.layers if layer.ms > 0.1 and not 0 < layer.blocks < evidence.gpu.multiprocessors
         )
         if busy < 0.85:
             return None
@@ -42,21 +43,23 @@ def gpu_full(evidence: Evidence) -> Finding | None:
 
 
 def batching_helps(evidence: Evidence) -> Finding | None:
-    own = next((point for point in evidence.batch_curve if point.batch == evidence.batch), None)
-    larger = [point for point in evidence.batch_curve if own and point.batch > own.batch]
+    """Reports a larger batch that was measured to give more throughput."""
+    current = next((point for point in evidence.batch_curve if point.batch == evidence.batch), None)
+    larger = [point for point in evidence.batch_curve if current and point.batch > current.batch]
     best = max(larger, key=lambda point: point.samples_per_s, default=None)
-    if not own or not best or (gain := best.samples_per_s / own.samples_per_s) < _FLAT:
+    if not current or not best or (gain := best.samples_per_s / current.samples_per_s) < _FLAT:
         return None
     return Finding(
-        f"Batch {own.batch} leaves the GPU partly idle",
+        f"Batch {current.batch} leaves the GPU partly idle",
         f"Batch {best.batch} gives {gain:.2f} times the samples a second, at {format_ms(best.compute_ms)} "
-        f"a query instead of {format_ms(own.compute_ms)}.",
+        f"a query instead of {format_ms(current.compute_ms)}.",
         f"If throughput matters more than latency, use batch={best.batch}.",
-        own.compute_ms * (1 - 1 / gain),
+        current.compute_ms * (1 - 1 / gain),
     )
 
 
 def slow_range(evidence: Evidence) -> Finding | None:
+    """Reports a batch size that is slow because its optimization profile covers a range of shapes."""
     ranged = evidence.ranged_profiles
     pairs = [
         (small.samples_per_s / large.samples_per_s, small, large)
@@ -78,6 +81,7 @@ def slow_range(evidence: Evidence) -> Finding | None:
 
 
 def launch_bound(evidence: Evidence) -> Finding | None:
+    """Reports an engine whose time goes into launching kernels rather than running them."""
     compute, enqueue = evidence.times_ms.get("compute"), evidence.times_ms.get("enqueue")
     if compute and enqueue and enqueue > 0.8 * compute and not evidence.cuda_graph:
         return Finding(
@@ -100,7 +104,11 @@ def launch_bound(evidence: Evidence) -> Finding | None:
 
 
 def _smaller_inputs(evidence: Evidence) -> list[str]:
-    images = (x for x in evidence.inputs if x.dtype != "uint8" and len(x.shape) == 4 and 3 in (x.shape[1], x.shape[3]))
+    images = (
+        tensor
+        for tensor in evidence.inputs
+        if tensor.dtype != "uint8" and len(tensor.shape) == 4 and 3 in (tensor.shape[1], tensor.shape[3])
+    )
     return ["model.preprocess.frame=HxW to take images as uint8 frames"] if any(images) or not evidence.inputs else []
 
 
@@ -109,21 +117,22 @@ def _smaller_outputs(evidence: Evidence) -> list[str]:
         few, many = sorted(size if isinstance(size, int) else 0 for size in shape[1:]) if len(shape) == 3 else (0, 0)
         return few >= 5 and many >= max(1000, 10 * few)
 
-    if evidence.framed and not any(holds_anchors(item.shape) for item in evidence.outputs):
+    if evidence.framed and not any(holds_anchors(tensor.shape) for tensor in evidence.outputs):
         return []
-    takes_images = any(len(item.shape) == 4 for item in evidence.inputs)
-    if takes_images and any(holds_anchors(item.shape) for item in evidence.outputs):
+    takes_images = any(len(tensor.shape) == 4 for tensor in evidence.inputs)
+    if takes_images and any(holds_anchors(tensor.shape) for tensor in evidence.outputs):
         return ["model.postprocess.nms=true to return only the boxes of a YOLO head"]
     return ["model.outputs=[NAME] to drop unused outputs"] if len(evidence.outputs) != 1 else []
 
 
 def copies(evidence: Evidence) -> Finding | None:
+    """Reports copies between host and GPU that take longer than the computation."""
     compute, copy_in, copy_out = (evidence.times_ms.get(name, 0) for name in ("compute", "copy_in", "copy_out"))
     if not compute or copy_in + copy_out <= max(compute, 2 * _NOTICEABLE_MS):
         return None
     ways = _smaller_inputs(evidence) if copy_in > copy_out else _smaller_outputs(evidence)
     tensors = evidence.inputs if copy_in > copy_out else evidence.outputs
-    if not evidence.framed and (not tensors or any(item.dtype == "float32" for item in tensors)):
+    if not evidence.framed and (not tensors or any(tensor.dtype == "float32" for tensor in tensors)):
         ways.append("casting.io=fp16")
     return Finding(
         "Copies take longer than the computation",
@@ -135,6 +144,7 @@ def copies(evidence: Evidence) -> Finding | None:
 
 
 def far_from_opt(evidence: Evidence) -> Finding | None:
+    """Reports timed shapes that are far from the opt shapes of their profile."""
     common = [name for name in evidence.shapes if name in evidence.opt_shapes]
     ratios = [math.prod(evidence.shapes[name]) / (math.prod(evidence.opt_shapes[name]) or 1) for name in common]
     if all(0.25 < ratio < 4 for ratio in ratios):
@@ -150,6 +160,7 @@ def far_from_opt(evidence: Evidence) -> Finding | None:
 
 
 def throttled(evidence: Evidence) -> Finding | None:
+    """Reports a GPU whose clock was throttled during the benchmark."""
     reasons, clock, top = evidence.clocks.throttled_by, evidence.clocks.sm_mhz, evidence.clocks.max_sm_mhz
     if not (reasons and clock and top) or clock > 0.95 * top:
         return None
@@ -162,6 +173,7 @@ def throttled(evidence: Evidence) -> Finding | None:
 
 
 def noisy(evidence: Evidence) -> Finding | None:
+    """Reports compute times that vary too much to compare."""
     variation, compute = evidence.variation or 0, evidence.times_ms.get("compute")
     if variation <= _UNSTEADY or (compute and variation * compute < _NOTICEABLE_MS / 5):
         return None
@@ -173,6 +185,7 @@ def noisy(evidence: Evidence) -> Finding | None:
 
 
 def wddm(evidence: Evidence) -> Finding | None:
+    """Reports Windows' display driver as a likely cause of unsteady or launch-bound timings."""
     on_wddm = (
         evidence.os == "windows" and "GeForce" in evidence.gpu.name if evidence.gpu.wddm is None else evidence.gpu.wddm
     )

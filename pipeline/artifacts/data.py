@@ -1,4 +1,4 @@
-"""A user's data, as part of a spec."""
+"""Identifies a user's data by its content, so that it can be part of a store key."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Data:
-    """A user's file or folder of inputs."""
+    """Identifies a user's file or folder of inputs by a digest of its content."""
 
     digest: str
     listing: Listing = field(compare=False)
@@ -36,5 +36,5 @@ class Data:
 
     @staticmethod
     def _of(listing: Listing) -> Data:
-        witness = Witness(listing.path, listing.files, listing.digest)
-        return Data(witness.digest, listing, witness)
+        change_guard = Witness(listing.path, listing.files, listing.digest)
+        return Data(change_guard.digest, listing, change_guard)

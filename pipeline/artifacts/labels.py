@@ -26,7 +26,10 @@ def ground_truth(path: Path, reference: Reference, measures: Sequence[Measure]) 
                 outputs = widened(reference.expected(number))
                 yield (
                     case,
-                    {name: x[: case.fresh] if x.shape[:1] == (case.samples,) else x for name, x in outputs.items()},
+                    {
+                        name: array[: case.fresh] if array.shape[:1] == (case.samples,) else array
+                        for name, array in outputs.items()
+                    },
                 )
 
     dataset = labels.Dataset(

@@ -1,4 +1,4 @@
-"""Turns `model.onnx` or a generator into a file on this host."""
+"""Finds, downloads or generates the ONNX file that the `model` settings name."""
 
 from __future__ import annotations
 
@@ -31,13 +31,14 @@ _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]
 
 
 def model_name(model: Model) -> str:
+    """Returns the name that reports show: `model.name`, or else that of the file or the generator."""
     if model.name or not model.onnx:
         return model.name or "-".join(filter(None, (model.generator, model.variant)))
     return PurePosixPath(unquote(without_credentials(model.onnx).replace("\\", "/").partition("?")[0])).stem
 
 
-def name_in(group: Mapping[str, object]) -> str:
-    """`model_name`, from the values of the `model` group before they are read."""
+def model_name_from_values(group: Mapping[str, object]) -> str:
+    """Returns `model_name` for the plain values of the `model` group, before they are validated."""
     name, onnx, generator, variant = (
         str(group.get(key) or "").strip() or None for key in ("name", "onnx", "generator", "variant")
     )
@@ -45,12 +46,12 @@ def name_in(group: Mapping[str, object]) -> str:
 
 
 def scheme_of(model: Model) -> str:
-    """Empty for a local file or a generator."""
+    """Returns the URL scheme of `model.onnx`, which is empty for a local file or a generator."""
     return model.onnx.partition("://")[0].lower() if model.onnx and "://" in model.onnx else ""
 
 
 def fetch(model: Model, store: Store, progress: Progress) -> tuple[Path, str]:
-    """The model's graph file and the sha256 of that file."""
+    """Returns the model's graph file and its sha256, after downloading or generating it if necessary."""
     if model.onnx is None:
         return _generated(model, store, progress)
     if (scheme := scheme_of(model)) == "https":
@@ -65,24 +66,30 @@ def fetch(model: Model, store: Store, progress: Progress) -> tuple[Path, str]:
 
 
 def whole_sha256(graph_sha256: str, weights_sha256: Mapping[str, str] | None) -> str:
-    """Covers external weights: the hash of each file's hash on a line, the graph first and the rest by name."""
+    """Returns one checksum for a graph and its external weights.
+
+    It is the hash of each file's hash on a line, with the graph first and the rest by name.
+    """
     if not weights_sha256:
         return graph_sha256
     lines = [graph_sha256, *(weights_sha256[name] for name in sorted(weights_sha256))]
     return hashlib.sha256("".join(f"{line}\n" for line in lines).encode()).hexdigest()
 
 
-def holds_bytes(path: Path, *wanted: bytes) -> bool:
-    """Whether any of these occurs in the file. This answers some questions about a model without loading onnx."""
+def contains_bytes(path: Path, *patterns: bytes) -> bool:
+    """Tells whether any of these byte strings occurs in the file.
+
+    This answers some questions about a model without loading onnx.
+    """
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return any(content.find(text) >= 0 for text in wanted)
+        return any(content.find(text) >= 0 for text in patterns)
 
 
 def weights_files(path: Path) -> tuple[str, ...]:
     """Returns the names of the files that hold the model's external weights."""
-    if not holds_bytes(path, _EXTERNAL_DATA):
+    if not contains_bytes(path, _EXTERNAL_DATA):
         return ()
     from pipeline.graph import load
 
@@ -109,9 +116,10 @@ def _checked(path: Path, source: str, pin: str | None) -> tuple[Path, str]:
 
 
 def local(text: str) -> Path:
+    """Returns the path of a local model file, or raises an error that lists the ONNX files near it."""
     path = files.match_case(files.user_path(text))
     if not path.is_file():
-        nearby = sorted(item.name for item in (path if path.is_dir() else path.parent).glob("*.onnx"))[:8]
+        nearby = sorted(file.name for file in (path if path.is_dir() else path.parent).glob("*.onnx"))[:8]
         raise InputError(
             f"the model file '{path}' {'is a folder' if path.is_dir() else 'does not exist'}.",
             "check model.onnx." + (f" That folder has: {', '.join(nearby)}." if nearby else ""),
@@ -158,7 +166,10 @@ def _downloaded(url: str, sha256: str | None, store: Store, progress: Progress) 
 
 
 def _download(url: str, path: Path, progress: Progress) -> None:
-    """urllib trusts the system's certificates and proxies, as a company's network needs. Clients on requests do not."""
+    """Downloads a URL to a file.
+
+    urllib trusts the system's certificates and proxies, as a company's network needs. Clients on requests do not.
+    """
     import http.client
 
     address = quote(without_credentials(url), safe="%/:=&?~#+!$,;'@()*[]")
@@ -170,7 +181,7 @@ def _download(url: str, path: Path, progress: Progress) -> None:
             if response.length:
                 raise ConnectionError(f"the download was cut short after {file.tell()} of {total} bytes")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        if _is_the_disks(error):
+        if _is_disk_error(error):
             raise
         cut_short = isinstance(error, http.client.IncompleteRead)
         reason = re.sub(r"\?\S+", "", "the download was cut short" if cut_short else str(error))
@@ -194,8 +205,11 @@ def _opener(url: str) -> OpenerDirector:
     return urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
 
 
-def _is_the_disks(error: Exception) -> bool:
-    """Network errors are OSErrors too. An HTTP error has the URL for a file name, but no number."""
+def _is_disk_error(error: Exception) -> bool:
+    """Tells whether an error comes from the local disk and not from the network.
+
+    Network errors are OSErrors too. An HTTP error has the URL for a file name, but no number.
+    """
     return isinstance(error, OSError) and bool(
         error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or (error.errno and error.filename)
     )
@@ -260,7 +274,7 @@ def _download_from_hub(repository: str, revision: str, name: str, folder: Path) 
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(cached, folder / name)
             return
-        if _is_the_disks(error):
+        if _is_disk_error(error):
             raise
         reason = re.sub(r"\?\S+", "", " ".join(str(error).split()))[:300]
         raise InputError(

@@ -1,4 +1,4 @@
-"""Inputs that the engine takes as uint8 NHWC pixels or whole frames, where the source model takes floats."""
+"""Handles inputs that the engine takes as uint8 NHWC pixels or whole frames, where the source model takes floats."""
 
 from __future__ import annotations
 
@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 
 
 def images(source: Source, names: Sequence[str]) -> dict[str, ImageInput]:
+    """Returns the mapping between pixels and values for each of these float inputs."""
     if not names:
         return {}
     from pipeline.graph.images import ImageInput
 
-    inputs = {item.name: item for item in source.info.inputs if "float" in item.dtype}
+    inputs = {tensor.name: tensor for tensor in source.info.inputs if "float" in tensor.dtype}
     for name in names:
         if name not in inputs:
             raise InputError(f"casting.uint8_inputs: the model has no float input '{name}'.", choices(name, inputs))
@@ -40,7 +41,10 @@ def _framed(source: Source) -> dict[str, ImageInput]:
 
 
 def adapt(model: ir.Model, source: Source, io: str | None, context: Context) -> ir.Model:
-    """Give a converted graph the inputs and outputs that were asked of the engine. `io` is `casting.io`."""
+    """Gives a converted graph the inputs and outputs that were asked of the engine.
+
+    `io` is `casting.io`.
+    """
     from pipeline.graph import frames, interface
 
     for name, image in images(source, source.pixel_inputs).items():
@@ -53,23 +57,29 @@ def adapt(model: ir.Model, source: Source, io: str | None, context: Context) -> 
 
 
 def engine_point(source: Source, point: Point) -> Point:
-    turned = [name for name, image in images(source, source.pixel_inputs).items() if image.channels_first]
-    frames = {x.input: (point[x.input][0], *x.shape) for x in source.framing.frames}
-    return {name: (size[0], *size[2:], size[1]) if name in turned else size for name, size in point.items()} | frames
+    """Converts the source model's input shapes to the engine's."""
+    transposed = [name for name, image in images(source, source.pixel_inputs).items() if image.channels_first]
+    frames = {frame.input: (point[frame.input][0], *frame.shape) for frame in source.framing.frames}
+    return {
+        name: (size[0], *size[2:], size[1]) if name in transposed else size for name, size in point.items()
+    } | frames
 
 
 def engine_profile(source: Source, profile: Profile) -> Profile:
+    """Converts an optimization profile of the source model to one of the engine."""
     points = [engine_point(source, shapes.corner(profile, which)) for which in shapes.CORNERS]
     return {name: Span(*(point[name] for point in points)) for name in points[0]}
 
 
 def as_fed(source: Source) -> Source:
-    """The model as data sees it: one that takes frames, if the engine does. An image is fitted to the frame."""
+    """Returns the model with the inputs that data is read for, which are frames if the engine takes frames."""
     if not (frames := {frame.input: frame for frame in source.framing.frames}):
         return source
     inputs = tuple(
-        TensorInfo(item.name, "uint8", (item.shape[0], *frames[item.name].shape)) if item.name in frames else item
-        for item in source.info.inputs
+        TensorInfo(tensor.name, "uint8", (tensor.shape[0], *frames[tensor.name].shape))
+        if tensor.name in frames
+        else tensor
+        for tensor in source.info.inputs
     )
     settings = source.preprocess
     return dataclasses.replace(
@@ -82,7 +92,7 @@ def as_fed(source: Source) -> Source:
 
 
 def boxes_image(source: Source) -> ImageInput:
-    """How an image file is fitted to the pixels that the engine's boxes are in."""
+    """Returns the mapping from an image file to the pixels that the engine's boxes are in."""
     from pipeline.graph.images import ImageInput
 
     frame = source.framing.boxes_frame
@@ -92,20 +102,22 @@ def boxes_image(source: Source) -> ImageInput:
             "add model.postprocess.nms=true, or measure it without model.preprocess.frame.",
         )
     fed = as_fed(source)
-    first = next(item for item in fed.info.inputs if not frame or item.name == frame.input)
+    first = next(tensor for tensor in fed.info.inputs if not frame or tensor.name == frame.input)
     return ImageInput(first, fed.opt[first.name], fed.preprocess)
 
 
 def source_feeds(source: Source, fed: Arrays) -> Arrays:
-    """The source model's inputs, from data that was read for `as_fed(source)`."""
+    """Returns the source model's inputs, from data that was read for `as_fed(source)`."""
     from pipeline.checks.frames import model_input
 
-    found = _framed(source)
-    return fed | {x.input: model_input(fed[x.input], x, found[x.input]) for x in source.framing.frames}
+    framed = _framed(source)
+    return fed | {
+        frame.input: model_input(fed[frame.input], frame, framed[frame.input]) for frame in source.framing.frames
+    }
 
 
 def with_frames(source: Source, case: Case) -> Case:
-    """A case of the source model, from one that was made for `as_fed(source)`."""
+    """Returns a case of the source model, from one that was made for `as_fed(source)`."""
     if not (names := [frame.input for frame in source.framing.frames]):
         return case
     feeds = source_feeds(source, case.feeds)
@@ -114,17 +126,21 @@ def with_frames(source: Source, case: Case) -> Case:
 
 
 def paired_feeds(source: Source, feeds: Arrays, frames: Arrays | None = None) -> tuple[Arrays, Arrays]:
-    """The same inputs for the source model and for the engine. Pixels are rounded to 8 bits for both.
+    """Returns the same inputs for the source model and for the engine.
+
+    Pixels are rounded to 8 bits for both.
 
     `frames` are those that `feeds` came from. Without them, frames are made that resemble the feeds.
     """
-    found = images(source, source.pixel_inputs)
-    pixels = {name: image.to_pixels(feeds[name]) for name, image in found.items()}
+    pixel_inputs = images(source, source.pixel_inputs)
+    pixels = {name: image.to_pixels(feeds[name]) for name, image in pixel_inputs.items()}
     if source.framing.frames and not frames:
         from pipeline.checks.frames import frames_like
 
         framed = _framed(source)
-        frames = {x.input: frames_like(feeds[x.input], x, framed[x.input]) for x in source.framing.frames}
+        frames = {
+            frame.input: frames_like(feeds[frame.input], frame, framed[frame.input]) for frame in source.framing.frames
+        }
         feeds = source_feeds(source, feeds | frames)
-    rounded = {name: found[name].from_pixels(item) for name, item in pixels.items()}
+    rounded = {name: pixel_inputs[name].from_pixels(array) for name, array in pixels.items()}
     return feeds | rounded, feeds | pixels | (frames or {})

@@ -1,4 +1,4 @@
-"""The ranges that int8 and fp8 need: from data, from a file, or from an earlier run in the store."""
+"""Provides the calibration ranges for int8 and fp8: from data, from a file, or from an earlier run in the store."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _PERCENTILE = 99.999
 
 
 class Ranges(msgspec.Struct, frozen=True):
-    """ranges.json"""
+    """Holds the calibration range of each tensor, as ranges.json stores them."""
 
     format: int
     ranges: dict[str, Annotated[float, msgspec.Meta(ge=0, lt=1e38)]]
@@ -49,12 +49,14 @@ class Ranges(msgspec.Struct, frozen=True):
 
     @property
     def digest(self) -> str:
-        """Names the numbers themselves, wherever they were found."""
+        """Returns a digest of the numbers alone, wherever they came from."""
         return files.fingerprint([self.ranges, self.means])
 
 
 @dataclass(frozen=True)
 class RangesSpec:
+    """Holds all that decides the result of a calibration, and so its key in the store."""
+
     graph: Rewritten
     data: Data
     method: str
@@ -65,7 +67,7 @@ class RangesSpec:
 
 @dataclass(frozen=True)
 class StoredRanges:
-    """Ranges in the store, with what their verdicts say."""
+    """Holds ranges from the store, and whether they have only ever failed verification."""
 
     entry: Entry
     ranges: Ranges
@@ -79,35 +81,42 @@ class _About:
 
 
 def obtain(
-    graph: Rewritten, precision: str, wanted: Calibration, context: Context, *, hold_out: bool = False
+    graph: Rewritten, precision: str, calibration: Calibration, context: Context, *, hold_out: bool = False
 ) -> Ranges | None:
-    """None where nothing is to be quantized. With `hold_out`, half of the samples are left for verification."""
+    """Returns the calibration ranges, or None if nothing is to be quantized.
+
+    With `hold_out`, half of the samples are left for verification.
+    """
     if precision not in QUANTIZED or graph.source.info.precision in QUANTIZED:
-        if wanted.data or wanted.ranges or wanted.skip_nodes:
+        if calibration.data or calibration.ranges or calibration.skip_nodes:
             context.note("nothing is calibrated: that is only for precision=int8 or fp8 on a float model.")
         return None
-    methods, percentile = _methods(precision, wanted), wanted.percentile or _PERCENTILE
+    methods, percentile = _methods(precision, calibration), calibration.percentile or _PERCENTILE
     if methods[0] != "percentile" and percentile != _PERCENTILE:
         context.note(f"calibration.percentile has no effect on calibration.method={methods[0]}.")
-    if wanted.ranges:
-        ranges = _from_file(wanted.ranges, graph.source)
-    elif wanted.data:
-        data = context.data_at(wanted.data, None)
-        spec = RangesSpec(graph, data, methods[0], percentile=percentile, batches=wanted.batches, hold_out=hold_out)
+    if calibration.ranges:
+        ranges = _from_file(calibration.ranges, graph.source)
+    elif calibration.data:
+        data = context.data_at(calibration.data, None)
+        spec = RangesSpec(
+            graph, data, methods[0], percentile=percentile, batches=calibration.batches, hold_out=hold_out
+        )
         family = f"{_family(graph, spec.method, percentile)}-"
-        made = keys.obtain(context.store, "ranges", spec, _About, lambda to: _calibrate(spec, to, context), family)
-        ranges = replace(read(made.entry.folder / FILE), entry=made.entry.key)
+        stored = keys.obtain(
+            context.store, "ranges", spec, _About, lambda folder: _calibrate(spec, folder, context), family
+        )
+        ranges = replace(read(stored.entry.folder / FILE), entry=stored.entry.key)
     else:
         families = tuple(_family(graph, method, percentile) for method in methods)
         ranges = _from_store(graph.source, precision, families, context)
     earlier = ranges.skip_nodes if ranges.precision in (None, precision) else ()
     if earlier:
         context.note(f"{len(earlier)} of the nodes stay in fp16, as in the run that these ranges come from.")
-    return replace(ranges, precision=precision, skip_nodes=tuple(dict.fromkeys((*earlier, *wanted.skip_nodes))))
+    return replace(ranges, precision=precision, skip_nodes=tuple(dict.fromkeys((*earlier, *calibration.skip_nodes))))
 
 
 def record(entry: str, precision: str, skip_nodes: Sequence[str], passed: bool, context: Context) -> None:
-    """Keep a verdict on real inputs beside stored ranges, for the runs that have no data to judge them by."""
+    """Stores a verdict on real inputs beside the ranges, for later runs that have no data to verify them on."""
     if stored := context.store.peek("ranges", entry):
         verdict = {"graph": "passed" if passed else "failed", "engine": "skipped", "inputs": "real"}
         try:
@@ -116,16 +125,19 @@ def record(entry: str, precision: str, skip_nodes: Sequence[str], passed: bool, 
             context.warn(f"the verdict could not be stored beside the calibration ranges: {error}.")
 
 
-def _methods(precision: str, wanted: Calibration) -> list[str]:
-    """The method to calibrate by, then any others whose stored ranges will do."""
-    if wanted.method or wanted.percentile:
-        return [wanted.method or "percentile"]
+def _methods(precision: str, calibration: Calibration) -> list[str]:
+    """Returns the method to calibrate by, then any others whose stored ranges will do."""
+    if calibration.method or calibration.percentile:
+        return [calibration.method or "percentile"]
     # fp8 rounds small and large values alike, so clipping gains it nothing.
     return ["mse", "percentile", "minmax"] if precision == "int8" else ["minmax", "mse", "percentile"]
 
 
 def _family(graph: Rewritten, method: str, percentile: float) -> str:
-    """A host that lacks the data finds ranges by this prefix, so it must stay as released."""
+    """Returns the prefix of the store keys of ranges for this graph and method.
+
+    A host that lacks the data finds ranges by this prefix, so it must stay as released.
+    """
     source, interface = graph.source, graph.source.interface
     changes = [interface.constants, interface.free_batch, source.lowered and source.lowered.digest]
     parts = [source.file.digest, graph.rewrites, source.outputs, method, percentile]
@@ -177,7 +189,7 @@ def _mismatch(ranges: Ranges, source: Source) -> str | None:
 
 
 def _pixel_mismatch(ranges: Ranges, source: Source) -> str | None:
-    """Judges ranges that do not say how they were measured, by whether `model.preprocess` gives their inputs' range."""
+    """Checks ranges that do not record their settings: their image inputs must span what `model.preprocess` gives."""
     preprocess = source.preprocess
     white = 255 * (preprocess.scale or 1 / 255)
     channels = zip(itertools.cycle(preprocess.mean), preprocess.std * len(preprocess.mean))
@@ -254,10 +266,10 @@ def _calibrate(spec: RangesSpec, folder: Path, context: Context) -> _About:
         taken = itertools.islice(data.calibration_batches(reader, hold_out=spec.hold_out), spec.batches)
         return (pixels.source_feeds(origin, feeds) for feeds in taken)
 
-    found = (
+    calibrated = (
         calibrate.calibrate(model, names, batches, spec.method, spec.percentile) if names else calibrate.Calibrated({})
     )
-    means = {name: list(item) for name, item in found.means.items()}
-    measured = Ranges(FORMAT, dict(found.ranges), origin.file.digest, spec.method, means=means)
+    means = {name: list(channel_means) for name, channel_means in calibrated.means.items()}
+    measured = Ranges(FORMAT, dict(calibrated.ranges), origin.file.digest, spec.method, means=means)
     files.write_json(folder / FILE, replace(measured, measured_under=conditions_of(origin)))
     return _About(origin.name, spec.method)

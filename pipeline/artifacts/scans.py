@@ -1,4 +1,7 @@
-"""Passes over a user's data that decide which samples are checked. Each is stored, so a repeated run makes none."""
+"""Scans a user's data to decide which samples are verified.
+
+Each is stored, so a repeated run makes none.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,8 @@ _USES_OF_A_WEIGHT = 256  # assumed where shapes cannot be followed
 
 @dataclass(frozen=True)
 class DataScan:
+    """Holds how many samples the data has, and which of them are extreme or damaged."""
+
     samples: int
     scanned: int  # all but the images
     image_bytes: int  # of all image files together
@@ -39,6 +44,8 @@ class DataScan:
 
 @dataclass(frozen=True)
 class RareSamples:
+    """Holds where the samples of rare classes are, and how many samples the model was run on to find them."""
+
     places: tuple[Place, ...]  # the most telling first
     surveyed: int = 0
 
@@ -77,6 +84,7 @@ class _Work:
 
 
 def origins(data: Data, places: Iterable[Place]) -> list[Origin]:
+    """Converts stored pairs of file number and row to paths and rows."""
     return [Origin(data.listing.files[number], row) for number, row in places]
 
 
@@ -110,7 +118,7 @@ def scan(data: Data, reader: Reader, context: Context) -> DataScan:
                 continue
             scanned += opened.count
             for rows, arrays in opened.stacks():
-                for tensor in (x for x in reader.fed_inputs if x.name in arrays):
+                for tensor in (fed_input for fed_input in reader.fed_inputs if fed_input.name in arrays):
                     extremes.add(tensor, arrays[tensor.name], number, rows)
         by_size = sorted(image_sizes, key=image_sizes.__getitem__)
         places = dict.fromkeys([*((number, 0) for number in by_size[:1] + by_size[-1:]), *extremes.ranked()])
@@ -167,8 +175,8 @@ def survey(source: Source, data: Data, reader: Reader, batches: int, context: Co
 
 def tables(source: Source) -> list[TensorInfo]:
     """Returns the outputs that may hold a class for each sample."""
-    wanted = [tensor for tensor in source.info.outputs if not source.outputs or tensor.name in source.outputs]
-    return [tensor for tensor in wanted if rare.is_table(tensor.shape) and tensor.dtype not in ("object", "string")]
+    outputs = [tensor for tensor in source.info.outputs if not source.outputs or tensor.name in source.outputs]
+    return [tensor for tensor in outputs if rare.is_table(tensor.shape) and tensor.dtype not in ("object", "string")]
 
 
 def rare_by_label(data: Data, labels: Data, reader: Reader, context: Context) -> RareSamples:
@@ -196,7 +204,9 @@ def work_of_a_batch(source: Source, context: Context) -> int:
         facts = static.propagate(model, source.opt, source.shape_tensors)
         results = [value for node in model.graph for value in node.outputs if value.uses() or value.is_graph_output()]
         work = sum(cost.multiply_adds(node, facts) for node in model.graph)
-        work += _WORK_OF_AN_ELEMENT * (source.info.parameters + sum(facts[x].size for x in results if x in facts))
+        work += _WORK_OF_AN_ELEMENT * (
+            source.info.parameters + sum(facts[value].size for value in results if value in facts)
+        )
         if not all(value in facts for value in results):
             work = max(work, _USES_OF_A_WEIGHT * source.info.parameters)
         return _Work(work)

@@ -1,4 +1,4 @@
-"""The inputs that a model is verified on."""
+"""Makes the batches of inputs, real and synthetic, that a model is verified on."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ class OutsideProfilesError(InputError):
 
 @dataclass(frozen=True)
 class Case:
+    """Holds one batch of inputs to verify on, and where its samples came from."""
+
     label: str
     point: Point
     feeds: Arrays
@@ -46,7 +48,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Draw:
-    """How much of the user's data to draw at random."""
+    """Says how much of the user's data to draw at random."""
 
     batches: int
     least_samples: int = 0  # more batches are taken for this many, while they fit in memory
@@ -104,11 +106,13 @@ def picked_cases(reader: data.Reader, profiles: Sequence[Profile], origins: Sequ
 
 def stretched_cases(drawn: Sequence[Case], images: Mapping[str, ImageInput], seed: int) -> list[Case]:
     """Returns the first drawn cases with their images stretched over the pixel range, if they use only part of it."""
-    ranges = {name: contrast.covered_range(x, [case.feeds[name] for case in drawn]) for name, x in images.items()}
+    ranges = {
+        name: contrast.covered_range(image, [case.feeds[name] for case in drawn]) for name, image in images.items()
+    }
     narrow = {name: levels for name, levels in ranges.items() if levels}
     cases, rng = list[Case](), np.random.default_rng(seed)
     for case in drawn if narrow else ():
-        if sum(made.samples for made in cases) >= _STRETCHED_SAMPLES:
+        if sum(earlier.samples for earlier in cases) >= _STRETCHED_SAMPLES:
             break
         feeds = dict(case.feeds)
         for name, (low, high) in narrow.items():
@@ -130,7 +134,7 @@ def with_corners(
 
     def add(label: str, point: Point) -> None:
         batch = next(reader.at(point).batches(), None) if reader else None
-        fits = batch is not None and synthetic.point_of(inputs, batch.feeds) == point
+        fits = batch is not None and synthetic.shapes_of(inputs, batch.feeds) == point
         feeds = batch.feeds if batch and fits else invented.at(point, len(cases))
         size = shapes.batch_size(inputs, point)
         cases.append(Case(label, point, feeds, real=fits, samples=size, fresh=0 if reader else size))
@@ -151,15 +155,17 @@ def with_corners(
 
 def output_bytes(info: ModelInfo, point: Point) -> int:
     """Estimates the size of one batch's outputs. A dimension that no input shares counts as 1."""
-    sizes = {name: size for x in info.inputs for name, size in zip(x.shape, point[x.name], strict=False)}
+    sizes = {name: size for tensor in info.inputs for name, size in zip(tensor.shape, point[tensor.name], strict=False)}
     sizes.pop(UNNAMED, None)
-    counts = ([sizes.get(size, 1) if isinstance(size, str) else size for size in x.shape] for x in info.outputs)
+    counts = (
+        [sizes.get(size, 1) if isinstance(size, str) else size for size in tensor.shape] for tensor in info.outputs
+    )
     return sum(tensor.item_bytes * math.prod(count) for tensor, count in zip(info.outputs, counts, strict=True))
 
 
 def _real_case(label: str, batch: data.Batch, inputs: Sequence[TensorInfo], profiles: Sequence[Profile]) -> Case:
     feeds = _in_a_profile(batch, inputs, profiles)
-    point = synthetic.point_of(inputs, feeds)
+    point = synthetic.shapes_of(inputs, feeds)
     return Case(label, point, feeds, real=True, samples=batch.size, fresh=len(batch.origins), origins=batch.origins)
 
 
@@ -168,9 +174,9 @@ def _in_a_profile(batch: data.Batch, inputs: Sequence[TensorInfo], profiles: Seq
     mask = data.mask_of(inputs)
     for length in [0, *sorted(profile[mask.name].min[1] for profile in profiles if mask)]:
         feeds = data.padded(batch.feeds, inputs, length)
-        if any(shapes.holds(profile, synthetic.point_of(inputs, feeds)) for profile in profiles):
+        if any(shapes.holds(profile, synthetic.shapes_of(inputs, feeds)) for profile in profiles):
             return feeds
-    shape = shapes.describe(synthetic.point_of(inputs, batch.feeds))
+    shape = shapes.describe(synthetic.shapes_of(inputs, batch.feeds))
     raise OutsideProfilesError(
         f"the data in '{batch.origins[0].file}' is {shape}, which no profile allows.",
         "widen the profile, or resize the data.",
@@ -182,4 +188,4 @@ def samples_for_ranges(inputs: Sequence[TensorInfo], cases: Sequence[Case]) -> I
     axes = shapes.batch_axes(inputs)
     for case in cases:
         cut = {} if case.real or case.stretched else axes
-        yield {name: x.take([0], cut[name]) if name in cut else x for name, x in case.feeds.items()}
+        yield {name: array.take([0], cut[name]) if name in cut else array for name, array in case.feeds.items()}

@@ -1,4 +1,4 @@
-"""Ground truth in COCO's JSON, and mean average precision against it by pycocotools."""
+"""Reads ground truth in COCO's JSON, and computes mean average precision against it with pycocotools."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ Marks = dict[int, Boxes]  # by image id, in the image's own pixels
 
 @dataclass(frozen=True)
 class Annotations:
+    """Holds the labelled objects of a COCO file, matched to the user's image files."""
+
     path: Path
     images: dict[Path, int]
     objects: dict[int, list[dict[str, Any]]]  # by image id
@@ -76,13 +78,14 @@ class Annotations:
             ) from error
         ids = {}
         for sample in samples:
-            own = _backwards(sample.parts)
-            if sample.suffix.lower() not in images.SUFFIXES or own[0] not in named:
+            sample_parts = _backwards(sample.parts)
+            if sample.suffix.lower() not in images.SUFFIXES or sample_parts[0] not in named:
                 raise InputError(f"'{path}' has no image named '{sample.name}'.", "give verify.data its images alone.")
-            ids[sample] = max(named[own[0]], key=lambda pair: sum(map(str.__eq__, pair[0], own)))[1]
+            ids[sample] = max(named[sample_parts[0]], key=lambda pair: sum(map(str.__eq__, pair[0], sample_parts)))[1]
         return Annotations(path, ids, objects, categories)
 
     def of(self, case: Case) -> list[Any]:
+        """Returns the labelled objects of each of a case's samples."""
         return [self.objects[self.images[origin.file]] for origin in case.origins]
 
     def rare_categories(self, samples: Sequence[Path]) -> list[np.ndarray]:
@@ -101,7 +104,7 @@ class Annotations:
         # Roboflow starts with a category for the whole set, which has no objects and may share a real one's name.
         real = [number for number in ids if number in used or number != ids[0]]
         matched = label_orders.match_names(list(self.categories.values()), class_names)
-        by_name = {matched[self.categories[x]]: x for x in real if self.categories[x] in matched}
+        by_name = {matched[self.categories[number]]: number for number in real if self.categories[number] in matched}
         complete = used <= set(by_name.values()) or len(by_name) == len(class_names)
         if by_name and complete and not any(self.categories[number].isdecimal() for number in by_name.values()):
             return [by_name]
@@ -114,6 +117,8 @@ class Annotations:
 
 @dataclass(frozen=True)
 class MeanAveragePrecision(Scorer):
+    """Scores a detector by mAP at IoU 0.5 to 0.95, as COCO does."""
+
     measure: Detections
     annotations: Annotations
     image: images.ImageInput  # whose pixels the boxes are in
@@ -127,7 +132,9 @@ class MeanAveragePrecision(Scorer):
 
     def fitted(self, results: Iterable[tuple[Case, Arrays]], class_names: Mapping[int, str]) -> MeanAveragePrecision:
         """Returns a scorer with the numbering of categories that the source model's results fit best."""
-        marks = {key: x for case, outputs in results for key, x in self._boxes(case, outputs, _SURE_SCORE).items()}
+        marks = {
+            key: boxes for case, outputs in results for key, boxes in self._boxes(case, outputs, _SURE_SCORE).items()
+        }
         pairs = Counter[tuple[int, int]]()  # a class, and the category of the labelled object at the same place
         for key, boxes in marks.items():
             for labelled in self.annotations.objects[key] if len(boxes) else ():
@@ -140,11 +147,16 @@ class MeanAveragePrecision(Scorer):
             return sum(count for (label, category), count in pairs.items() if ids.get(label) == category)
 
         best, placed = max(self.annotations.numberings(class_names), key=agreeing), pairs.total()
-        detected, wanted = sum(map(len, marks.values())), sum(len(self.annotations.objects[key]) for key in marks)
+        detected_count, labelled_count = (
+            sum(map(len, marks.values())),
+            sum(len(self.annotations.objects[key]) for key in marks),
+        )
         start = f"verify.labels='{self.annotations.path}' do not fit the model:"
-        if min(detected, wanted) >= _LEAST_OBJECTS_TO_REFUSE and 10 * placed < min(detected, wanted):
+        if min(detected_count, labelled_count) >= _LEAST_OBJECTS_TO_REFUSE and 10 * placed < min(
+            detected_count, labelled_count
+        ):
             raise InputError(
-                f"{start} of the source model's {detected} objects, {placed} are where a labelled box is.",
+                f"{start} of the source model's {detected_count} objects, {placed} are where a labelled box is.",
                 "give each bbox as [left, top, width, height] in its image's pixels, and check model.preprocess.",
             )
         if placed >= _LEAST_OBJECTS_TO_REFUSE and 2 * agreeing(best) <= placed:
@@ -156,6 +168,7 @@ class MeanAveragePrecision(Scorer):
         return replace(self, category_ids=best)
 
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> Marks:
+        """Returns the detections in `actual`, by image."""
         return self._boxes(case, actual, _LEAST_SCORE)
 
     def _boxes(self, case: Case, outputs: Arrays, least_score: float) -> Marks:
@@ -169,34 +182,37 @@ class MeanAveragePrecision(Scorer):
         return marks
 
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
-        source, other = ({key: x for mark in side for key, x in mark.items()} for side in zip(*marks, strict=True))
+        """Returns the mAP of the source model and of the model that it is compared with."""
+        source, other = (
+            {key: boxes for mark in side for key, boxes in mark.items()} for side in zip(*marks, strict=True)
+        )
         return Score("mAP", self._evaluate(source), self._evaluate(other), len(source))
 
     def _evaluate(self, marks: Marks) -> float:
         ids = self.category_ids
 
         def index(objects: list[dict[str, Any]]) -> Any:
-            made = import_module("pycocotools.coco").COCO()
-            made.dataset = {
+            dataset = import_module("pycocotools.coco").COCO()
+            dataset.dataset = {
                 "images": [{"id": key} for key in marks],
                 "categories": [{"id": number} for number in self.annotations.categories],
                 "annotations": [box | {"id": number} for number, box in enumerate(objects, 1)],
             }
-            made.createIndex()
-            return made
+            dataset.createIndex()
+            return dataset
 
-        wanted = [box | {"image_id": key} for key in marks for box in self.annotations.objects[key]]
-        got = [
-            {"image_id": key, "category_id": ids[label], "score": score, "area": (right - left) * (low - top)}
-            | {"bbox": [left, top, right - left, low - top]}
-            for key, x in marks.items()
-            for (left, top, right, low), score, label in zip(
-                x.corners.tolist(), x.scores.tolist(), x.labels.tolist(), strict=True
+        labelled = [box | {"image_id": key} for key in marks for box in self.annotations.objects[key]]
+        detected = [
+            {"image_id": key, "category_id": ids[label], "score": score, "area": (right - left) * (bottom - top)}
+            | {"bbox": [left, top, right - left, bottom - top]}
+            for key, boxes in marks.items()
+            for (left, top, right, bottom), score, label in zip(
+                boxes.corners.tolist(), boxes.scores.tolist(), boxes.labels.tolist(), strict=True
             )
             if label in ids
         ]
         with contextlib.redirect_stdout(io.StringIO()):  # it prints as it goes
-            evaluation = import_module("pycocotools.cocoeval").COCOeval(index(wanted), index(got), "bbox")
+            evaluation = import_module("pycocotools.cocoeval").COCOeval(index(labelled), index(detected), "bbox")
             for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
                 step()
         return max(0.0, float(evaluation.stats[0]))  # -1 where no image has an object

@@ -33,7 +33,7 @@ _STACK_BYTES = 1 << 23
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a sample is: a row of an array, a line of a .jsonl, or row 0 of an image file."""
+    """Locates a sample: a row of an array, a line of a .jsonl, or row 0 of an image file."""
 
     file: Path
     row: int
@@ -41,6 +41,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Batch:
+    """Holds one batch of the user's data, and where each of its samples came from."""
+
     feeds: Arrays
     origins: tuple[Origin, ...]  # of its first samples; any others repeat those, to fill it
     size: int
@@ -48,7 +50,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class SampleFile:
-    """An open data file."""
+    """Gives access to the samples of an open data file."""
 
     count: int
     read: Callable[[int], Arrays]  # one sample, with a batch axis
@@ -73,18 +75,21 @@ class Reader:
 
     @functools.cached_property
     def fed_inputs(self) -> list[TensorInfo]:
-        """The inputs that the data supplies, which are all but shape tensors."""
+        """Returns the inputs that the data supplies, which are all but shape tensors."""
         return [tensor for tensor in self.inputs if not tensor.is_shape_tensor]
 
     @functools.cached_property
     def batch_size(self) -> int | None:
-        """The first dimension that all inputs share. Without one, samples cannot be regrouped."""
+        """Returns the first dimension that all inputs share. Without one, samples cannot be regrouped."""
         sizes = {self.point[tensor.name][0] if tensor.shape else None for tensor in self.fed_inputs}
         return sizes.pop() if len(sizes) == 1 else None
 
     @functools.cached_property
     def _turns(self) -> dict[Path, int]:
-        """The half of each file's odd sample. Files take turns in their folder, so each half shares every class."""
+        """Maps each file to the half that gets its odd sample.
+
+        Files take turns in their folder, so each half shares every class.
+        """
         return {file: number % 2 for number, file in enumerate(itertools.chain(*self.listing.by_folder(0)))}
 
     def in_half(self, origins: Iterable[Origin]) -> set[Origin]:
@@ -94,8 +99,8 @@ class Reader:
             rows.setdefault(origin.file, []).append(origin.row)
         return {
             Origin(file, row)
-            for file, wanted in rows.items()
-            for row in (np.intersect1d(wanted, self._rows(file)).tolist() if self.half else wanted)
+            for file, candidates in rows.items()
+            for row in (np.intersect1d(candidates, self._rows(file)).tolist() if self.half else candidates)
         }
 
     def at(self, point: Point) -> Reader:
@@ -129,7 +134,9 @@ class Reader:
 
         def stack(group: list[tuple[Origin, Arrays]]) -> Batch:
             longest = max(_length(sample, fed) for _, sample in group)
-            filled = list(itertools.islice(itertools.cycle([padded(x, fed, longest) for _, x in group]), size))
+            filled = list(
+                itertools.islice(itertools.cycle([padded(sample, fed, longest) for _, sample in group]), size)
+            )
             feeds = {tensor.name: np.concatenate([sample[tensor.name] for sample in filled]) for tensor in fed}
             return Batch(_typed(feeds, fed) | fixed, tuple(origin for origin, _ in group), size)
 
@@ -138,7 +145,9 @@ class Reader:
             ragged = _ragged(arrays, fed)
             kind = tuple(array.shape[2 if name in ragged else 1 :] for name, array in arrays.items())
             for row in range(_count(arrays, origin.file)):  # a line may hold a whole batch
-                waiting.setdefault(kind, []).append((origin, {name: x[row : row + 1] for name, x in arrays.items()}))
+                waiting.setdefault(kind, []).append(
+                    (origin, {name: array[row : row + 1] for name, array in arrays.items()})
+                )
                 if len(waiting[kind]) == size:
                     yield stack(waiting.pop(kind))
         yield from map(stack, waiting.values())
@@ -228,6 +237,7 @@ def calibration_batches(reader: Reader, *, hold_out: bool) -> Iterator[Arrays]:
 
 
 def is_image(file: Path) -> bool:
+    """Tells whether a data file is read as an image, which is any file but arrays and JSON lines."""
     return file.suffix.lower() not in (*data_files.ARRAYS, data_files.LINES)
 
 
@@ -238,14 +248,17 @@ def _open_arrays(file: Path, inputs: Sequence[TensorInfo], *, by_row: bool) -> S
     arrays = _fitted(data_files.load_arrays(file), inputs, file)
     if not by_row:
         return SampleFile(
-            1, lambda row: arrays, lambda: [(np.arange(1), {name: x[None] for name, x in arrays.items()})]
+            1, lambda row: arrays, lambda: [(np.arange(1), {name: array[None] for name, array in arrays.items()})]
         )
     count = _count(arrays, file)
 
     def stacks() -> Iterator[tuple[np.ndarray, Arrays]]:
         step = max(1, _STACK_BYTES * count // (sum(array.nbytes for array in arrays.values()) or 1))
         for start in range(0, count, step):
-            yield np.arange(start, min(start + step, count)), {n: x[start : start + step] for n, x in arrays.items()}
+            yield (
+                np.arange(start, min(start + step, count)),
+                {name: array[start : start + step] for name, array in arrays.items()},
+            )
 
     return SampleFile(count, lambda row: {name: array[row : row + 1] for name, array in arrays.items()}, stacks)
 
@@ -271,7 +284,9 @@ def _ragged(arrays: Arrays, inputs: Sequence[TensorInfo]) -> list[str]:
     """Returns the inputs that are as long as the mask."""
     mask, length = mask_of(inputs), _length(arrays, inputs)
     alike = [
-        x.name for x in inputs if mask and x.shape[1:] and (isinstance(x.shape[1], str) or x.shape[1] == mask.shape[1])
+        tensor.name
+        for tensor in inputs
+        if mask and tensor.shape[1:] and (isinstance(tensor.shape[1], str) or tensor.shape[1] == mask.shape[1])
     ]
     return [name for name in alike if arrays[name].shape[1:2] == (length,)]
 
@@ -280,7 +295,8 @@ def padded(arrays: Arrays, inputs: Sequence[TensorInfo], length: int) -> Arrays:
     """Adds zeros at the end of each sequence, up to this length."""
     more = length - _length(arrays, inputs)
     names = _ragged(arrays, inputs) if more > 0 else []
-    return arrays | {x: np.pad(arrays[x], [(0, more * (axis == 1)) for axis in range(arrays[x].ndim)]) for x in names}
+    widths = {name: [(0, more if axis == 1 else 0) for axis in range(arrays[name].ndim)] for name in names}
+    return arrays | {name: np.pad(arrays[name], widths[name]) for name in names}
 
 
 def _count(arrays: Arrays, file: Path) -> int:
@@ -291,6 +307,7 @@ def _count(arrays: Arrays, file: Path) -> int:
 
 
 def _typed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
+    """Casts the arrays to their inputs' types, and refuses values that those types cannot hold."""
     with np.errstate(over="ignore"):
         typed = {
             tensor.name: np.array(arrays[tensor.name], synthetic.numpy_type(tensor.dtype), order="C")
@@ -315,18 +332,22 @@ def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], file: Path) -> Arrays:
     if len(needed) == len(saved) == 1:
         saved = dict(zip(needed, saved.values(), strict=True))
     arrays = prompts.completed(
-        {x.name: _batched(saved[x.name], len(x.shape)) for x in inputs if x.name in saved}, inputs
+        {tensor.name: _batched(saved[tensor.name], len(tensor.shape)) for tensor in inputs if tensor.name in saved},
+        inputs,
     )
     if missing := [tensor.name for tensor in inputs if tensor.name not in arrays]:
         keys = ", ".join(dict.fromkeys([*needed, *missing]))
         raise InputError(f"'{file}' has no data for: {', '.join(missing)}.", f"save a .npz with the keys {keys}.")
     if (mask := mask_of(inputs)) and isinstance(mask.shape[1], int):
         arrays = padded(arrays, inputs, mask.shape[1])
-    return {x.name: _checked(arrays[x.name], saved.get(x.name, arrays[x.name]).shape, x, file) for x in inputs}
+    return {
+        tensor.name: _checked(arrays[tensor.name], saved.get(tensor.name, arrays[tensor.name]).shape, tensor, file)
+        for tensor in inputs
+    }
 
 
 def _batched(array: np.ndarray, rank: int) -> np.ndarray:
-    """Take one sample with no batch axis, or a stack of batches, as well as the input's own rank."""
+    """Gives an array the input's rank, if it is one sample with no batch axis or a stack of batches."""
     if array.ndim == rank - 1:
         return array[None]
     return array.reshape(len(array) * array.shape[1], *array.shape[2:]) if array.ndim == rank + 1 and rank else array
@@ -335,7 +356,7 @@ def _batched(array: np.ndarray, rank: int) -> np.ndarray:
 def _checked(array: np.ndarray, saved: tuple[int, ...], tensor: TensorInfo, file: Path) -> np.ndarray:
     rank = len(tensor.shape)
     pairs = zip(array.shape[1:], tensor.shape[1:], strict=False)
-    if array.ndim != rank or any(isinstance(wanted, int) and wanted != size for size, wanted in pairs):
+    if array.ndim != rank or any(isinstance(declared, int) and declared != size for size, declared in pairs):
         raise InputError(
             f"'{file}' holds {format_shape(saved)}, but input '{tensor.name}' is {format_shape(tensor.shape)}.",
             "save the data in the model's layout, with samples along the first axis.",

@@ -38,12 +38,16 @@ _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, TokenError,
 
 
 def is_hidden(name: str) -> bool:
+    """Tells whether a file or folder is hidden, or is one that an operating system or a NAS adds."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The data at a path, as it was listed. A file that is added later is neither read nor part of the digest."""
+    """Lists the files of the data at a path.
+
+    A file that is added later is neither read nor part of the digest.
+    """
 
     path: Path
     names: Sequence[str]  # relative to it, and in the same order on every OS; "." where it is a file itself
@@ -54,7 +58,10 @@ class Listing:
         return [self.path / name for name in self.names]
 
     def digest(self) -> str:
-        """Names count as well as contents, since they decide which files are sampled, and what their labels are."""
+        """Returns a digest of the files.
+
+        Names count as well as contents, since they decide which files are sampled, and what their labels are.
+        """
         return files.fingerprint(list(zip(self.names, map(_content, self.files), strict=True)))
 
     def by_folder(self, seed: int) -> list[list[Path]]:
@@ -123,7 +130,7 @@ def _content(file: Path) -> str | None:
 
 
 def _sort_key(seed: int, name: str) -> bytes:
-    """Sorting by this shuffles, alike on every OS."""
+    """Returns a key that shuffles names in the same way on every OS."""
     return hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()
 
 
@@ -133,6 +140,7 @@ def random_keys(seed: int, count: int) -> np.ndarray:
 
 
 def load_arrays(file: Path) -> Arrays:
+    """Loads the arrays of a .npz by name, or that of a .npy under the empty name."""
     try:
         loaded = np.load(file, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):

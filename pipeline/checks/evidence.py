@@ -1,4 +1,4 @@
-"""Checks on the source model's own outputs, which decide how much a match with them proves."""
+"""Checks the source model's own outputs, to tell how much a match with them proves."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def weak_outputs(inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: S
         if all((array == first.reshape(-1)[:1]).all() for array in (first, *others) if first.size):
             warnings.append(f"output '{name}' is constant on these inputs, so its match proves little.")
         elif (alike := [array for array in others if array.shape == first.shape]) and all(
-            np.array_equal(first, x) for x in alike
+            np.array_equal(first, array) for array in alike
         ):
             warnings.append(f"output '{name}' ignores the input, so its match proves little.")
     return warnings
@@ -42,7 +42,7 @@ def weak_outputs(inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: S
 
 @dataclass(frozen=True)
 class BatchCheck:
-    """What running one sample of a batch alone showed."""
+    """Holds what running one sample of a batch alone showed."""
 
     problems: tuple[str, ...] = ()
     # The outputs that have one row for each sample, which no other sample affects. None if the check did not run.
@@ -71,7 +71,7 @@ def check_batch(
             for name, axis in axes.items()
         }
         together = run(feeds)
-    alone = run({name: x.take([-1], axes[name]) if name in axes else x for name, x in feeds.items()})
+    alone = run({name: array.take([-1], axes[name]) if name in axes else array for name, array in feeds.items()})
     problems, batch_first = [], []
     for name, whole in together.items():
         one = alone[name]

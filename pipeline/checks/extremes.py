@@ -15,7 +15,7 @@ T = TypeVar("T", bound=Hashable)
 _MOST_FEATURES = 4096
 
 
-class _Leaders(Generic[T]):
+class _ColumnMaxima(Generic[T]):
     """Keeps the highest score so far in each column, and the sample that has it."""
 
     def __init__(self, columns: int) -> None:
@@ -30,19 +30,22 @@ class _Leaders(Generic[T]):
 
 @dataclass
 class _Features(Generic[T]):
-    """The extremes of each column or channel, and the sums that tell how far out they lie."""
+    """Holds the extremes of each column or channel, and the sums that tell how far out they lie."""
 
-    highest: _Leaders[T]
-    lowest: _Leaders[T]
-    nearest_zero: _Leaders[T]
+    highest: _ColumnMaxima[T]
+    lowest: _ColumnMaxima[T]
+    nearest_zero: _ColumnMaxima[T]
     sums: np.ndarray  # the count, the sum and the sum of squares
 
 
 class Extremes(Generic[T]):
-    """Follows a stream of samples. Its memory does not grow with their number."""
+    """Tracks the most extreme samples in a stream.
+
+    Its memory does not grow with their number.
+    """
 
     def __init__(self) -> None:
-        self._whole: dict[str, _Leaders[T]] = {}
+        self._whole: dict[str, _ColumnMaxima[T]] = {}
         self._features: dict[str, _Features[T]] = {}
 
     def add(self, tensor: TensorInfo, values: np.ndarray, file: T, rows: np.ndarray) -> None:
@@ -59,14 +62,16 @@ class Extremes(Generic[T]):
             mean_size, length = np.abs(flat).mean(axis=1, dtype=np.float64), np.full(len(rows), flat.shape[1])
             missing = np.where(gaps, 1, -np.inf)
             scores = np.stack([high, -low, mean_size, -mean_size, length, -length, low - high, missing], axis=1)
-            self._whole.setdefault(tensor.name, _Leaders(scores.shape[1])).add(scores, file, rows)
+            self._whole.setdefault(tensor.name, _ColumnMaxima(scores.shape[1])).add(scores, file, rows)
             if (by_feature := _by_feature(tensor, flat)) is not None:
                 self._add_features(tensor.name, by_feature, file, rows)
 
     def _add_features(self, name: str, values: np.ndarray, file: T, rows: np.ndarray) -> None:
         count = values.shape[2]
         if name not in self._features:
-            self._features[name] = _Features(_Leaders(count), _Leaders(count), _Leaders(count), np.zeros((3, count)))
+            self._features[name] = _Features(
+                _ColumnMaxima(count), _ColumnMaxima(count), _ColumnMaxima(count), np.zeros((3, count))
+            )
         features = self._features[name]
         features.highest.add(values.max(axis=1), file, rows)
         features.lowest.add(-values.min(axis=1), file, rows)

@@ -19,7 +19,10 @@ _BAD_LINE = (ValueError, KeyError, TypeError, RecursionError, OverflowError)
 
 
 class JsonLines:
-    """A sample on each line: an object with a list for each input. Other keys and blank lines are passed over."""
+    """Reads a file with a sample on each line: an object with a list for each input.
+
+    Other keys and blank lines are ignored.
+    """
 
     def __init__(self, file: Path, names: Sequence[str], optional: Sequence[str] = ()) -> None:
         self._file, self._names, self._optional = file, names, optional
@@ -50,7 +53,9 @@ class JsonLines:
                         values = self._parse(stream, row)
                     except _BAD_LINE as error:
                         raise self._bad_line(stream, row, error) from error
-                    lengths = tuple((name, len(x) if isinstance(x, list) else -1) for name, x in values.items())
+                    lengths = tuple(
+                        (name, len(value) if isinstance(value, list) else -1) for name, value in values.items()
+                    )
                     by_length.setdefault(lengths, {})[row] = values
                 for lines in by_length.values():
                     yield from self._stacked(lines)
@@ -66,7 +71,7 @@ class JsonLines:
 
     def _find_lines(self, stream: BinaryIO) -> np.ndarray:
         """Returns the first and the end byte of each line that is not blank."""
-        step, offset, breaks, inked = self._unit.itemsize, 0, [], []
+        step, offset, breaks, nonblank = self._unit.itemsize, 0, [], []
         stream.seek(0)
         while block := stream.read(_BLOCK_BYTES):
             units = np.frombuffer(block, self._unit, len(block) // step)
@@ -74,12 +79,12 @@ class JsonLines:
             # A line without printable ASCII holds at most spaces or a byte order mark.
             starts = np.concatenate([[0], places + 1])
             printable = np.append((units > _SPACE) & (units < 127), False)
-            inked.append(offset + starts[np.logical_or.reduceat(printable, starts)] * step)
+            nonblank.append(offset + starts[np.logical_or.reduceat(printable, starts)] * step)
             breaks.append(offset + places * step)
             offset += len(block)
         ends = np.concatenate([*breaks, [offset]]).astype(np.int64)
         spans = np.stack([np.concatenate([[0], ends[:-1] + step]), ends], axis=1)
-        return spans[np.unique(np.searchsorted(ends, np.concatenate([*inked, []])))]
+        return spans[np.unique(np.searchsorted(ends, np.concatenate([*nonblank, []])))]
 
     def _parse(self, stream: BinaryIO, row: int) -> dict[str, Any]:
         start, end = self._spans[row].tolist()

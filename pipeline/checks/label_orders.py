@@ -1,4 +1,7 @@
-"""The ways in which people number class folders and order data files. The source model shows which one was used."""
+"""Lists the ways in which people number class folders and order data files.
+
+The source model shows which one was used.
+"""
 
 from __future__ import annotations
 

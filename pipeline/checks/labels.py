@@ -33,6 +33,8 @@ _PIXELS_TO_FIT = 4096  # of each batch
 
 @dataclass(frozen=True)
 class Dataset:
+    """Holds the data and the model's facts that labels are matched to."""
+
     files: Sequence[Path]
     inputs: Sequence[TensorInfo]
     image: Callable[[], ImageInput]  # the input whose pixels boxes are in
@@ -51,16 +53,18 @@ def read(path: Path, dataset: Dataset, measures: Sequence[Measure], example: Arr
         return annotations.of, unnumbered.fitted(dataset.source_results(), dataset.class_names)
     scorers: list[_LabelScorer]
     if path.is_dir():
-        classes = next((x for x in measures if isinstance(x, Classes) and x.task == Classes.task), None)
+        classes = next(
+            (measure for measure in measures if isinstance(measure, Classes) and measure.task == Classes.task), None
+        )
         readings = _from_folders(path, dataset, classes.class_count(example) if classes else None)
         scorers = [_Accuracy(readings[0], classes)] if classes else []
         fix = "name each folder by the number that the model gives its class"
     elif path.suffix.lower() == ".npy":
         readings = _from_array(path, dataset)
         scorers = [
-            _Accuracy(readings[0], x) if isinstance(x, Classes) else _MeanIou(readings[0], x)
-            for x in measures
-            if isinstance(x, Classes | Masks)
+            _Accuracy(readings[0], measure) if isinstance(measure, Classes) else _MeanIou(readings[0], measure)
+            for measure in measures
+            if isinstance(measure, Classes | Masks)
         ]
         fix = "save the model's class numbers, in the order of the data files' names"
     else:
@@ -101,6 +105,7 @@ def rare_samples(path: Path, reader: data.Reader) -> list[data.Origin]:
 
 
 def class_folders(root: Path) -> list[str]:
+    """Lists the names of the class folders under a root, without hidden ones."""
     return sorted(path.name for path in root.iterdir() if path.is_dir() and not data_files.is_hidden(path.name))
 
 
@@ -184,30 +189,33 @@ class _LabelScorer(Scorer):
 
 @dataclass(frozen=True)
 class _Accuracy(_LabelScorer):
-    """Of classes or tokens. A negative label marks a position that does not count."""
+    """Scores accuracy on classes or tokens.
+
+    A negative label marks a position that does not count.
+    """
 
     measure: Classes
 
     def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        wanted, got = np.array(self.truth(case)).reshape(case.fresh, -1), self.measure.predictions(outputs)
+        labels, answers = np.array(self.truth(case)).reshape(case.fresh, -1), self.measure.predictions(outputs)
         classes = self.measure.class_count(outputs)
-        if got.size == case.fresh and wanted.shape[1] == classes:  # one-hot
-            wanted = wanted.argmax(axis=1)[:, None]
-        elif got.size > case.fresh and got.size % case.fresh == 0:  # ragged sequences have their labels padded
-            length = got.size // case.fresh
-            if wanted.shape[1] > 1 and (wanted[:, length:] < 0).all():
-                wanted = np.pad(wanted[:, :length], [(0, 0), (0, max(0, length - wanted.shape[1]))], constant_values=-1)
-        if wanted.size != got.size:
+        if answers.size == case.fresh and labels.shape[1] == classes:  # one-hot
+            labels = labels.argmax(axis=1)[:, None]
+        elif answers.size > case.fresh and answers.size % case.fresh == 0:  # ragged sequences have their labels padded
+            length = answers.size // case.fresh
+            if labels.shape[1] > 1 and (labels[:, length:] < 0).all():
+                labels = np.pad(labels[:, :length], [(0, 0), (0, max(0, length - labels.shape[1]))], constant_values=-1)
+        if labels.size != answers.size:
             raise _misfit(
-                f"{wanted.shape[1]} labels for a sample, and the model gives {got.size / case.fresh:g} answers"
+                f"{labels.shape[1]} labels for a sample, and the model gives {answers.size / case.fresh:g} answers"
             )
-        _check_range(wanted, classes)
-        known = wanted.reshape(-1) >= 0
-        return wanted.reshape(-1)[known], got[known]
+        _check_range(labels, classes)
+        known = labels.reshape(-1) >= 0
+        return labels.reshape(-1)[known], answers[known]
 
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> tuple[float, int]:
-        wanted, got = self.pairs(case, actual)
-        return int((wanted == got).sum()), len(wanted)
+        labels, answers = self.pairs(case, actual)
+        return int((labels == answers).sum()), len(labels)
 
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
         return mean_score("accuracy", marks)
@@ -218,28 +226,32 @@ class _MeanIou(_LabelScorer):
     measure: Masks
 
     def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        wanted, got = self._pixels(case, outputs)
-        step = len(wanted) // _PIXELS_TO_FIT | 1  # odd, so that it does not keep to a few columns
-        return wanted[::step], got[::step]
+        labels, answers = self._pixels(case, outputs)
+        step = len(labels) // _PIXELS_TO_FIT | 1  # odd, so that it does not keep to a few columns
+        return labels[::step], answers[::step]
 
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> tuple[Counter[int], Counter[int], int]:
         """Counts the pixels that each class has in common with its labels, and those that the two have in all."""
-        wanted, got = self._pixels(case, actual)
-        return _areas(got[wanted == got]), _areas(np.concatenate([wanted, got[wanted != got]])), case.fresh
+        labels, answers = self._pixels(case, actual)
+        return (
+            _areas(answers[labels == answers]),
+            _areas(np.concatenate([labels, answers[labels != answers]])),
+            case.fresh,
+        )
 
     def _pixels(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Returns the label and the answer of each pixel that has a label."""
-        wanted, got = np.array(self.truth(case)), self.measure.class_maps(outputs[self.measure.outputs[0]])
-        if wanted.squeeze().shape != got.squeeze().shape:
+        labels, answers = np.array(self.truth(case)), self.measure.class_maps(outputs[self.measure.outputs[0]])
+        if labels.squeeze().shape != answers.squeeze().shape:
             raise _misfit(
-                f"masks of {format_shape(wanted.shape[1:])}, and the model gives {format_shape(got.shape[2:])}"
+                f"masks of {format_shape(labels.shape[1:])}, and the model gives {format_shape(answers.shape[2:])}"
             )
-        wanted, got = wanted.reshape(-1), got.reshape(-1).astype(np.int64)
+        labels, answers = labels.reshape(-1), answers.reshape(-1).astype(np.int64)
         if self.measure.threshold is not None:
-            wanted = wanted > 0  # black and white, however white is written
-        _check_range(wanted, None)
-        known = (wanted >= 0) & (wanted.astype(np.int64) != _UNLABELLED_PIXEL)
-        return wanted[known].astype(np.int64), got[known]
+            labels = labels > 0  # black and white, however white is written
+        _check_range(labels, None)
+        known = (labels >= 0) & (labels.astype(np.int64) != _UNLABELLED_PIXEL)
+        return labels[known].astype(np.int64), answers[known]
 
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
         means = []

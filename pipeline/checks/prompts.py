@@ -18,9 +18,11 @@ def optional_inputs(inputs: Sequence[TensorInfo]) -> list[str]:
     if not caches or any(sum(isinstance(size, str) for size in cache.shape[1:]) != 1 for cache in caches):
         return []
     optional = [
-        x.name for x in inputs if x in caches or (len(x.shape) == 2 and (_is_mask(x) or synthetic.is_positions(x)))
+        tensor.name
+        for tensor in inputs
+        if tensor in caches or (len(tensor.shape) == 2 and (_is_mask(tensor) or synthetic.is_positions(tensor)))
     ]
-    return optional if any(x.name not in optional and len(x.shape) >= 2 for x in inputs) else []
+    return optional if any(tensor.name not in optional and len(tensor.shape) >= 2 for tensor in inputs) else []
 
 
 def completed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
@@ -28,12 +30,21 @@ def completed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
     if all(tensor.name in arrays for tensor in inputs):
         return arrays
     optional = optional_inputs(inputs)
-    tokens = next((arrays.get(x.name) for x in inputs if x.name not in optional and len(x.shape) >= 2), None)
-    if tokens is None or tokens.ndim < 2 or any(synthetic.is_cache(x) and x.name in arrays for x in inputs):
+    tokens = next(
+        (arrays.get(tensor.name) for tensor in inputs if tensor.name not in optional and len(tensor.shape) >= 2), None
+    )
+    if (
+        tokens is None
+        or tokens.ndim < 2
+        or any(synthetic.is_cache(tensor) and tensor.name in arrays for tensor in inputs)
+    ):
         return arrays
-    kept = next((arrays[x.name] for x in inputs if _is_mask(x) and x.name in arrays), np.ones(tokens.shape[:2], bool))
+    kept = next(
+        (arrays[tensor.name] for tensor in inputs if _is_mask(tensor) and tensor.name in arrays),
+        np.ones(tokens.shape[:2], bool),
+    )
     added = {}
-    for tensor in (x for x in inputs if x.name in optional and x.name not in arrays):
+    for tensor in (tensor for tensor in inputs if tensor.name in optional and tensor.name not in arrays):
         if synthetic.is_cache(tensor):
             empty = [0 if isinstance(size, str) else size for size in tensor.shape[1:]]
             added[tensor.name] = np.zeros((len(tokens), *empty), np.float32)
@@ -43,4 +54,4 @@ def completed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
 
 
 def _is_mask(tensor: TensorInfo) -> bool:
-    return "mask" in tensor.name.lower() and synthetic.is_decoders_own(tensor)
+    return "mask" in tensor.name.lower() and synthetic.belongs_to_decoder(tensor)

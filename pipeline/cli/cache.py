@@ -40,11 +40,11 @@ def _parser() -> Parser:
     )
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def action(name: str, function: object, words: str) -> argparse.ArgumentParser:
-        added = actions.add_parser(name, help=words, description=words)
-        added.add_argument("--config-dir", help="your own configs")
-        added.set_defaults(action=function)
-        return added
+    def action(name: str, function: object, description: str) -> argparse.ArgumentParser:
+        subparser = actions.add_parser(name, help=description, description=description)
+        subparser.add_argument("--config-dir", help="your own configs")
+        subparser.set_defaults(action=function)
+        return subparser
 
     action("list", contents.list_items, "list engines, calibration ranges and caches")
     action("show", contents.show, "show one in full").add_argument(
@@ -74,12 +74,14 @@ def _parser() -> Parser:
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs one action of the `cache` command, and returns the exit code."""
     overrides = [word for word in words if re.match(r"\+*[\w./]+=", word) and not Path(word).exists()]
-    given = _parser().parse_args([word for word in words if word not in overrides])
-    given.jobs = [
-        options.read(Settings, job) for job in plan.all_jobs(clean_overrides(overrides, sweep=False), given.config_dir)
+    arguments = _parser().parse_args([word for word in words if word not in overrides])
+    arguments.jobs = [
+        options.read(Settings, job)
+        for job in plan.all_jobs(clean_overrides(overrides, sweep=False), arguments.config_dir)
     ]
-    given.keys = {word.lstrip("+").partition("=")[0] for word in overrides}
-    settings = given.jobs[0]
-    given.action(Places(settings), given)
+    arguments.keys = {word.lstrip("+").partition("=")[0] for word in overrides}
+    settings = arguments.jobs[0]
+    arguments.action(Places(settings), arguments)
     return 0

@@ -1,4 +1,4 @@
-"""The actions that look at what is stored, and prune it."""
+"""Implements the `cache` actions that list, show, check and prune what is stored."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ _LISTED_ONE_BY_ONE = ("plans", "ranges")
 
 
 def gpus_of(recipe: Recipe) -> str:
+    """Names the GPU model or the compute capabilities that an engine was built for."""
     return recipe.gpu or ", ".join(recipe.compute_capabilities or RTX_DEFAULT_CAPABILITIES)
 
 
 def _entry_row(entry: Entry) -> list[object]:
-    made, where = entry.manifest, ["any", "any"]
+    manifest, where = entry.manifest, ["any", "any"]
     if stored := plans.describe(entry):
         recipe, about = stored.recipe, stored.about
         what = f"{about.model}, {about.precision}, {recipe.backend} {recipe.tensorrt}, {plans.standing(entry)}"
@@ -40,13 +41,13 @@ def _entry_row(entry: Entry) -> list[object]:
         format_size(entry.size_bytes),
         what,
         *where,
-        f"{made['host']} ({made['os']})",
-        made["created"][:10],
+        f"{manifest['host']} ({manifest['os']})",
+        manifest["created"][:10],
     ]
 
 
 def _cache_row(
-    name: object, kind: str, size_bytes: int, origin: Origin, entries: int | None, created: str
+    name: object, kind: str, size_bytes: int, origin: Origin, *, entries: int | None = None, created: str = ""
 ) -> list[object]:
     what = f"TensorRT {origin.tensorrt or 'unknown'}" + ("" if entries is None else f", {entries} entries")
     gpu = f"{origin.gpu} ({origin.compute_capability})" if origin.compute_capability else origin.gpu
@@ -55,7 +56,7 @@ def _cache_row(
         name,
         format_size(size_bytes),
         what,
-        *(item or "unknown" for item in (gpu, origin.os, origin.host)),
+        *(text or "unknown" for text in (gpu, origin.os, origin.host)),
         created[:10],
     ]
 
@@ -65,14 +66,22 @@ def _size_on_disk(entry: Entry) -> int:
 
 
 def list_items(places: Places, arguments: argparse.Namespace) -> None:
+    """Prints a table of the stored engines, calibration ranges and caches."""
     store = places.store
     rows = [_entry_row(entry) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)]
     for cache in places.caches.find() if places.caches else ():
         rows.append(
-            _cache_row(cache.path.stem, cache.kind, cache.size_bytes, cache.origin, cache.entries, cache.created)
+            _cache_row(
+                cache.path.stem,
+                cache.kind,
+                cache.size_bytes,
+                cache.origin,
+                entries=cache.entries,
+                created=cache.created,
+            )
         )
     if places.single and (file := timing_caches.read_file(places.single)):
-        rows.append(_cache_row(terminal.short(file.path), "timing", len(file.data), file.origin, None, ""))
+        rows.append(_cache_row(terminal.short(file.path), "timing", len(file.data), file.origin))
     sizes = {
         kind: sum(_size_on_disk(entry) for entry in entries)
         for kind in store.kinds()
@@ -87,26 +96,28 @@ def list_items(places: Places, arguments: argparse.Namespace) -> None:
 
 
 def show(places: Places, arguments: argparse.Namespace) -> None:
+    """Prints as JSON all that is known about a stored entry or a timing-cache file."""
     name = arguments.item or str(places.settings.timing_cache)
-    found: list[object] = [
+    matches: list[object] = [
         {"folder": entry.folder, **entry.manifest, "verdicts": plans.verdicts(entry)}
         for kind in PORTABLE_KINDS
         for entry in places.store.entries(kind)
         if entry.key.startswith(name)
     ]
-    found += [cache for cache in (places.caches.find() if places.caches else ()) if cache.path.stem.startswith(name)]
-    if not found and (path := files.match_case(files.user_path(name))).is_file():
-        found = [
-            {"path": path, "size_bytes": path.stat().st_size, "header": read_header(timing_caches.read_bare(path))}
+    matches += [cache for cache in (places.caches.find() if places.caches else ()) if cache.path.stem.startswith(name)]
+    if not matches and (path := files.match_case(files.user_path(name))).is_file():
+        matches = [
+            {"path": path, "size_bytes": path.stat().st_size, "header": read_header(timing_caches.read_raw_cache(path))}
         ]
-    if not found:
+    if not matches:
         raise InputError(
             f"'{name}' is neither a stored item nor a file.", "give an id from `cache list`, or a timing-cache file."
         )
-    print(json.dumps(files.plain(found[0] if len(found) == 1 else found), indent=1))
+    print(json.dumps(files.plain(matches[0] if len(matches) == 1 else matches), indent=1))
 
 
 def check(places: Places, arguments: argparse.Namespace) -> None:
+    """Checks every checksum in the store and the caches, and raises an error that lists any damage."""
     total, problems = upkeep.check(places.store, places.caches)
     if single := places.single:
         total += 1
@@ -122,17 +133,18 @@ def check(places: Places, arguments: argparse.Namespace) -> None:
 
 
 def prune(places: Places, arguments: argparse.Namespace) -> None:
+    """Removes what is over the limits of age and size, or only lists it with --dry-run."""
     if arguments.older_than is None and arguments.max_size is None:
         raise InputError(
             "prune needs a limit.", "add --older-than 30d or --max-size 10GiB; --dry-run shows what would go."
         )
     pruning = upkeep.to_prune(places.store, places.caches, arguments.older_than, arguments.max_size)
     sizes = []
-    for item in (item for item in pruning.doomed if not item.was_taken_since()):
-        say(f"{format_size(item.size_bytes):>10}  {terminal.short(item.path)}")
-        sizes.append(item.size_bytes)
+    for stored in (stored for stored in pruning.doomed if not stored.was_used_since()):
+        say(f"{format_size(stored.size_bytes):>10}  {terminal.short(stored.path)}")
+        sizes.append(stored.size_bytes)
         if not arguments.dry_run:
-            item.remove()
+            stored.remove()
     for reason in pruning.kept:
         say(f"note: kept {reason}.")
     say(f"{'Would remove' if arguments.dry_run else 'Removed'} {len(sizes)}, {format_size(sum(sizes))}.")

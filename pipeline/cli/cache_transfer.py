@@ -1,4 +1,4 @@
-"""The actions that carry engines and caches between hosts."""
+"""Implements the `cache` actions that export, import and merge engines and caches."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _NOUNS = {
 }
 
 
-def _tally(counts: Counter[str]) -> str:
+def _describe_counts(counts: Counter[str]) -> str:
     return ", ".join(f"{noun}: {counts[kind]}" for kind, noun in _NOUNS.items() if counts[kind]) or "nothing new"
 
 
@@ -50,69 +50,72 @@ def _is_for(job: Settings, plan: StoredPlan, *, any_build: bool) -> bool:
     )
 
 
-def _selected(places: Places, given: argparse.Namespace) -> selection.Selection:
-    by_jobs = given.keys & {"experiment", "model", "model.onnx", "model.name"}
-    if not (by_jobs or given.model or given.gpu):
+def _selected(places: Places, arguments: argparse.Namespace) -> selection.Selection:
+    by_jobs = arguments.keys & {"experiment", "model", "model.onnx", "model.name"}
+    if not (by_jobs or arguments.model or arguments.gpu):
         return selection.everything(places.store)
-    any_build = not given.keys & {"experiment", "precision", "builder.compute_capabilities"}
+    any_build = not arguments.keys & {"experiment", "precision", "builder.compute_capabilities"}
 
     def keeps(plan: StoredPlan) -> bool:
         return (
-            (not by_jobs or any(_is_for(job, plan, any_build=any_build) for job in given.jobs))
-            and (not given.model or selection.is_model(plan.about.model, given.model))
+            (not by_jobs or any(_is_for(job, plan, any_build=any_build) for job in arguments.jobs))
+            and (not arguments.model or selection.is_model(plan.about.model, arguments.model))
             and (
-                not given.gpu
+                not arguments.gpu
                 or plan.recipe.hardware_compatibility == "ampere_plus"
-                or selection.is_gpu(given.gpu, gpus_of(plan.recipe))
+                or selection.is_gpu(arguments.gpu, gpus_of(plan.recipe))
             )
         )
 
-    return selection.select(places.store, keeps, given.gpu, all_timings=not (by_jobs or given.model))
+    return selection.select(places.store, keeps, arguments.gpu, all_timings=not (by_jobs or arguments.model))
 
 
-def export_bundle(places: Places, given: argparse.Namespace) -> None:
-    path = files.user_path(given.bundle)
+def export_bundle(places: Places, arguments: argparse.Namespace) -> None:
+    """Writes the selected engines and caches to a bundle."""
+    path = files.user_path(arguments.bundle)
     if path.exists() and not bundle.is_bundle(path):
         raise InputError(f"'{path}' exists and is not a bundle.", "choose another name.")
     extra = timing_caches.read_file(places.single) if places.single else None
-    counts, damaged = bundle.export(path, _selected(places, given), places.caches, extra)
+    counts, damaged = bundle.export(path, _selected(places, arguments), places.caches, extra)
     for problem in damaged:
         say(f"warning: left out {problem}", "yellow")
-    say(f"Wrote {terminal.short(path)} ({format_size(path.stat().st_size)}): {_tally(counts)}.")
+    say(f"Wrote {terminal.short(path)} ({format_size(path.stat().st_size)}): {_describe_counts(counts)}.")
 
 
-def import_files(places: Places, given: argparse.Namespace) -> None:
-    paths = [existing(item) for item in given.files]
-    bare = {path: timing_caches.read_bare(path) for path in paths if not zipfile.is_zipfile(path)}
+def import_files(places: Places, arguments: argparse.Namespace) -> None:
+    """Adds bundles and bare timing caches to this host's store and caches."""
+    paths = [existing(name) for name in arguments.files]
+    bare = {path: timing_caches.read_raw_cache(path) for path in paths if not zipfile.is_zipfile(path)}
     if bare and places.caches is None:
         raise InputError("timing_cache is null, so a timing cache has nowhere to go.", "set timing_cache=FOLDER.")
     counts: Counter[str] = Counter()
     with files.scratch_folder() as scratch:
         folders = {path: scratch / str(index) for index, path in enumerate(paths) if path not in bare}
         for path, folder in folders.items():  # all are checked before any is installed
-            bundle.unpack(path, folder, given.max_size)
+            bundle.unpack(path, folder, arguments.max_size)
         for folder in folders.values():
             counts += bundle.install(folder, places.store, places.caches)
     for path, data in bare.items():
         assert places.caches
         header = read_header(data)
-        origin = Origin(gpu=given.gpu, gpu_uuid=header.gpu_uuid if header else None)
+        origin = Origin(gpu=arguments.gpu, gpu_uuid=header.gpu_uuid if header else None)
         if (hashlib.sha256(data).hexdigest(), origin) not in (
-            (item.sha256, item.origin) for item in places.caches.find("timing")
+            (cache.sha256, cache.origin) for cache in places.caches.find("timing")
         ):
             places.caches.add("timing", timing_caches.scope_of(origin), data, origin)
             counts["timing"] += 1
-        if not given.gpu:
+        if not arguments.gpu:
             say(
                 f"note: '{path.name}' does not name its GPU model, so only the card that measured it will use it. "
                 "--gpu NAME widens that."
             )
-    say(f"Imported {_tally(counts)}.")
+    say(f"Imported {_describe_counts(counts)}.")
 
 
-def merge(places: Places, given: argparse.Namespace) -> None:
+def merge(places: Places, arguments: argparse.Namespace) -> None:
+    """Merges timing caches into one through classic TensorRT."""
     location = places.settings.timing_cache
-    extra = {path: timing_caches.read_bare(path) for path in map(existing, given.files)}
+    extra = {path: timing_caches.read_raw_cache(path) for path in map(existing, arguments.files)}
     if location is None:
         raise InputError("timing_cache is null.", "set timing_cache= to the file or folder to merge into.")
     with contextlib.closing(Child("TensorRT")) as child:
@@ -127,7 +130,9 @@ def merge(places: Places, given: argparse.Namespace) -> None:
                 "run this on a host that builds with it. `cache import` needs neither, and builds merge as they read.",
             )
         caches = timing_caches.TimingCaches(location, host.origin)
-        offers = caches.offers() + [timing_caches.Offer(path, data, Origin(), True) for path, data in extra.items()]
+        offers = caches.offers() + [
+            timing_caches.Offer(path, data, Origin(), borrowed=True) for path, data in extra.items()
+        ]
         merge = timing_cache_merger(child, Target(host.backend.name, host.gpu.index))
         data, flags = merge([offer.data for offer in offers])
         taken = [offer for offer, flag in zip(offers, flags, strict=True) if flag]

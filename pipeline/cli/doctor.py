@@ -1,4 +1,4 @@
-"""python -m pipeline doctor: what this host has, what does not fit together, and the fix for each."""
+"""Implements `doctor`, which shows what this host has, what does not fit together, and the fix for each."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds the state of one part of the host. Its fields are the keys of `doctor --json`."""
+
     item: str
     status: Literal["ok", "warning", "problem"]
     found: str
@@ -33,6 +35,7 @@ class Finding:
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs the `doctor` command, and returns the exit code."""
     parser = Parser(
         prog="python -m pipeline doctor",
         description="Check the GPU, driver and libraries. Exits 2 if nothing can be built.",
@@ -44,37 +47,40 @@ def main(words: Sequence[str]) -> int:
     test.add_argument("--backend", choices=[CLASSIC, RTX], help="by default, the one that a run would use")
     test.add_argument("--bundle", type=existing, metavar="ZIP", help="say whether another host's cache is used here")
     test.add_argument("--save-bundle", metavar="ZIP", help="write this host's, to try on another")
-    given = parser.parse_args(words)
-    if given.self_test:
-        return _self_test(given)
-    if given.output or given.backend or given.bundle or given.save_bundle:
+    arguments = parser.parse_args(words)
+    if arguments.self_test:
+        return _self_test(arguments)
+    if arguments.output or arguments.backend or arguments.bundle or arguments.save_bundle:
         parser.error("that option needs --self-test")
     findings = list(examine(find_driver()))
-    if given.json:
-        print(json.dumps([asdict(item) for item in findings], indent=1))
+    if arguments.json:
+        print(json.dumps([asdict(finding) for finding in findings], indent=1))
     else:
         terminal.show_table(
-            [[item.item, item.status, item.found + (f"\nfix: {item.fix}" if item.fix else "")] for item in findings]
+            [
+                [finding.item, finding.status, finding.found + (f"\nfix: {finding.fix}" if finding.fix else "")]
+                for finding in findings
+            ]
         )
-    return 2 if any(item.status == "problem" for item in findings) else 0
+    return 2 if any(finding.status == "problem" for finding in findings) else 0
 
 
-def _self_test(given: argparse.Namespace) -> int:
+def _self_test(arguments: argparse.Namespace) -> int:
     from pipeline.selftest import checks, report  # loads onnx and numpy
 
     def show(check: Check) -> None:
-        if not given.json:
+        if not arguments.json:
             terminal.say(f"{check.status:<10}  {check.name}: {check.detail}")
 
-    output = files.user_path(given.output or "self-test.json")
-    bundle = files.user_path(given.save_bundle) if given.save_bundle else None
+    output = files.user_path(arguments.output or "self-test.json")
+    bundle = files.user_path(arguments.save_bundle) if arguments.save_bundle else None
     if output.exists() and not report.is_report(output):
         raise InputError(f"'{output}' exists, and is not the result of a self-test.", "choose another --output.")
     if bundle and bundle.exists():
         raise InputError(f"'{bundle}' exists.", "remove it, or choose another --save-bundle.")
-    result = checks.run(given.backend or "auto", given.bundle, bundle, show)
+    result = checks.run(arguments.backend or "auto", arguments.bundle, bundle, show)
     files.write_json(output, result)
-    if given.json:
+    if arguments.json:
         print(json.dumps(files.plain(result), indent=1))
     else:
         terminal.say(f"Wrote {terminal.short(output)}. It names no user, host or path, so it can be shared.")
@@ -82,6 +88,7 @@ def _self_test(given: argparse.Namespace) -> int:
 
 
 def examine(driver: Driver) -> Iterator[Finding]:
+    """Yields the state of the host, the driver, each GPU, each TensorRT and the other packages."""
     machine = environment.describe_machine()
     yield Finding("host", "ok", f"{machine.os} {machine.os_version} on {machine.machine}, Python {machine.python}")
     if driver.problem:
@@ -95,7 +102,7 @@ def examine(driver: Driver) -> Iterator[Finding]:
         yield Finding(f"GPU {gpu.index}", "ok", f"{gpu.model}, {details}")
     backends = [finding for name in (RTX, CLASSIC) for finding in _backend(name, driver)]
     yield from backends
-    if not any(item.status == "ok" for item in backends):
+    if not any(finding.status == "ok" for finding in backends):
         yield Finding(
             "TensorRT",
             "problem",
@@ -126,9 +133,9 @@ def _backend(name: str, driver: Driver) -> Iterator[Finding]:
         return
     yield Finding(name, "ok", backend.version + (f", for CUDA {backend.cuda_major}" if backend.cuda_major else ""))
     parts = {part: package_version(f"{name}_cu{backend.cuda_major}_{part}") for part in ("libs", "bindings")}
-    versions = {version_tuple(item)[:3] for item in (backend.version, loaded, *parts.values()) if item}
+    versions = {version_tuple(version)[:3] for version in (backend.version, loaded, *parts.values()) if version}
     if len(versions) > 1:
-        listed = ", ".join(f"{part} {item}" for part, item in {"loaded": loaded, **parts}.items() if item)
+        listed = ", ".join(f"{part} {version}" for part, version in {"loaded": loaded, **parts}.items() if version)
         yield Finding(name, "warning", f"its parts have different versions: {listed}", reinstall)
     if package_version(f"{name}_cu12") and package_version(f"{name}_cu13"):
         both = "both the CUDA 12 and the CUDA 13 package are installed"

@@ -13,21 +13,27 @@ from pipeline.report import summary, terminal
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs the `explain` command, and returns the exit code."""
     parser = Parser(
         prog="python -m pipeline explain", description=__doc__, epilog="A JSON export goes with the log before it."
     )
     parser.add_argument("files", nargs="+", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    given = parser.parse_intermixed_args(words)
-    paths = [path for place in map(existing, given.files) for path in summary.job_folders(place) or [place]]
-    found = [(evidence, rules.explain(evidence)) for evidence in gather(paths)]
-    if given.json:
+    arguments = parser.parse_intermixed_args(words)
+    paths = [path for place in map(existing, arguments.files) for path in summary.job_folders(place) or [place]]
+    explanations = [(evidence, rules.explain(evidence)) for evidence in gather(paths)]
+    if arguments.json:
         rows = [
-            {"source": item.label, "times_ms": item.times_ms, "profile": layers.overview(item), "advice": advice}
-            for item, advice in found
+            {
+                "source": evidence.label,
+                "times_ms": evidence.times_ms,
+                "profile": layers.overview(evidence),
+                "advice": advice,
+            }
+            for evidence, advice in explanations
         ]
         print(json.dumps(files.plain(rows), indent=1))
     else:
-        for evidence, advice in found:
+        for evidence, advice in explanations:
             terminal.show_explanation(evidence, advice)
     return 0

@@ -19,6 +19,7 @@ from pipeline.report import terminal, text
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs the `export` command, and returns the exit code."""
     parser = Parser(prog="python -m pipeline export", description=__doc__)
     parser.add_argument("run", metavar="FOLDER", help="of a run or a sweep")
     parser.add_argument(
@@ -53,7 +54,10 @@ def _export(folder: Path, record: Record, target: Path, layout: str) -> None:
 
 
 def _export_sweep(root: Path, to: Path, layout: str) -> int:
-    """Each job goes to a folder of its own name. In a Triton repository, a model with one job keeps its name."""
+    """Exports each job of a sweep to a folder of the job's name.
+
+    In a Triton repository, a model with one job keeps the model's name.
+    """
     jobs = [(job, read_run(root / job.folder)) for job in sweep.jobs_of(root)]
     names = Counter(files.slug(_model(record), 100).lower() for _, record in jobs)
     targets = [

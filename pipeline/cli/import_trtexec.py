@@ -13,22 +13,23 @@ from pipeline.trtexec.command import split, translate
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs the `import-trtexec` command, and returns the exit code."""
     if list(words) in (["-h"], ["--help"]):
         print(
             f"{__doc__}\n\nSave it as conf/experiment/NAME.yaml and run with experiment=NAME, or use the command "
             "in its heading."
         )
         return 0
-    found = translate(split(words[0]) if len(words) == 1 else list(words))
+    translation = translate(split(words[0]) if len(words) == 1 else list(words))
     config: Values = {}
-    for key, value in found.settings.items():
+    for key, value in translation.settings.items():
         options.put(config, key, value)
-    command = " ".join(shell_quote(override(key, value)) for key, value in found.settings.items())
+    command = " ".join(shell_quote(override(key, value)) for key, value in translation.settings.items())
     comments = [
         "Save as conf/experiment/NAME.yaml and run with experiment=NAME, or run:",
         f"  python -m pipeline {command}",
-        *(f"note: {note}" for note in found.notes),
-        *(f"not carried over: {flag}" for flag in found.not_carried),
+        *(f"note: {note}" for note in translation.notes),
+        *(f"not carried over: {flag}" for flag in translation.not_carried),
     ]
     print("# @package _global_")
     for comment in comments:

@@ -20,6 +20,8 @@ EXIT_NOT_CURRENT = 6
 
 
 class Row(TypedDict):
+    """Holds the state of one job's export, as `status --json` prints it."""
+
     job: int
     model: str
     target: str
@@ -40,14 +42,17 @@ def _parser() -> Parser:
 
 
 def main(words: Sequence[str]) -> int:
-    given = _parser().parse_intermixed_args(words)
-    jobs = plan.all_jobs(clean_overrides(given.overrides, sweep=given.multirun), given.config_dir, given.config_name)
-    survey, claims = Survey(), Claims()
+    """Runs the `status` command, and returns the exit code."""
+    arguments = _parser().parse_intermixed_args(words)
+    jobs = plan.all_jobs(
+        clean_overrides(arguments.overrides, sweep=arguments.multirun), arguments.config_dir, arguments.config_name
+    )
+    checker, export_paths = Survey(), Claims()
     rows: list[Row] = []
     for number, values in enumerate(jobs):
         settings = options.read(Settings, values)
-        if target := survey.target(settings):
-            claims.add(number, target.folder)
+        if target := checker.target(settings):
+            export_paths.add(number, target.folder)
             verified = target.manifest.verified.status if target.manifest else None
             rows.append(
                 Row(
@@ -63,13 +68,15 @@ def main(words: Sequence[str]) -> int:
         raise InputError(
             "export.to is not set, so there is no export to look at.", "add export.to=FOLDER, or name your experiment=."
         )
-    behind = sum(row["state"] != "current" for row in rows)
-    if given.json:
-        print(json.dumps({"format": FORMAT, "current": not behind, "targets": rows}, indent=1))
+    outdated = sum(row["state"] != "current" for row in rows)
+    if arguments.json:
+        print(json.dumps({"format": FORMAT, "current": not outdated, "targets": rows}, indent=1))
     else:
         terminal.show_table(
             [(row["target"], row["model"], row["state"], "; ".join(row["reasons"])) for row in rows],
             ["target", "model", "state", "reason"],
         )
-        terminal.say(f"{behind} of {len(rows)} must be made again." if behind else f"All {len(rows)} are up to date.")
-    return EXIT_NOT_CURRENT if behind else 0
+        terminal.say(
+            f"{outdated} of {len(rows)} must be made again." if outdated else f"All {len(rows)} are up to date."
+        )
+    return EXIT_NOT_CURRENT if outdated else 0

@@ -1,1 +1,1 @@
-"""From overrides and YAML files to plain values, through Hydra."""
+"""Composes overrides and YAML files into plain values, through Hydra."""

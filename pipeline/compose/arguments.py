@@ -26,11 +26,14 @@ _TEXT_KEYS = {"model.onnx", "model.name", "model.sha256", "hydra.run.dir", "hydr
 
 
 class Parser(argparse.ArgumentParser):
+    """Parses arguments, and raises an InputError where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.", f"see `{self.prog} --help`.")
 
 
 def existing(text: str) -> Path:
+    """Returns the path that a user typed, or raises an error if it does not exist."""
     path = files.match_case(files.user_path(text))
     if not path.exists():
         raise InputError(f"'{path}' does not exist.", "check the path.")
@@ -38,6 +41,7 @@ def existing(text: str) -> Path:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parses the arguments of the main command, which takes Hydra's flags."""
     parser = Parser(prog="python -m pipeline", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-m", "--multirun", action="store_true")
@@ -60,7 +64,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def clean_overrides(overrides: Sequence[str], *, sweep: bool) -> list[str]:
-    return [_clean(item, sweep) for item in overrides]
+    """Checks the overrides, and quotes their paths and shapes for Hydra's grammar."""
+    return [_clean(override, sweep) for override in overrides]
 
 
 def _percent_encoded(text: str) -> str:

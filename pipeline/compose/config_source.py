@@ -1,4 +1,4 @@
-"""A Hydra config source for YAML as people save it: any Unicode encoding, letter case, .yml, Windows paths."""
+"""Lets Hydra read YAML as people save it: in any Unicode encoding or letter case, as .yml, with Windows paths."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ GROUPS_SUFFIX = "__groups"
 
 
 class TextConfigSource(ConfigSource):
+    """Serves the YAML files of one config folder to Hydra."""
+
     primary = "config"
 
     @staticmethod
@@ -36,8 +38,8 @@ class TextConfigSource(ConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         stem = re.sub(r"\.ya?ml$", "", config_path, flags=re.IGNORECASE).removesuffix(GROUPS_SUFFIX)
-        found = (files.match_case(Path(self.path, stem + suffix)) for suffix in _SUFFIXES)
-        return next((path for path in found if path.is_file()), None)
+        candidates = (files.match_case(Path(self.path, stem + suffix)) for suffix in _SUFFIXES)
+        return next((path for path in candidates if path.is_file()), None)
 
     def available(self) -> bool:
         return self.is_group("")
@@ -50,8 +52,8 @@ class TextConfigSource(ConfigSource):
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         names: list[str] = []
-        for item in Path(self.path, config_path).iterdir():
-            self._list_add_result(names, f"{config_path}/{item.name}".lstrip("/"), item.name, results_filter)
+        for path in Path(self.path, config_path).iterdir():
+            self._list_add_result(names, f"{config_path}/{path.name}".lstrip("/"), path.name, results_filter)
         return sorted(set(names))
 
     def load_config(self, config_path: str) -> ConfigResult:
@@ -62,22 +64,22 @@ class TextConfigSource(ConfigSource):
         if config_path.startswith("experiment/") and header["package"] is None:
             header["package"] = "_global_"  # no setting is called `experiment`, so it can mean nothing else
         elif config_path.startswith("model/") and header["package"] is None:
-            own, others = _split_groups(config, config_path)
-            config = others if GROUPS_SUFFIX in config_path else own
+            model_config, group_config = _split_groups(config, config_path)
+            config = group_config if GROUPS_SUFFIX in config_path else model_config
         elif path.parent == Path(self.path) and path.stem.lower() == self.primary.lower() and BASE not in text:
             # A user's own main config need not know about our schema and groups.
-            listed = list(config.get("defaults", []))
+            defaults = list(config.get("defaults", []))
             groups = {"model", "builder"}
-            listed = [
-                {f"override /{key}" if key in groups else key: value for key, value in item.items()}
-                if isinstance(item, DictConfig)
-                else item
-                for item in listed
+            defaults = [
+                {f"override /{key}" if key in groups else key: value for key, value in default.items()}
+                if isinstance(default, DictConfig)
+                else default
+                for default in defaults
             ]
             config["defaults"] = [
                 BASE,
-                *([] if "_self_" in listed else ["_self_"]),
-                *sorted(listed, key=lambda item: "override" in str(item)),
+                *([] if "_self_" in defaults else ["_self_"]),
+                *sorted(defaults, key=lambda default: "override" in str(default)),
             ]
         return ConfigResult(self.provider, self.full_path(), config, header)
 
@@ -89,6 +91,7 @@ def _header_of(text: str) -> str:
 
 
 def _split_groups(config: DictConfig, config_path: str) -> tuple[DictConfig, DictConfig]:
+    """Splits a model's file into the model's own settings and those of other groups, such as `verify`."""
     names = [name for name in MODEL_GROUPS if name in config]
     groups = OmegaConf.masked_copy(config, names)
     for name in names:
@@ -100,6 +103,7 @@ def _split_groups(config: DictConfig, config_path: str) -> tuple[DictConfig, Dic
 
 
 def read_yaml(path: Path) -> tuple[str, DictConfig]:
+    """Returns the text of a config file and its parsed content."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"'{path}' is over {format_size(MAX_FILE_BYTES)}.", "a config holds settings, not data.")
     with path.open(encoding="utf-8") if path.is_relative_to(bundled_conf()) else files.open_text(path) as file:

@@ -1,4 +1,4 @@
-"""Sets Hydra up, and words its errors as ours.
+"""Sets Hydra up, and rewords its errors to give a cause and a fix.
 
 `hydra.main` is not used: it puts the user's folder after ours, and prints its own errors with exit code 1.
 """
@@ -21,7 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.artifacts.model_file import name_in
+from pipeline.artifacts.model_file import model_name_from_values
 from pipeline.compose.config_source import GROUPS_SUFFIX, TextConfigSource
 from pipeline.compose.locations import bundled_conf, user_confs
 from pipeline.config import options
@@ -37,19 +37,21 @@ _JOB_BYTES = 2 * GIB
 
 
 def job_slug(*, _root_: DictConfig) -> str:
-    """A job's override values, fit for a folder's name."""
+    """Returns a job's override values in a form that is safe in a folder's name."""
     overrides: Any = OmegaConf.to_container(_root_.hydra.overrides.task)
-    values = (item.partition("=")[2].strip("'").replace("\\", "/").rpartition("/")[2] for item in overrides)
+    values = (override.partition("=")[2].strip("'").replace("\\", "/").rpartition("/")[2] for override in overrides)
     return files.slug("-".join(value.removesuffix(".onnx") for value in values), 40)
 
 
 def parallel_jobs() -> int:
+    """Returns how many jobs this host's cores and free memory allow at once."""
     import psutil
 
     return max(1, min(system.usable_cores(), psutil.virtual_memory().available // _JOB_BYTES))
 
 
 def search_path(config_dir: str | None, config_name: str = "config") -> ConfigSearchPath:
+    """Registers the schema and the resolvers with Hydra, and returns a search path with the user's folders first."""
     if not isinstance(version.getbase(), version.Version) or not version.base_at_least("1.2"):
         version.setbase("1.3")
     setup_globals()
@@ -65,7 +67,7 @@ def search_path(config_dir: str | None, config_name: str = "config") -> ConfigSe
 
 
 def plain_values(config: DictConfig) -> dict[str, Any]:
-    """The resolved config, without Hydra's own part."""
+    """Returns the resolved config, without Hydra's own part."""
     with open_dict(config), hydra_errors():
         config.pop("hydra", None)
         _name_the_model(config)
@@ -75,14 +77,17 @@ def plain_values(config: DictConfig) -> dict[str, Any]:
 
 
 def _name_the_model(config: DictConfig) -> None:
-    """`${model.name}` in export.to is the name that reports show, even where none is set."""
+    """Sets `model.name` to the name that reports show, if export.to refers to it and it is not set."""
     node = OmegaConf.select(config, "export")
     if node and "${model.name}" in str(node) and config.model.name is None:
-        config.model.name = name_in(config.model).replace("${", "\\${") or None
+        config.model.name = model_name_from_values(config.model).replace("${", "\\${") or None
 
 
 def resolve(overrides: Sequence[str], config_dir: str | None = None) -> tuple[dict[str, Any], str]:
-    """The resolved config and its run folder, without starting a Hydra app, so a caller's own is not disturbed."""
+    """Returns the resolved config and its run folder.
+
+    No Hydra app is started, so a caller's own app is not disturbed.
+    """
     with hydra_errors():
         loader = ConfigLoaderImpl(search_path(config_dir))
         if not JobRuntime.instance().conf:
@@ -94,6 +99,7 @@ def resolve(overrides: Sequence[str], config_dir: str | None = None) -> tuple[di
 
 @contextlib.contextmanager
 def hydra_errors() -> Iterator[None]:
+    """Turns the errors of Hydra and OmegaConf inside the block into InputErrors."""
     try:
         yield
     except (errors.HydraException, OmegaConfBaseException, RecursionError) as error:
@@ -104,13 +110,13 @@ def _reworded(error: BaseException) -> InputError:
     causes = [error]
     while cause := causes[-1].__cause__ or causes[-1].__context__:
         causes.append(cause)
-    if ours := next((item for item in causes if isinstance(item, InputError)), None):
-        return ours
+    if input_error := next((cause for cause in causes if isinstance(cause, InputError)), None):
+        return input_error
     text = str(error).strip()
     if isinstance(error, errors.OverrideParseException):
         key, _, value = error.override.partition("=")
-        listed = value.startswith("[") and value.endswith("]") and not re.search(r"[\[{]", value[1:])
-        fixed = f"[{','.join(map(quoted, value[1:-1].split(',')))}]" if listed else quoted(value)
+        is_list = value.startswith("[") and value.endswith("]") and not re.search(r"[\[{]", value[1:])
+        fixed = f"[{','.join(map(quoted, value[1:-1].split(',')))}]" if is_list else quoted(value)
         return InputError(
             f"cannot read the override {error.override}: {text.splitlines()[0]}.",
             f"check its brackets, or quote the value: {shell_quote(f'{key}={fixed}')}",
@@ -136,9 +142,9 @@ def _reworded(error: BaseException) -> InputError:
         if unknown
         else next(
             (
-                getattr(item, "full_key", None)
-                for item in causes
-                if "not in" in str(item) and getattr(item, "full_key", None)
+                getattr(cause, "full_key", None)
+                for cause in causes
+                if "not in" in str(cause) and getattr(cause, "full_key", None)
             ),
             None,
         )
@@ -152,5 +158,5 @@ def _reworded(error: BaseException) -> InputError:
         return InputError(
             f"unknown key '{full_key}'" + (f" in {where[1].removesuffix(GROUPS_SUFFIX)}.yaml." if where else "."), fix
         )
-    lines = dict.fromkeys(str(item).strip().splitlines()[0] for item in causes if str(item).strip())
+    lines = dict.fromkeys(str(cause).strip().splitlines()[0] for cause in causes if str(cause).strip())
     return InputError(f"bad config: {' '.join(lines)[:400]}", "`python -m pipeline --cfg job` shows every key.")

@@ -1,4 +1,7 @@
-"""Failures that are not bugs of ours. Each has an exit code, a cause and a fix."""
+"""Defines the failures that are not bugs of the pipeline.
+
+Each has an exit code, a cause and a fix.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ EXIT_INTERRUPTED = 130
 
 
 class PipelineError(Exception):
-    """Base of every expected failure."""
+    """An expected failure has a message that gives its cause, a fix and an exit code."""
 
     exit_code = 2
 
@@ -26,7 +29,7 @@ class PipelineError(Exception):
 
 
 class InputError(PipelineError):
-    """Bad config, model file, data or environment."""
+    """The config, the model file, the data or the environment cannot be used."""
 
 
 class GraphRefusedError(InputError):
@@ -56,7 +59,7 @@ class GateError(PipelineError):
 
 
 def expected(error: BaseException) -> PipelineError | None:
-    """The failure as the user should see it, or None when it is a bug of ours."""
+    """Returns the failure as the user should see it, or None if it is a bug of the pipeline."""
     if isinstance(error, PipelineError):
         return error
     if isinstance(error, MemoryError):
@@ -75,9 +78,9 @@ def expected(error: BaseException) -> PipelineError | None:
     )
 
 
-def choices(given: str, valid: Iterable[str]) -> str:
-    """A fix that lists the valid choices, led by the likeliest one."""
+def choices(typed: str, valid: Iterable[str]) -> str:
+    """Returns a fix that lists the valid choices, after the one closest to what was typed."""
     names = list(valid)
-    close = difflib.get_close_matches(given.lower(), names, n=1)
+    close = difflib.get_close_matches(typed.lower(), names, n=1)
     lead = f"did you mean '{close[0]}'? " if close else ""
     return f"{lead}use one of: {', '.join(names)}."

@@ -11,19 +11,25 @@ _WORDS = ("null", "true", "false", "inf", "nan")
 
 
 def quoted(text: str) -> str:
-    """In Hydra's grammar a backslash is itself, except before a quote."""
+    """Quotes text for an override.
+
+    In Hydra's grammar a backslash is itself, except before a quote.
+    """
     return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
 
 
 def uninterpolated(text: str) -> str:
-    """For OmegaConf a backslash is itself, except before an interpolation."""
+    """Escapes text so that OmegaConf takes none of it for an interpolation.
+
+    For OmegaConf a backslash is itself, except before an interpolation.
+    """
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
 
 
 def _value(value: Any) -> str:
     if isinstance(value, dict):
         keys = (re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", key) for key in value)
-        return "{" + ",".join(f"{key}:{_value(item)}" for key, item in zip(keys, value.values(), strict=True)) + "}"
+        return "{" + ",".join(f"{key}:{_value(inner)}" for key, inner in zip(keys, value.values(), strict=True)) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_value, value))}]"
     if not isinstance(value, str):
@@ -33,4 +39,5 @@ def _value(value: Any) -> str:
 
 
 def override(key: str, value: Any) -> str:
+    """Returns the `key=value` override that sets a key to this value."""
     return f"{key}={_value(value)}"

@@ -1,4 +1,4 @@
-"""YAML's double quotes, in which a Windows path would hold escapes: how we read them, and how we write for that."""
+"""Reads and writes YAML so that the backslashes of a Windows path in double quotes are not taken for escapes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _DELIBERATE_ESCAPE = re.compile(r"\\(?:\\|x[0-9A-F]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa
 
 
 def keep_backslashes(text: str) -> str:
-    """In "C:\\new\\test.onnx" YAML would see a newline and a tab. Only numbered escapes are taken to be meant."""
+    r"""Doubles the backslashes in double-quoted YAML strings, unless all of them are deliberate escapes.
+
+    In "C:\new\test.onnx" YAML would see a newline and a tab. Only numbered escapes are taken to be meant.
+    """
     if "\\" not in text:
         return text
     pieces, done = [], 0
@@ -39,13 +42,13 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def dump(values: Values) -> str:
-    """A config that reads back as these plain values, with nothing taken for an interpolation."""
+    """Returns YAML that reads back as these plain values, with nothing taken for an interpolation."""
     return yaml.dump(_escaped(values), Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize)
 
 
 def _escaped(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: _escaped(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
+        return [_escaped(inner) for inner in value]
     return uninterpolated(value) if isinstance(value, str) else value

@@ -1,4 +1,7 @@
-"""The few CUDA calls that running an engine needs, behind one protocol. Pointers and handles are plain ints."""
+"""Puts the few CUDA calls that running an engine needs behind one protocol.
+
+Pointers and handles are plain ints.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,10 @@ class LayerMissingError(InputError):
 
 
 class Cuda(Protocol):
+    """A CUDA layer provides these calls for one device: memory, asynchronous copies, streams, events and graphs."""
+
     def activate(self) -> None:
-        """Make the device's primary context, which TensorRT and PyTorch use too, current on this thread."""
+        """Makes the device's primary context, which TensorRT and PyTorch use too, current on this thread."""
 
     def malloc(self, size_bytes: int) -> int: ...
     def free(self, pointer: int) -> None: ...
@@ -38,21 +43,23 @@ class Cuda(Protocol):
     def destroy_event(self, event: int) -> None: ...
 
     def wait_for_foreign(self, stream: int, other: int, event: int) -> None:
-        """Order `stream` after the work queued on a stream that someone else made."""
+        """Makes `stream` wait for the work that is queued on a stream of another library."""
 
     def capture(self, stream: int, enqueue: Callable[[], bool]) -> int | None:
-        """A CUDA graph of what `enqueue` launches, or None if it cannot be captured."""
+        """Returns a CUDA graph of what `enqueue` launches, or None if it cannot be captured."""
 
     def launch(self, graph: int, stream: int) -> None: ...
     def destroy_graph(self, graph: int) -> None: ...
 
 
 def out_of_memory() -> InputError:
+    """Returns the error to raise when a CUDA allocation fails."""
     return InputError("CUDA ran out of memory.", "use smaller shapes or fewer streams, or free the GPU's memory.")
 
 
 @functools.cache
 def open_cuda(layer: str, device: int) -> Cuda:
+    """Returns the CUDA layer of this name for a device. Each is opened once in a process."""
     if layer not in LAYERS:
         raise InputError(f"there is no CUDA layer '{layer}'.", choices(layer, LAYERS))
     try:

@@ -1,4 +1,4 @@
-"""The CUDA protocol on cuda-bindings' driver API, which needs no toolkit."""
+"""Implements the CUDA protocol on cuda-bindings' driver API, which needs no toolkit."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _KERNEL_FAULTS = {
 
 
 def checked(result: tuple[Any, ...]) -> Any:
+    """Returns the values of a driver call's result, or raises an error if its status is not success."""
     if result[0]:
         if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise out_of_memory()
@@ -30,6 +31,8 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 class Bindings:
+    """Makes the calls of the `Cuda` protocol through cuda-bindings."""
+
     def __init__(self, device: int) -> None:
         checked(driver.cuInit(0))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))

@@ -1,4 +1,4 @@
-"""The GPUs in this host, from the driver, and their momentary state, from NVML."""
+"""Finds this host's GPUs through the driver, and reads their current state through NVML."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "temperature", 0
 
 @dataclass(frozen=True)
 class Gpu:
+    """Describes one GPU as the driver reports it."""
+
     index: int
     name: str
     uuid: str
@@ -33,12 +35,17 @@ class Gpu:
 
     @property
     def model(self) -> str:
-        """What engines and timings are tied to. Jetson modules of different sizes all go by their chip's name."""
+        """Returns the GPU model that engines and timings are tied to.
+
+        Jetson modules of different sizes all go by their chip's name.
+        """
         return f"{self.name} with {self.multiprocessors} SMs" if self.is_jetson else self.name
 
 
 @dataclass(frozen=True)
 class Driver:
+    """Describes the NVIDIA driver and its GPUs, or says why there are none."""
+
     gpus: tuple[Gpu, ...] = ()
     cuda: str | None = None  # the newest CUDA that the driver supports
     version: str | None = None
@@ -47,6 +54,7 @@ class Driver:
 
 @functools.cache
 def find_driver() -> Driver:
+    """Asks the NVIDIA driver for its version and its GPUs."""
     if not system.has_cuda_driver():
         return Driver(problem="no NVIDIA driver is installed")
     from cuda.bindings import driver
@@ -95,7 +103,7 @@ def _nvml() -> Any:
 
 
 def clocks(gpu: Gpu) -> dict[str, int | list[str]]:
-    """Clocks, temperature and reasons for throttling, as far as NVML tells them."""
+    """Returns a GPU's clocks, temperature and reasons for throttling, as far as NVML tells them."""
     state: dict[str, int | list[str]] = {}
     with contextlib.suppress(Exception):
         nvml = _nvml()

@@ -1,4 +1,4 @@
-"""Device buffers that grow, and pinned host memory that is lent out as numpy arrays."""
+"""Manages device buffers that grow, and pinned host memory that is handed out as numpy arrays."""
 
 from __future__ import annotations
 
@@ -14,24 +14,30 @@ from pipeline.cuda import Cuda
 
 
 class DeviceBuffer:
+    """Owns one allocation of GPU memory, which is replaced when more is needed."""
+
     def __init__(self, cuda: Cuda) -> None:
         self._cuda, self.pointer, self.size_bytes = cuda, 0, 0
 
     def reserve(self, size_bytes: int) -> int:
-        """A pointer to at least this much. Never null, which TensorRT refuses even for an empty tensor."""
+        """Returns a pointer to at least this many bytes.
+
+        It is never null, which TensorRT refuses even for an empty tensor.
+        """
         if size_bytes > self.size_bytes or not self.pointer:
             self.close()
             self.pointer, self.size_bytes = self._cuda.malloc(max(size_bytes, 1)), size_bytes
         return self.pointer
 
     def close(self) -> None:
+        """Frees the memory."""
         if self.pointer:
             self._cuda.free(self.pointer)
         self.pointer = self.size_bytes = 0
 
 
-class _Loan:
-    """The base of a lent array. It dies with the last view of that array, and only then is the block reused."""
+class _PinnedBlock:
+    """Holds a block of the pool for an array, and returns it when the last view of that array is collected."""
 
     __slots__ = ("__array_interface__", "_block", "_pool")
 
@@ -44,14 +50,18 @@ class _Loan:
 
 
 def is_pinned(array: np.ndarray) -> bool:
+    """Tells whether an array's memory comes from a `PinnedPool`."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    return isinstance(base, _Loan)
+    return isinstance(base, _PinnedBlock)
 
 
 class PinnedPool:
-    """Pinning memory takes milliseconds, so blocks are kept for reuse, up to a budget."""
+    """Allocates numpy arrays in pinned host memory.
+
+    Pinning memory takes milliseconds, so blocks are kept for reuse, up to a budget.
+    """
 
     def __init__(self, cuda: Cuda, budget_bytes: int) -> None:
         self._cuda, self._budget_bytes = cuda, budget_bytes
@@ -66,6 +76,7 @@ class PinnedPool:
         return self.held_bytes > self._budget_bytes
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Returns an uninitialized array in pinned memory."""
         size_bytes = math.prod(shape) * dtype.itemsize
         step = max(4096, (1 << size_bytes.bit_length()) >> 3)  # four sizes to each doubling
         capacity = max(1, -(-size_bytes // step)) * step
@@ -78,9 +89,10 @@ class PinnedPool:
                     self._free_idle()
                 pointer = self._cuda.malloc_pinned(capacity)
                 self.held_bytes += capacity
-        return np.asarray(_Loan(self, pointer, capacity, size_bytes)).view(dtype).reshape(shape)
+        return np.asarray(_PinnedBlock(self, pointer, capacity, size_bytes)).view(dtype).reshape(shape)
 
     def give_back(self, block: tuple[int, int]) -> None:
+        """Takes back the block of an array that was collected, or frees it if the pool is closed."""
         if not self._closed:
             self._returned.append(block)
             return
@@ -89,7 +101,7 @@ class PinnedPool:
             self.held_bytes -= block[1]
 
     def close(self) -> None:
-        """Arrays still on loan stay valid, and are freed when they die."""
+        """Frees the idle blocks. Arrays that are still in use stay valid, and are freed when they are collected."""
         with self._lock:
             self._closed = True
             self._collect()

@@ -1,4 +1,4 @@
-"""The CUDA protocol on pycuda, which has no graph capture."""
+"""Implements the CUDA protocol on pycuda, which has no graph capture."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def _host(pointer: int, size_bytes: int) -> Any:
 
 
 class PyCuda:
-    """pycuda frees by reference count, so each object is held here under its handle until it is destroyed."""
+    """Makes the calls of the `Cuda` protocol through pycuda.
+
+    pycuda frees by reference count, so each object is held here under its handle until it is destroyed.
+    """
 
     def __init__(self, device: int) -> None:
         driver.init()
@@ -31,8 +34,8 @@ class PyCuda:
         self.activate()
         atexit.register(driver.Context.pop)  # pycuda aborts at exit if a context is still pushed
 
-    def _hold(self, handle: int, item: Any) -> int:
-        self._held[handle] = item
+    def _hold(self, handle: int, resource: Any) -> int:
+        self._held[handle] = resource
         return handle
 
     def _drop(self, handle: int) -> None:

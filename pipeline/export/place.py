@@ -1,4 +1,4 @@
-"""The folder that an export lives in: whose it is, and how it is replaced as a whole."""
+"""Checks that an export's folder belongs to the pipeline, and replaces it as a whole."""
 
 from __future__ import annotations
 
@@ -23,18 +23,25 @@ _UNLISTED = ("engine.plan", "infer.py", "config.pbtxt", "1/model.plan")  # of ex
 
 
 def folder_for(to: Path, layout: str, model: str) -> Path:
-    """For Triton, `to` is the model repository."""
+    """Returns the folder that a model is exported to.
+
+    For Triton, `to` is the model repository.
+    """
     return to / files.slug(model, 100) if layout == "triton" else to
 
 
 def is_vacant(folder: Path) -> bool:
+    """Tells whether a folder is missing, or holds nothing but what a file manager left."""
     return not folder.exists() or (
-        folder.is_dir() and all(files.is_system_litter(path.name) for path in folder.iterdir())
+        folder.is_dir() and all(files.is_system_metadata(path.name) for path in folder.iterdir())
     )
 
 
 def read_ours(folder: Path) -> Manifest | None:
-    """The export that is there, or None if the place is vacant. Anything else is refused."""
+    """Returns the manifest of the export in a folder, or None if the folder is vacant.
+
+    Anything else is refused.
+    """
     if is_vacant(folder):
         return None
     if not (folder / MANIFEST).is_file():
@@ -48,12 +55,13 @@ def read_ours(folder: Path) -> Manifest | None:
 
 
 def check_replaceable(folder: Path) -> None:
+    """Refuses a folder that holds anything that the pipeline did not write."""
     if manifest := read_ours(folder):
-        ours = {MANIFEST, *(manifest.files or (*_UNLISTED, *manifest.runtime.plugins))}
+        exported = {MANIFEST, *(manifest.files or (*_UNLISTED, *manifest.runtime.plugins))}
         names = (
-            item.relative_to(folder).as_posix() for item in folder.rglob("*") if item.is_symlink() or not item.is_dir()
+            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()
         )
-        others = (name for name in names if name not in ours and not files.is_system_litter(name))
+        others = (name for name in names if name not in exported and not files.is_system_metadata(name))
         if stray := next((name for name in others if not _LEFT_BY_USE.fullmatch(name)), None):
             raise InputError(
                 f"'{folder}' has to be replaced, but it holds '{stray}', which the pipeline did not write.",
@@ -70,7 +78,7 @@ def _lock(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def recover(folder: Path) -> None:
-    """Undo what a kill left: put the earlier export back if its successor never arrived, and drop staged files."""
+    """Cleans up after a killed export: restores the earlier one if it was not replaced, and drops staged files."""
     if (folder := folder.resolve()).parent.is_dir():
         with _lock(folder):
             _recover(folder)
@@ -78,7 +86,9 @@ def recover(folder: Path) -> None:
 
 def _recover(folder: Path) -> None:
     leftover = re.compile(rf"\.{re.escape(folder.name)}\.(earlier|staged)-[0-9a-f]{{12}}")
-    for path, match in [(item, found) for item in folder.parent.iterdir() if (found := leftover.fullmatch(item.name))]:
+    for path, match in [
+        (sibling, matched) for sibling in folder.parent.iterdir() if (matched := leftover.fullmatch(sibling.name))
+    ]:
         if match[1] == "earlier" and not folder.exists():
             system.replace(path, folder)
         else:
@@ -86,22 +96,22 @@ def _recover(folder: Path) -> None:
 
 
 def _discard(path: Path, folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
+    """Deletes a folder after renaming it, so that a half-deleted folder is never taken for a whole one."""
     with contextlib.suppress(OSError):
-        system.replace(path, doomed := _beside(folder, f"staged-{secrets.token_hex(6)}"))
-        shutil.rmtree(doomed)
+        system.replace(path, renamed := _beside(folder, f"staged-{secrets.token_hex(6)}"))
+        shutil.rmtree(renamed)
 
 
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yield a folder to fill. It takes the place of an earlier export, or a vacant one, only if the block succeeds."""
+    """Yields a folder to fill, which takes the place of the export's folder only if the block succeeds."""
     folder, token = folder.resolve(), secrets.token_hex(6)
     staged, earlier = _beside(folder, f"staged-{token}"), _beside(folder, f"earlier-{token}")
     with _lock(folder):
         staged.mkdir(parents=True)
         try:
             yield staged
-            for path in (item for item in staged.rglob("*") if item.is_file()):
+            for path in (entry for entry in staged.rglob("*") if entry.is_file()):
                 files.flush_to_disk(path)
             check_replaceable(folder)
             _put_in_place(staged, folder, earlier)
@@ -116,8 +126,8 @@ def _put_in_place(staged: Path, folder: Path, earlier: Path) -> None:
     if not folder.exists():
         system.replace(staged, folder)
     elif is_vacant(folder) and folder == Path.cwd().resolve():  # replacing it would strand the user's shell
-        for item in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):
-            system.replace(item, folder / item.name)
+        for entry in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):
+            system.replace(entry, folder / entry.name)
     elif not system.exchange(staged, folder):
         system.replace(folder, earlier)
         system.replace(staged, folder)

@@ -1,4 +1,4 @@
-"""What `engine=` may name: a plain plan, an export's folder, or a plan behind Ultralytics' header."""
+"""Reads what `engine=` names: a plain plan, an export's folder, or a plan behind Ultralytics' header."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def check_exportable(record: Record) -> None:
 
 
 def plan_of(engine: Path, store: Store) -> Path:
+    """Returns the plan file for `engine=`. A plan behind Ultralytics' header is first copied into the store."""
     if engine.is_dir() and not (engine / MANIFEST).is_file():
         raise InputError(
             f"engine= names the folder '{engine}', which has no {MANIFEST}.", "give a plan file or an export."

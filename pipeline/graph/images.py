@@ -33,7 +33,7 @@ class UnreadableError(InputError):
 
 
 class ImageInput:
-    """The mapping between NHWC pixels and one model input."""
+    """Converts between NHWC pixels and the values of one model input."""
 
     def __init__(self, tensor: TensorInfo, shape: Shape, settings: Preprocess) -> None:
         axis = {"nchw": 1, "nhwc": 3}.get(settings.layout) or channel_axis(shape)
@@ -57,6 +57,7 @@ class ImageInput:
         self._settings, self._dtype = settings, numpy_type(tensor.dtype)
 
     def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """Scales and normalizes NHWC pixels into the input's layout and type."""
         values = pixels.astype(np.float32) * self.gain + self.offset
         return np.ascontiguousarray(values.transpose(0, 3, 1, 2) if self.channels_first else values, self._dtype)
 
@@ -66,6 +67,7 @@ class ImageInput:
         return (values - self.offset) / self.gain
 
     def to_pixels(self, values: np.ndarray) -> np.ndarray:
+        """Converts an input's values to the nearest uint8 NHWC pixels."""
         return np.ascontiguousarray(np.clip(np.rint(self.levels(values)), 0, 255), np.uint8)
 
     def synthetic(self, shape: Shape, rng: np.random.Generator) -> np.ndarray:
@@ -77,7 +79,7 @@ class ImageInput:
         return self.from_pixels(np.rint(pictures * 255))
 
     def read(self, path: Path) -> np.ndarray:
-        """One file as a batch of one."""
+        """Reads an image file as a batch of one, resized and normalized for the input."""
         from PIL import Image, ImageOps
 
         image = _open(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
@@ -92,13 +94,13 @@ class ImageInput:
         return self.from_pixels(pixels)
 
     def in_file(self, points: np.ndarray, path: Path) -> np.ndarray:
-        """Where points (x, y) of the input lie in the file that it was read from."""
+        """Returns where points (x, y) of the input lie in the file that it was read from."""
         size = _open(path, "L").size
         start, end = np.reshape(self._window(*size), (2, 2))
         return np.clip(start + points * (end - start) / (self.width, self.height), 0, size)
 
     def _window(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The part of an image's plane that becomes the input. A letterbox reaches beyond the image."""
+        """Returns the part of an image's plane that becomes the input. A letterbox reaches beyond the image."""
         if self._settings.resize == "stretch":
             return 0, 0, width, height
         ratios = width / self.width, height / self.height
@@ -133,7 +135,10 @@ def _open(path: Path, mode: str) -> Image:
 
 
 def _to_8_bits(values: np.ndarray, file: Image) -> np.ndarray:
-    """16 bits are white at 65535. Floats and 32 bits do not say what white is, so the first that fits is taken."""
+    """Scales the pixels of an image with more than 8 bits to uint8.
+
+    16 bits are white at 65535. Floats and 32 bits do not say what white is, so the first that fits is taken.
+    """
     if values.dtype.itemsize == 2 or (file.format != "TIFF" and values.dtype.kind == "i"):
         return (values >> 8).astype(np.uint8)
     if values.dtype.kind == "i" and getattr(file, "tag_v2", {}).get(_SAMPLE_FORMAT, (1,)) == (1,):

@@ -1,4 +1,7 @@
-"""Seeded inputs that are valid for a graph. Only exact arithmetic is used, so every OS makes the same bytes."""
+"""Makes seeded inputs that are valid for a graph.
+
+Only exact arithmetic is used, so every OS makes the same bytes.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +19,21 @@ _POSITIONS = re.compile(r"(^|[._/])(position_ids|positions?|pos_ids|cache_positi
 
 
 def numpy_type(name: str) -> np.dtype:
+    """Returns the numpy type of this name, which may be one of ml_dtypes such as bfloat16."""
     if not hasattr(np, name):
         import ml_dtypes  # noqa: F401  (teaches numpy names such as bfloat16, and takes half a second)
     return np.dtype(name)
 
 
 def channel_axis(shape: Sequence[int | str]) -> int | None:
-    """Where an image's channels are, or None if the shape is no batch of images."""
+    """Returns the axis of an image's channels, or None if the shape is no batch of images."""
     if len(shape) == 4:
         return next((axis for channels in (3, 1, 4) for axis in (1, 3) if shape[axis] == channels), None)
     return None
 
 
 def picture(shape: Shape, axis: int, rng: np.random.Generator) -> np.ndarray:
-    """Values from 0 to 1 in patches of several sizes. Plain noise averages out and leaves deep layers idle."""
+    """Makes values from 0 to 1 in patches of several sizes. Plain noise averages out and leaves deep layers idle."""
     total = np.zeros(shape, np.float32)
     spatial = [index for index in (1, 2, 3) if index != axis]
     for patch, weight in ((64, 0.5), (16, 0.25), (4, 0.125), (1, 0.125)):
@@ -78,16 +82,18 @@ def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
     tokens take the last positions that it covers.
     """
     caches = [tensor for tensor in inputs if is_cache(tensor)]
-    whole = [x for x in inputs if not x.is_shape_tensor and ("int" in x.dtype or x.dtype == "bool")]
-    masks = [tensor for tensor in whole if "mask" in tensor.name.lower() and len(tensor.shape) == 2]
-    positions = [tensor for tensor in whole if is_positions(tensor)]
+    integers = [
+        tensor for tensor in inputs if not tensor.is_shape_tensor and ("int" in tensor.dtype or tensor.dtype == "bool")
+    ]
+    masks = [tensor for tensor in integers if "mask" in tensor.name.lower() and len(tensor.shape) == 2]
+    positions = [tensor for tensor in integers if is_positions(tensor)]
     values = {mask.name: np.ones(point[mask.name], bool) for mask in masks if caches}
-    total = next((point[mask.name][1] for mask in masks if is_decoders_own(mask)), None)
+    total = next((point[mask.name][1] for mask in masks if belongs_to_decoder(mask)), None)
     # The length of a cache is its last dynamic dimension. A cache of fixed size does not show how full it is.
-    own_caches = [cache for cache in caches if is_decoders_own(cache)]
+    decoder_caches = [cache for cache in caches if belongs_to_decoder(cache)]
     lengths = [
         size
-        for cache in own_caches[:1]
+        for cache in decoder_caches[:1]
         for size, declared in zip(point[cache.name][1:], cache.shape[1:], strict=True)
         if isinstance(declared, str)
     ]
@@ -99,7 +105,11 @@ def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
         values[tensor.name] = np.broadcast_to(steps, point[tensor.name])
     if caches and total is not None:
         counts = {"seqlens_k": total - 1, "total_sequence_length": total, "total_seq_len": total}
-        values |= {x.name: np.full(point[x.name], counts[x.name]) for x in whole if x.name in counts}
+        values |= {
+            tensor.name: np.full(point[tensor.name], counts[tensor.name])
+            for tensor in integers
+            if tensor.name in counts
+        }
     return values
 
 
@@ -108,13 +118,16 @@ def is_positions(tensor: TensorInfo) -> bool:
     return "int" in tensor.dtype and bool(tensor.shape) and bool(_POSITIONS.search(tensor.name))
 
 
-def is_decoders_own(tensor: TensorInfo) -> bool:
+def belongs_to_decoder(tensor: TensorInfo) -> bool:
     """Tells a decoder's mask or cache from that of the encoder that it attends to."""
     return not re.search("encoder|cross", tensor.name, re.IGNORECASE)
 
 
-def point_of(inputs: Sequence[TensorInfo], arrays: Arrays) -> Point:
+def shapes_of(inputs: Sequence[TensorInfo], arrays: Arrays) -> Point:
+    """Returns the shape of each input's array, or its values for a shape tensor."""
     return {
-        x.name: tuple(map(int, arrays[x.name].reshape(-1))) if x.is_shape_tensor else arrays[x.name].shape
-        for x in inputs
+        tensor.name: tuple(map(int, arrays[tensor.name].reshape(-1)))
+        if tensor.is_shape_tensor
+        else arrays[tensor.name].shape
+        for tensor in inputs
     }

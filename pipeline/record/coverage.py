@@ -1,4 +1,4 @@
-"""How much of the user's data a verdict rests on."""
+"""Records how much of the user's data a verdict rests on."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Coverage(Struct, frozen=True):
+    """Counts the samples of the user's data that were compared, scanned and left unread."""
+
     total: int  # samples in the data
     checked: int  # of those, the ones that were compared
     unread: int  # the others; where half is held out, they include those that calibration read

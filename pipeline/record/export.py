@@ -1,4 +1,4 @@
-"""What a job records of its `export.to`."""
+"""Defines what a job records of its `export.to`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pipeline.record.gate import Figures
 
 
 class ExportFacts(Struct, frozen=True, omit_defaults=True):
+    """Holds where a job exported to, and the state in which it found that folder."""
+
     folder: str
     layout: str
     was: str  # current, missing or stale

@@ -1,1 +1,1 @@
-"""A release: the exports that a config asks for, whether each is current, and what brings it up to date."""
+"""Tells whether the exports that a config asks for are current, and brings them up to date."""

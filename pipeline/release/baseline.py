@@ -1,4 +1,4 @@
-"""What a job is gated against: a run, an export, or its match among the jobs of a sweep."""
+"""Finds the baseline that a job is gated against: a run, an export, or its match among the jobs of a sweep."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.artifacts.model_file import name_in
+from pipeline.artifacts.model_file import model_name_from_values
 from pipeline.config import options
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
@@ -21,14 +21,17 @@ from pipeline.stages.gate import Baseline
 
 
 def read(folder: Path, config: Values, swept: Sequence[str]) -> Baseline | Skip:
-    """`swept` are the keys that this job's own sweep varies. Only there may a job go without a match."""
+    """Reads the baseline in a folder.
+
+    `swept` are the keys that this job's own sweep varies. Only a job of a sweep may go without a match.
+    """
     if not is_sweep(folder):
-        if found := _usable(folder):
-            return found
+        if baseline := _usable(folder):
+            return baseline
         raise InputError(f"the baseline '{folder}' built no engine, or failed verification.", "use a run that passed.")
     match = _match(folder, config, swept)
-    if match and (found := _usable(match)):
-        return found
+    if match and (baseline := _usable(match)):
+        return baseline
     reason = (
         f"its match '{match}' built no engine, or failed verification"
         if match
@@ -53,9 +56,12 @@ def _usable(folder: Path) -> Baseline | None:
 
 
 def _value(config: Values, key: str) -> Any:
-    """A model is known by its name, so that its file may move, or change."""
+    """Returns the value of a dotted key, by which jobs are matched.
+
+    A model is known by its name, so that its file may move, or change.
+    """
     if key in ("model", "model.onnx"):
-        return name_in(config.get("model") or {})
+        return model_name_from_values(config.get("model") or {})
     value: Any = config
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None
@@ -63,17 +69,24 @@ def _value(config: Values, key: str) -> Any:
 
 
 def _match(folder: Path, config: Values, swept: Sequence[str]) -> Path | None:
-    """The job that agrees with this one on every key that either sweep varies; of several, the most alike."""
+    """Returns the job that agrees with this one on every key that either sweep varies; of several, the most alike."""
     jobs = jobs_of(folder)
-    given = [dict(item.lstrip("+~").partition("=")[::2] for item in job.overrides) for job in jobs]
-    keys = {*swept, *(key for one in given for key, value in one.items() if value != given[0].get(key))}
+    job_overrides = [dict(override.lstrip("+~").partition("=")[::2] for override in job.overrides) for job in jobs]
+    keys = {
+        *swept,
+        *(key for overrides in job_overrides for key, value in overrides.items() if value != job_overrides[0].get(key)),
+    }
     configs = {folder / job.folder: read_run(folder / job.folder).config for job in jobs}
-    if len({_value(item, "model") for item in configs.values()}) > 1:
+    if len({_value(job_config, "model") for job_config in configs.values()}) > 1:
         keys.add("model")
-    alike = [path for path, item in configs.items() if all(_value(item, key) == _value(config, key) for key in keys)]
-    ours = dict(options.flatten(Settings, config))
+    alike = [
+        path
+        for path, job_config in configs.items()
+        if all(_value(job_config, key) == _value(config, key) for key in keys)
+    ]
+    flat_config = dict(options.flatten(Settings, config))
 
     def differences(path: Path) -> int:
-        return sum(ours.get(key) != value for key, value in options.flatten(Settings, configs[path]))
+        return sum(flat_config.get(key) != value for key, value in options.flatten(Settings, configs[path]))
 
     return min(alike, key=differences, default=None)

@@ -1,4 +1,4 @@
-"""Judges exports from before `REVISION`, when the pipeline built some models wrongly and recorded less.
+"""Checks exports from before `REVISION`, when the pipeline built some models wrongly and recorded less.
 
 Such an export stays current unless one of the corrections since then applies to it.
 """
@@ -33,22 +33,26 @@ def _is_earlier(manifest: Manifest) -> bool:
 
 
 def may_be_untuned(manifest: Manifest) -> bool:
-    """Whether an earlier export, which does not say if it was tuned, was made where its engine could not run."""
+    """Tells whether an earlier export, which does not say if it was tuned, was made where its engine could not run."""
     return _is_earlier(manifest) and (manifest.verified.status != "passed" or manifest.verified.later is not None)
 
 
-def in_todays_terms(settings: Settings, manifest: Manifest, wanted: Values) -> Values:
+def recorded_sources(settings: Settings, manifest: Manifest, requested: Values) -> Values:
     """Returns what the export was made from, with today's value wherever only the way to describe it has changed."""
     recorded = dict(manifest.made_from or {})
     if not _is_earlier(manifest):
         return recorded
     for key, default in _EARLIER_DEFAULTS.items():
-        if recorded.get(key) == default and wanted[key] is None:
+        if recorded.get(key) == default and requested[key] is None:
             recorded[key] = None
     for key in ("calibration.data", "verify.data", "verify.labels", "engine"):
         path = operator.attrgetter(key)(settings)
-        if path and recorded.get(key) != wanted[key] and recorded.get(key) == {"content": _digest_of_every_file(path)}:
-            recorded[key] = wanted[key]
+        if (
+            path
+            and recorded.get(key) != requested[key]
+            and recorded.get(key) == {"content": _digest_of_every_file(path)}
+        ):
+            recorded[key] = requested[key]
     return recorded
 
 
@@ -57,7 +61,9 @@ def _digest_of_every_file(root: Path) -> str:
     checksums, seen = {}, set()
     for folder, folders, names in os.walk(root, followlinks=True):
         seen.add(os.path.realpath(folder))
-        folders[:] = sorted(x for x in folders if x[0] != "." and os.path.realpath(Path(folder, x)) not in seen)
+        folders[:] = sorted(
+            name for name in folders if name[0] != "." and os.path.realpath(Path(folder, name)) not in seen
+        )
         for name in names:
             if name[0] != "." and name.lower() not in ("thumbs.db", "desktop.ini"):
                 file = Path(folder, name)
@@ -80,7 +86,7 @@ def corrections(settings: Settings, manifest: Manifest, folder: Path) -> Iterato
     if settings.model.postprocess.nms:
         yield "it was made before suppression in the engine was corrected"
     yield from _consumer_corrections(settings, manifest, folder)
-    if path := _model_at_hand(settings, manifest):
+    if path := _local_model_file(settings, manifest):
         if unlisted := set(model_file.weights_files(path)) - manifest.weights_sha256.keys():
             yield f"it does not record which weights were in {min(unlisted)}"
         elif causes := _model_corrections(path, manifest.source_sha256, (built.backend, built.tensorrt), precision):
@@ -125,7 +131,7 @@ def _model_corrections(path: Path, sha256: str, library: tuple[str, str], precis
     return tuple(dict.fromkeys([*safe_forms.faults_in(model, *library, precision), *lowered_otherwise]))
 
 
-def _model_at_hand(settings: Settings, manifest: Manifest) -> Path | None:
+def _local_model_file(settings: Settings, manifest: Manifest) -> Path | None:
     """Returns the model's graph file if this host has it. Nothing is downloaded."""
     if settings.model.onnx and not model_file.scheme_of(settings.model):
         return model_file.local(settings.model.onnx)

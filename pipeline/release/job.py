@@ -1,4 +1,4 @@
-"""What a release asks of one job: leave a current export alone, pass the gate, and export what passed."""
+"""Does a job's part of a release: leaves a current export alone, applies the gate, and exports what passed."""
 
 from __future__ import annotations
 
@@ -23,33 +23,38 @@ from pipeline.store import leases
 
 
 class Release:
+    """Wraps the stages of one job with the gate and the export that its settings ask for."""
+
     def __init__(self, settings: Settings, journal: Journal, swept: Sequence[str]) -> None:
-        """Refuses a bad baseline, or a place that is not ours, before anything is built."""
+        """Refuses a bad baseline, or an export folder that holds other files, before anything is built."""
         self._settings, self._journal, self._is_in_sweep = settings, journal, bool(swept)
         self._baseline = baseline.read(settings.baseline, journal.record.config, swept) if settings.baseline else None
         self._target = _target(settings)
 
     @property
     def is_current(self) -> bool:
+        """Tells whether the job's export is up to date, so that no stage has to run."""
         return self._target is not None and self._target.state == "current"
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """Around the stages: what they take from the store is kept from pruning until the export is written."""
+        """Wraps the stages, so that what they take from the store is not pruned until the export is written."""
         with leases.held(self._settings.engines_dir):
             try:
                 yield
             finally:
-                if outcome := later.stamp(self._settings, self._journal.record):
+                if outcome := later.record_verdict(self._settings, self._journal.record):
                     self._journal.note(outcome)
 
     def gate_and_export(self) -> None:
+        """Applies the gate and the latency cap, and then writes the export."""
         self._gate()
-        self._hold_to_latency_cap()
+        self._check_latency_cap()
         if self._target:
             self._journal.step("export", self._export, self._target)
 
     def check_parsed(self) -> None:
+        """Refuses a parsed model that does not suit the supplied engine, the baseline or the export format."""
         record = self._journal.record
         assert record.parse.facts
         later.check_source(self._settings, record.parse.facts)
@@ -59,7 +64,10 @@ class Release:
             consumers.check_before_build(self._settings, record)
 
     def keep_current(self) -> None:
-        """In place of the stages. The gate still runs, on the figures of the run that made the export."""
+        """Records the stages as skipped, because the export is current.
+
+        The gate still runs, on the figures of the run that made the export.
+        """
         target, journal = self._target, self._journal
         assert target and target.manifest
         skipped = Skip(f"the export in '{target.folder}' is current")
@@ -81,7 +89,7 @@ class Release:
             if error := journal.step("gate", gate.run, spec, journal.note).error:
                 raise error
 
-    def _hold_to_latency_cap(self) -> None:
+    def _check_latency_cap(self) -> None:
         """Fails a run whose engine is too slow. In a sweep that exports nothing, the cap only rules out a winner."""
         cap_ms, benchmark = self._settings.tuning.latency_cap_ms, self._journal.record.benchmark
         if cap_ms is None:

@@ -1,4 +1,4 @@
-"""`engine=EXPORT`: verifies an export on the host that it is for, and writes the outcome into its export.json."""
+"""Verifies the export that `engine=` names on the host that it is for, and writes the outcome to its export.json."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ from pipeline.store import plans
 
 
 def export_of(engine: Path | None) -> Path | None:
+    """Returns `engine` if it is the folder of an export, and otherwise None."""
     return engine if engine and (engine / MANIFEST).is_file() else None
 
 
 def adopt(config: Config) -> Config:
-    """The export's precision, shapes and limits, for each setting that is still at its default."""
+    """Returns the config with the export's precision, shapes and limits in each setting that is at its default."""
     if (folder := export_of(config.settings.engine)) is None:
         return config
     manifest = read_manifest(folder)
@@ -39,45 +40,59 @@ def adopt(config: Config) -> Config:
         "backend": manifest.runtime.backend,
         "builder.plugins": [str(folder / name) for name in manifest.runtime.plugins],
     }
-    given = dict(options.flatten(Settings, config.values))
+    current = dict(options.flatten(Settings, config.values))
     defaults = {key: files.plain(field.default) for key, field in options.walk(Settings)}
     return config.changed(
         {
             key: stored[key]
-            for key, usual in defaults.items()
-            if key in stored and files.plain(given.get(key, usual)) == usual
+            for key, default in defaults.items()
+            if key in stored and files.plain(current.get(key, default)) == default
         }
     )
 
 
 def check_source(settings: Settings, parsed: ParseFacts) -> None:
+    """Refuses an export that was made from another model than the one that was parsed."""
     if folder := export_of(settings.engine):
-        wanted = read_manifest(folder).source_sha256  # of the graph file alone, in an earlier release's export
-        if wanted not in (parsed.sha256, whole_sha256(parsed.sha256, parsed.weights_sha256)):
+        recorded = read_manifest(folder).source_sha256  # of the graph file alone, in an earlier release's export
+        if recorded not in (parsed.sha256, whole_sha256(parsed.sha256, parsed.weights_sha256)):
             raise InputError(
                 f"'{folder}' was made from another model than '{parsed.source}', or from other weights.",
-                f"give the model whose sha256 is {wanted}.",
+                f"give the model whose sha256 is {recorded}.",
             )
 
 
-def stamp(settings: Settings, record: Record) -> str | None:
-    """Returns what to tell the user. A pass under looser limits than the export's does not count, nor a failure under
-    stricter ones."""
-    folder, found, host = export_of(settings.engine), record.verify.facts, record.environment
-    if not (folder and found and host.gpu and found.engine.status != "skipped"):
+def record_verdict(settings: Settings, record: Record) -> str | None:
+    """Writes this run's verdict into the export's manifest, and returns what to tell the user.
+
+    A pass under looser limits than the export's does not count, nor does a failure under stricter ones.
+    """
+    folder, facts, host = export_of(settings.engine), record.verify.facts, record.environment
+    if not (folder and facts and host.gpu and facts.engine.status != "skipped"):
         return None
-    passed, ours = found.engine.status == "passed", files.plain(found.tolerance or {})
-    theirs = files.plain(read_manifest(folder).verified.tolerance or {})
+    passed, run_limits = facts.engine.status == "passed", files.plain(facts.tolerance or {})
+    export_limits = files.plain(read_manifest(folder).verified.tolerance or {})
     # The target need not have the labels that a drop is measured on.
-    if not (plans.implies(ours, theirs | {"max_drop": None}) if passed else plans.implies(theirs, ours)):
+    if not (
+        plans.implies(run_limits, export_limits | {"max_drop": None})
+        if passed
+        else plans.implies(export_limits, run_limits)
+    ):
         return (
             f"'{folder}' was left as it is, since these limits are {'looser' if passed else 'stricter'} than its own."
         )
-    check = LaterCheck(files.now(), host.gpu.name, host.os, host.tensorrt, found.inputs, found.tolerance)
+    check = LaterCheck(
+        created=files.now(),
+        gpu=host.gpu.name,
+        os=host.os,
+        tensorrt=host.tensorrt,
+        inputs=facts.inputs,
+        tolerance=facts.tolerance,
+    )
     data = files.read_json(folder / MANIFEST)  # as plain values, so that a later release's fields survive
-    data["verified"] |= files.plain({"status": found.engine.status, "engine": found.engine, "later": check})
+    data["verified"] |= files.plain({"status": facts.engine.status, "engine": facts.engine, "later": check})
     try:
         manifests.write_manifest(folder, data)
     except OSError as error:
         return f"the outcome could not be written to '{folder / MANIFEST}': {error.strerror}."
-    return f"'{folder / MANIFEST}' now says that the engine {found.engine.status} on the {host.gpu.name}."
+    return f"'{folder / MANIFEST}' now says that the engine {facts.engine.status} on the {host.gpu.name}."

@@ -21,7 +21,7 @@ Digest = Callable[[Path], str]
 
 @functools.cache
 def counted_keys() -> tuple[str, ...]:
-    """Returns the settings that are compared. `backend` is judged instead by the one that the export really used."""
+    """Returns the settings that are compared. `backend` is not: the one that the export really used is checked."""
     keys = (key for key, _ in options.walk(Settings) if key != "backend")
     return tuple(key for key in keys if effect_of(key) in (Effect.ENGINE, Effect.EXPORT))
 

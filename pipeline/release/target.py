@@ -1,4 +1,7 @@
-"""Where a job exports to, and whether what is there is current. Nothing here writes, or needs a GPU or the store."""
+"""Finds where a job exports to, and whether the export there is current.
+
+Nothing here writes, or needs a GPU or the store.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,8 @@ from pipeline.trt import environment, targets
 
 @dataclass(frozen=True)
 class Target:
+    """Holds a job's export folder, its state, and the reasons if it is stale."""
+
     folder: Path
     made_from: Values  # taken before the build, so that data which changes during it leaves the export stale
     state: Literal["current", "missing", "stale"]
@@ -31,45 +36,49 @@ class Target:
 
 
 def folder_of(settings: Settings) -> Path | None:
+    """Returns the folder that a job exports to, or None if export.to is not set."""
     if settings.export.to is None:
         return None
     return place.folder_for(settings.export.to, settings.export.format, model_file.model_name(settings.model))
 
 
 class Survey:
-    """Judges targets, and reads a file that several of them share only once."""
+    """Tells whether exports are current, and reads a file that several of them share only once."""
 
     def __init__(self) -> None:
         self._digest = functools.cache(made_from.content_digest)
         self._installed = functools.cache(environment.installed)
 
     def target(self, settings: Settings) -> Target | None:
+        """Compares the export with the settings, the model and this host. Returns None if export.to is not set."""
         if (folder := folder_of(settings)) is None:
             return None
-        wanted = made_from.describe(settings, self._digest)
+        requested = made_from.describe(settings, self._digest)
         try:
             manifest = place.read_ours(folder)
         except InputError as error:
-            return Target(folder, wanted, "stale", (error.message.rstrip("."),))
+            return Target(folder, requested, "stale", (error.message.rstrip("."),))
         if manifest is None:
-            return Target(folder, wanted, "missing")
+            return Target(folder, requested, "missing")
         if manifest.made_from is None:
-            return Target(folder, wanted, "stale", ("it was not made through export.to, so its sources are unknown",))
-        recorded = earlier_exports.in_todays_terms(settings, manifest, wanted)
+            return Target(
+                folder, requested, "stale", ("it was not made through export.to, so its sources are unknown",)
+            )
+        recorded = earlier_exports.recorded_sources(settings, manifest, requested)
         reasons = (
             *(f"{name} was altered or removed" for name in altered_files(folder, manifest)),
             *(self._model_changes(settings, manifest) or _pin_changes(settings, manifest)),
-            *made_from.changes(recorded, wanted, settings),
+            *made_from.changes(recorded, requested, settings),
             *self._host_changes(settings, manifest.runs_on),
-            *_unproven(settings, manifest),
+            *_unverified(settings, manifest),
         )
-        # These judge an export that is otherwise the one asked for, and may have to read the model or the store.
+        # These check an export that is otherwise the one asked for, and may have to read the model or the store.
         reasons = reasons or (
             *_untuned(settings, manifest),
             *stored_ranges.changes(settings, manifest),
             *earlier_exports.corrections(settings, manifest, folder),
         )
-        return Target(folder, wanted, "stale" if reasons else "current", reasons, manifest)
+        return Target(folder, requested, "stale" if reasons else "current", reasons, manifest)
 
     def _model_changes(self, settings: Settings, manifest: Manifest) -> list[str]:
         """Compares a local model. A download is known by its pin or its hf:// name, and a generator by its settings."""
@@ -91,8 +100,8 @@ class Survey:
             return [f"TensorRT {built.tensorrt} -> {backend.version}"]
         # Classic TensorRT builds for the host at hand. A host with no GPU would build nothing, so it has no say.
         gpus = find_driver().gpus if built.gpu else ()
-        if gpus and (wanted := settings.builder.platform or system.OS_NAME) not in built.os:
-            return [f"OS {built.os[0]} -> {wanted}"]
+        if gpus and (target_os := settings.builder.platform or system.OS_NAME) not in built.os:
+            return [f"OS {built.os[0]} -> {target_os}"]
         if gpus and not any(_fits(str(built.gpu), gpu.model, gpu.compute_capability) for gpu in gpus):
             return [f"GPU {built.gpu} -> {gpus[0].model}"]
         return []
@@ -118,7 +127,10 @@ def _pin_changes(settings: Settings, manifest: Manifest) -> list[str]:
 
 
 def _untuned(settings: Settings, manifest: Manifest) -> list[str]:
-    """An export whose search could not run stays current until a host comes that can run it."""
+    """Says that an export is stale if it was to be tuned, was not, and this host can tune it.
+
+    An export whose search could not run stays current until a host comes that can run it.
+    """
     is_untuned = manifest.untuned or earlier_exports.may_be_untuned(manifest)
     if not (settings.tune and is_untuned and "build" in settings.stages) or settings.engine:
         return []
@@ -127,7 +139,8 @@ def _untuned(settings: Settings, manifest: Manifest) -> list[str]:
     return [] if targets.cannot_run(builder, host) else ["it was not tuned, and this host's GPU can tune it"]
 
 
-def _unproven(settings: Settings, manifest: Manifest) -> list[str]:
+def _unverified(settings: Settings, manifest: Manifest) -> list[str]:
+    """Says that an export is stale if it lacks the verification that the settings ask for."""
     verified = manifest.verified
     if verified.status == "failed":
         return [f"it failed a later verification: {verified.engine.reason}"]
@@ -139,19 +152,20 @@ def _unproven(settings: Settings, manifest: Manifest) -> list[str]:
 
 
 class Claims:
-    """The places that a sweep's jobs export to. No two may be the same, and none may lie inside another."""
+    """Checks that no two jobs of a sweep export to the same folder, or one inside the other's."""
 
     def __init__(self) -> None:
         self._at: dict[Path, int] = {}
         self._below: dict[Path, int] = {}
 
     def add(self, job: int, folder: Path) -> None:
+        """Adds a job's folder, or raises an error if it collides with an earlier job's."""
         path = Path(os.path.realpath(folder).lower())  # a release may be copied to a drive that ignores letter case
-        rivals = (self._below.get(path), *(self._at.get(item) for item in (path, *path.parents)))
-        if (rival := next((item for item in rivals if item is not None), None)) is not None:
+        other_jobs = (self._below.get(path), *(self._at.get(ancestor) for ancestor in (path, *path.parents)))
+        if (other_job := next((number for number in other_jobs if number is not None), None)) is not None:
             how = "the same place" if path in self._at else "places of which one holds the other"
             raise InputError(
-                f"jobs {rival} and {job} export to {how}: '{folder}'.",
+                f"jobs {other_job} and {job} export to {how}: '{folder}'.",
                 "put what tells them apart in export.to, as in 'dist/${model.name}/${precision}'.",
             )
         self._at[path] = job

@@ -1,1 +1,1 @@
-"""`doctor --self-test`: small models through every stage, on whatever this host has."""
+"""Implements `doctor --self-test`, which takes small models through every stage on this host."""

@@ -1,4 +1,7 @@
-"""Whether the caches in a bundle are really used here. That TensorRT accepts one does not show it."""
+"""Tests whether the caches in a bundle are really used on this host.
+
+That TensorRT accepts one does not show it.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,17 @@ _CHECKED = (*MODEL, "stages=[build,verify]")
 
 
 def use(commands: Commands, can: Capabilities, bundle: Path, store: str) -> Outcome:
+    """Imports a bundle into a new store, and tests its timing cache or its runtime cache."""
     commands.call("cache", "import", str(bundle), f"engines_dir={store}")
     kind = "timing" if can.uses_timing_cache else "runtime"
     origins = [cache.origin for cache in CacheFolder(commands.folder / store / "caches").find(kind)]
-    made = sorted({f"{item.gpu} on {item.os} with TensorRT {item.tensorrt}" for item in origins})
-    has = f"its {kind} caches are from: {'; '.join(made)}" if made else f"it has no {kind} cache"
-    return (_timing if can.uses_timing_cache else _runtime)(commands, store, has)
+    hosts = sorted({f"{origin.gpu} on {origin.os} with TensorRT {origin.tensorrt}" for origin in origins})
+    contents = f"its {kind} caches are from: {'; '.join(hosts)}" if hosts else f"it has no {kind} cache"
+    return (_timing if can.uses_timing_cache else _runtime)(commands, store, contents)
 
 
-def _timing(commands: Commands, store: str, has: str) -> Outcome:
-    """A build into an empty store, which fails if TensorRT has to time anything."""
+def _timing(commands: Commands, store: str, contents: str) -> Outcome:
+    """Builds into an empty store, and fails if TensorRT has to time anything."""
     fresh = (*_CHECKED, f"engines_dir={store}-empty", f"timing_cache={store}/caches")
     run = commands.run(*fresh, "cache.strict=true")
     if not (timed_nothing := run.build.status != "failed"):
@@ -32,20 +36,23 @@ def _timing(commands: Commands, store: str, has: str) -> Outcome:
     if run.error or not cache:
         return Outcome("failed", run.error.message if run.error else run.build.reason)
     if not cache.offered:
-        return Outcome("failed", f"not used: no cache in the bundle suits this GPU and TensorRT; {has}")
-    if not any(item.taken for item in cache.offered):
-        return Outcome("failed", f"not used: TensorRT refused it ({cache.offered[0].reason}); {has}")
+        return Outcome("failed", f"not used: no cache in the bundle suits this GPU and TensorRT; {contents}")
+    if not any(offer.taken for offer in cache.offered):
+        return Outcome("failed", f"not used: TensorRT refused it ({cache.offered[0].reason}); {contents}")
     if timed_nothing:
-        return Outcome("passed", f"used: TensorRT built a right engine and timed nothing; {has}")
+        return Outcome("passed", f"used: TensorRT built a right engine and timed nothing; {contents}")
     return Outcome(
         "failed",
-        f"TensorRT read the cache, but still had to time layers; {has}. Only a bundle from --save-bundle is sure "
+        f"TensorRT read the cache, but still had to time layers; {contents}. Only a bundle from --save-bundle is sure "
         "to hold this model's timings",
     )
 
 
-def _runtime(commands: Commands, store: str, has: str) -> Outcome:
-    """A runtime cache belongs to one engine, so that must come from the bundle too."""
+def _runtime(commands: Commands, store: str, contents: str) -> Outcome:
+    """Tests that the bundle's runtime cache is taken.
+
+    A runtime cache belongs to one engine, so that must come from the bundle too.
+    """
     run = commands.run(*_CHECKED, f"engines_dir={store}")
     built, checked = run.build.facts, run.verify.facts
     if run.error or not built or not checked:
@@ -58,6 +65,6 @@ def _runtime(commands: Commands, store: str, has: str) -> Outcome:
         )
     if cache.taken:
         against = f", against {cache.cold_s:.2f} s cold" if cache.cold_s else ""
-        return Outcome("passed", f"used: a right engine, ready in {cache.context_s or 0:.2f} s{against}; {has}")
+        return Outcome("passed", f"used: a right engine, ready in {cache.context_s or 0:.2f} s{against}; {contents}")
     why = "TensorRT refused its cache" if cache.offered else "it has no cache for this GPU, OS and TensorRT"
-    return Outcome("failed", f"the bundle's engine was reused and is right, but {why}; {has}")
+    return Outcome("failed", f"the bundle's engine was reused and is right, but {why}; {contents}")

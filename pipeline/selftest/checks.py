@@ -1,4 +1,4 @@
-"""The checks, in the order in which they run."""
+"""Runs the checks of the self-test in order."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _RUNS = {
 
 
 def run(backend: str, bundle: Path | None, save_bundle: Path | None, show: Callable[[Check], None]) -> Report:
-    """`bundle` is another host's, and `save_bundle` is where to leave this host's for another."""
+    """Runs every check, shows each as it ends, and returns the report.
+
+    `bundle` is another host's, and `save_bundle` is where to leave this host's for another.
+    """
     checks: list[Check] = []
     hosts: list[Environment] = []
     with files.scratch_folder() as folder:
@@ -46,7 +49,7 @@ def run(backend: str, bundle: Path | None, save_bundle: Path | None, show: Calla
         def stages(*overrides: str) -> Outcome:
             record = commands.run(*overrides)
             hosts.append(record.environment)
-            return _judge(record)
+            return _outcome_of(record)
 
         def use_bundle(path: Path, store: str) -> Outcome:
             if not hosts or not hosts[0].backend:
@@ -60,17 +63,17 @@ def run(backend: str, bundle: Path | None, save_bundle: Path | None, show: Calla
 
         for name, overrides in _RUNS.items():
             check(name, stages, *overrides)
-        check("cache round trip", use_bundle, own := folder / "own.zip", "own")
+        check("cache round trip", use_bundle, local_bundle := folder / "own.zip", "own")
         if bundle:
             check("the other host's cache", use_bundle, bundle, "other")
-        if save_bundle and own.exists():
+        if save_bundle and local_bundle.exists():
             with files.replacing(save_bundle) as temporary:
-                shutil.copyfile(own, temporary)
+                shutil.copyfile(local_bundle, temporary)
     machine = Machine.of(hosts[0] if hosts else environment.describe_machine())
     return Report(FORMAT, pipeline.__version__, machine, tuple(checks))
 
 
-def _judge(run: Record) -> Outcome:
+def _outcome_of(run: Record) -> Outcome:
     steps: dict[str, Step[Any]] = {
         "parse": run.parse,
         "build": run.build,

@@ -24,10 +24,13 @@ class CommandError(Exception):
 
 @dataclass(frozen=True)
 class Commands:
+    """Runs the pipeline in child processes, with one working folder and one backend."""
+
     folder: Path
     backend: str
 
     def call(self, *words: str) -> None:
+        """Runs `python -m pipeline` with these arguments, and raises a CommandError if it fails."""
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(pipeline.__file__).parents[1])]))
         variables = os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
         errors = self.folder / "errors.txt"
@@ -51,10 +54,11 @@ class Commands:
             raise CommandError(f"it was stopped after {_LIMIT_S} s.") from error
 
     def run(self, *overrides: str) -> Record:
-        place = files.temporary_beside(self.folder / "run")
+        """Runs the main command, and returns its record even if it failed."""
+        run_folder = files.temporary_beside(self.folder / "run")
         try:
-            self.call(*overrides, *_ALWAYS, f"backend={self.backend}", f"hydra.run.dir={place.name}")
+            self.call(*overrides, *_ALWAYS, f"backend={self.backend}", f"hydra.run.dir={run_folder.name}")
         except CommandError:
-            if not (place / RECORD).exists():
+            if not (run_folder / RECORD).exists():
                 raise
-        return read_run(place)
+        return read_run(run_folder)

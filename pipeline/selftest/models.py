@@ -1,4 +1,7 @@
-"""The self-test's files. They are the same on every host, so that one host's caches fit another's builds."""
+"""Writes the self-test's models and data.
+
+They are the same on every host, so that one host's caches fit another's builds.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,7 @@ _MODELS: dict[str, tuple[str, dict[str, tuple[int, ...]]]] = {
 
 
 def write(folder: Path) -> None:
+    """Writes the ONNX models and the calibration data to a folder."""
     rng = np.random.default_rng(0)
     for name, (text, weights) in _MODELS.items():
         model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {name} {text}')

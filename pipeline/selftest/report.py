@@ -1,4 +1,7 @@
-"""The file that the self-test writes. It is made to be attached to a public report."""
+"""Defines the file that the self-test writes.
+
+It is made to be attached to a public report.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +24,24 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE
 
 
 class Outcome(Struct, frozen=True):
+    """Holds how a check ended, and the details to show."""
+
     status: Literal["passed", "incomplete", "skipped", "failed"]
     detail: str
 
 
 class Check(Outcome, frozen=True):
+    """Holds the outcome of a check with its name and duration."""
+
     name: str
     seconds: float
 
 
 class Machine(Struct, frozen=True):
-    """Listed field by field, so that nothing which is added to a run's record later comes here unseen."""
+    """Describes the host without anything private.
+
+    It is listed field by field, so that nothing which is later added to a run's record is published unseen.
+    """
 
     os: str
     machine: str
@@ -45,13 +55,25 @@ class Machine(Struct, frozen=True):
     packages: dict[str, str]
 
     @staticmethod
-    def of(found: Environment) -> Machine:
-        gpu, capability = (found.gpu.model, found.gpu.compute_capability) if found.gpu else (None, None)
-        system = (found.os, found.machine, found.python, found.driver, found.cuda)
-        return Machine(*system, gpu, capability, found.backend, found.tensorrt, found.packages)
+    def of(host: Environment) -> Machine:
+        """Picks the public fields from a run's environment."""
+        return Machine(
+            os=host.os,
+            machine=host.machine,
+            python=host.python,
+            driver=host.driver,
+            cuda=host.cuda,
+            gpu=host.gpu.model if host.gpu else None,
+            compute_capability=host.gpu.compute_capability if host.gpu else None,
+            backend=host.backend,
+            tensorrt=host.tensorrt,
+            packages=host.packages,
+        )
 
 
 class Report(Struct, frozen=True):
+    """Holds the content of self-test.json."""
+
     format: int
     pipeline: str
     machine: Machine
@@ -59,6 +81,7 @@ class Report(Struct, frozen=True):
 
 
 def is_report(path: Path) -> bool:
+    """Tells whether a file is the result of an earlier self-test, and so may be overwritten."""
     try:
         msgspec.json.decode(path.read_bytes(), type=Report)
     except (OSError, msgspec.DecodeError):
@@ -67,7 +90,7 @@ def is_report(path: Path) -> bool:
 
 
 def anonymous(text: str, *folders: Path) -> str:
-    """A message without paths, the GPU's UUID, or the names of the user and the host."""
+    """Removes paths, the GPU's UUID, and the names of the user and the host from a message."""
     known, names = {*map(str, folders), sys.prefix}, {platform.node()}
     with contextlib.suppress(KeyError, OSError, RuntimeError, ImportError):  # a container's user may have no name
         known.add(str(Path.home()))

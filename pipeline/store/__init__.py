@@ -1,1 +1,4 @@
-"""What outlives a run. Stored things are immutable, and appear by a rename, whole or not at all."""
+"""Stores engines, intermediate results and caches between runs.
+
+Stored things are immutable, and appear by a rename, whole or not at all.
+"""

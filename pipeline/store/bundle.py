@@ -1,4 +1,4 @@
-"""Bundles: a zip of engines, graphs, calibration ranges and caches, for hosts that share no drive."""
+"""Writes and reads bundles: zips of engines, graphs, calibration ranges and caches, for hosts that share no drive."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class _Index:
 
 
 def is_bundle(path: Path) -> bool:
+    """Tells whether a file is a zip with a bundle's index in it."""
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return INDEX in archive.namelist()
     return False
@@ -53,7 +54,10 @@ def is_bundle(path: Path) -> bool:
 def export(
     path: Path, chosen: Selection, caches: CacheFolder | None, single: Offer | None
 ) -> tuple[Counter[str], list[str]]:
-    """How many of each kind went in, and what was left out as damaged. `single` is a timing_cache=FILE."""
+    """Writes a bundle, and returns how many of each kind went in and what was left out as damaged.
+
+    `single` is a timing_cache=FILE.
+    """
     listed: dict[str, Checksum] = {}
     counts: Counter[str] = Counter()
     damaged = []
@@ -70,7 +74,7 @@ def export(
             for name in (
                 *entry.manifest["files"],
                 MANIFEST,
-                *(item.name for item in entry.folder.glob("verdict-*.json")),
+                *(verdict.name for verdict in entry.folder.glob("verdict-*.json")),
             ):
                 add(f"{entry.kind}/{entry.key}/{name}", entry.folder / name)
             counts[entry.kind] += 1
@@ -79,11 +83,11 @@ def export(
             if single:
                 copies.add("timing", scope_of(single.origin), single.data, single.origin, cold_s=single.cold_s)
             for cache in (
-                item
+                candidate
                 for folder in (caches, copies)
                 if folder
-                for item in folder.find()
-                if chosen.wants(item) and folder.read(item)
+                for candidate in folder.find()
+                if chosen.wants(candidate) and folder.read(candidate)
             ):
                 for source in (cache.path, cache.record_path):
                     add("/".join(source.parts[-3:]), source)
@@ -99,7 +103,10 @@ def export(
 
 
 def unpack(path: Path, folder: Path, max_bytes: int = MAX_BYTES) -> None:
-    """Check a whole bundle into a scratch folder. Nothing is installed, so a refusal changes nothing."""
+    """Unpacks a bundle into a scratch folder, and checks all of it.
+
+    Nothing is installed, so a refusal changes nothing.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             for name, expected in _checked_index(archive, path, max_bytes).items():
@@ -111,11 +118,11 @@ def unpack(path: Path, folder: Path, max_bytes: int = MAX_BYTES) -> None:
             raise _damaged(path, "its list of files is damaged") from error
         error.filename = error.filename or str(folder)
         raise
-    for place in (item for kind in PORTABLE_KINDS for item in (folder / kind).glob("*")):
-        entry = None if "." in place.name else read_entry(place)
-        whole = entry and {item.name for item in place.iterdir()} >= entry.manifest["files"].keys()
+    for entry_folder in (child for kind in PORTABLE_KINDS for child in (folder / kind).glob("*")):
+        entry = None if "." in entry_folder.name else read_entry(entry_folder)
+        whole = entry and {child.name for child in entry_folder.iterdir()} >= entry.manifest["files"].keys()
         if problem := _damage(entry) if entry and whole else "its manifest is damaged":
-            raise _damaged(path, f"in its entry {place.parent.name}/{place.name}, {problem}")
+            raise _damaged(path, f"in its entry {entry_folder.parent.name}/{entry_folder.name}, {problem}")
 
 
 def _damage(entry: Entry) -> str | None:
@@ -128,13 +135,13 @@ def _damaged(path: Path, reason: str) -> InputError:
 
 
 def _checked_index(archive: zipfile.ZipFile, path: Path, max_bytes: int) -> dict[str, Checksum]:
-    members = [item for item in archive.infolist() if item.filename != INDEX]
-    if strays := [item.filename for item in members if not _MEMBER.fullmatch(item.filename)]:
+    members = [member for member in archive.infolist() if member.filename != INDEX]
+    if strays := [member.filename for member in members if not _MEMBER.fullmatch(member.filename)]:
         raise InputError(
             f"'{path}' holds '{strays[0]}', which is not a place in the store. Nothing was imported.",
             "import only bundles that `cache export` made.",
         )
-    if (size_bytes := sum(item.file_size for item in members)) > max_bytes or len(members) > MAX_FILES:
+    if (size_bytes := sum(member.file_size for member in members)) > max_bytes or len(members) > MAX_FILES:
         raise InputError(
             f"'{path}' unpacks to {format_size(size_bytes)} in {len(members)} files, over the limit of "
             f"{format_size(max_bytes)} and {MAX_FILES} files. Nothing was imported.",
@@ -145,7 +152,7 @@ def _checked_index(archive: zipfile.ZipFile, path: Path, max_bytes: int) -> dict
     index = json.loads(archive.read(INDEX))
     files.check_format(index, FORMAT, path)
     listed = msgspec.convert(index, _Index).files
-    if sorted(listed) != sorted(item.filename for item in members):
+    if sorted(listed) != sorted(member.filename for member in members):
         raise _damaged(path, f"its files are not those that {INDEX} lists")
     return listed
 
@@ -159,17 +166,20 @@ def _extract(archive: zipfile.ZipFile, name: str, target: Path, expected: Checks
 
 
 def install(folder: Path, store: Store, caches: CacheFolder | None) -> Counter[str]:
-    """Add what an unpacked bundle has and this host lacks. Returns how many of each kind that was."""
+    """Adds what an unpacked bundle has and this host lacks.
+
+    Returns how many of each kind that was.
+    """
     counts: Counter[str] = Counter()
-    for entry in (item for kind in PORTABLE_KINDS for item in Store(folder).entries(kind)):
+    for entry in (unpacked for kind in PORTABLE_KINDS for unpacked in Store(folder).entries(kind)):
         if present := store.get(entry.kind, entry.key):
             for verdict in entry.folder.glob("verdict-*.json") if present.digest == entry.digest else ():
                 if not (present.folder / verdict.name).exists():
                     files.write_bytes(present.folder / verdict.name, verdict.read_bytes())
             continue
         with store.staging(entry.kind, entry.key) as staged:
-            for item in entry.folder.iterdir():
-                shutil.move(item, staged / item.name)
+            for file in entry.folder.iterdir():
+                shutil.move(file, staged / file.name)
             store.publish(staged, entry.kind, entry.key)
         counts[entry.kind] += 1
     for cache in CacheFolder(folder).find():

@@ -1,7 +1,7 @@
-"""A folder of timing and runtime caches that many hosts share, with no locks.
+"""Keeps timing and runtime caches in a folder that many hosts share, with no locks.
 
-`<kind>/<scope>/<id>.cache` is TensorRT's own bytes, and `<id>.json` beside it says where they came from. A cache
-exists once both are there and agree. Writers only add; a cache is removed only after one that holds all of it.
+`<kind>/<scope>/<id>.cache` is TensorRT's own bytes, and `<id>.json` beside it says where they came from. A cache exists
+once both are there and agree. Writers only add; a cache is removed only after one that holds all of it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _SYNC_GRACE_S = 3600
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a cache was measured. None is unknown, as for a bare file from trtexec."""
+    """Says where a cache was measured. None is unknown, as for a bare file from trtexec."""
 
     tensorrt: str | None = None
     cuda: str | None = None
@@ -37,7 +37,10 @@ class Origin:
     host: str | None = None
 
     def distance(self, here: Origin) -> tuple[bool, ...] | None:
-        """How far a cache from there is from suiting `here`; all False is exact. None if it must not be used."""
+        """Returns the ways in which a cache of this origin differs from `here`, or None if it must not be used.
+
+        The results sort best first, and all False is an exact match.
+        """
         if self.tensorrt not in (None, here.tensorrt) or self.compute_capability not in (None, here.compute_capability):
             return None
         same_card = self.gpu_uuid is not None and self.gpu_uuid == here.gpu_uuid
@@ -46,16 +49,19 @@ class Origin:
         return self.tensorrt is None, self.cuda != here.cuda, self.os != here.os, not same_card
 
     def is_exact(self, here: Origin) -> bool:
+        """Tells whether a cache of this origin was measured on this very card, with the same software."""
         distance = self.distance(here)
         return distance is not None and not any(distance)
 
     def __str__(self) -> str:
         known = [self.os, self.gpu, self.tensorrt and f"TensorRT {self.tensorrt}"]
-        return f"{self.host or 'an unknown host'} ({', '.join(item for item in known if item) or 'no details'})"
+        return f"{self.host or 'an unknown host'} ({', '.join(detail for detail in known if detail) or 'no details'})"
 
 
 @dataclass(frozen=True)
 class CacheRecord:
+    """Holds the content of the JSON file beside a cache."""
+
     format: int
     origin: Origin
     sha256: str
@@ -67,6 +73,8 @@ class CacheRecord:
 
 @dataclass(frozen=True)
 class Cache(CacheRecord):
+    """Holds a cache's record and the path of its bytes."""
+
     path: Path = field(kw_only=True)
 
     @property
@@ -79,11 +87,20 @@ class Cache(CacheRecord):
 
 
 def describe(data: bytes, origin: Origin, entries: int | None, cold_s: dict[str, float]) -> CacheRecord:
-    return CacheRecord(FORMAT, origin, hashlib.sha256(data).hexdigest(), len(data), files.now(), entries, cold_s)
+    """Returns the record to store beside a new cache."""
+    return CacheRecord(
+        format=FORMAT,
+        origin=origin,
+        sha256=hashlib.sha256(data).hexdigest(),
+        size_bytes=len(data),
+        created=files.now(),
+        entries=entries,
+        cold_s=cold_s,
+    )
 
 
 def read_record(record_path: Path, path: Path) -> Cache | None:
-    """None for a record that is gone, half synced, not ours, or from a later release."""
+    """Reads a cache's record. Returns None if it is gone, half synced, not the pipeline's, or from a later release."""
     try:
         record = msgspec.convert(files.read_json(record_path), CacheRecord)
     except (OSError, InputError, msgspec.ValidationError):
@@ -92,7 +109,7 @@ def read_record(record_path: Path, path: Path) -> Cache | None:
 
 
 def is_damaged(record_path: Path) -> bool:
-    """Whether a record is missing or unreadable, rather than whole or from a later release."""
+    """Tells whether a record is missing or unreadable, rather than whole or from a later release."""
     with contextlib.suppress(OSError, InputError, KeyError, TypeError):
         if files.read_json(record_path)["format"] > FORMAT:
             return False
@@ -100,16 +117,19 @@ def is_damaged(record_path: Path) -> bool:
 
 
 class CacheFolder:
+    """Finds, reads, adds and removes the caches under one root folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.damaged: list[str] = []
 
     def find(self, kind: str = "*", scope: str = "*") -> list[Cache]:
+        """Lists the caches that have a readable record, without reading their bytes."""
         records = (path for path in sorted(self.root.glob(f"{kind}/{scope}/*.json")) if path.parts[-3] in CACHE_KINDS)
         return [cache for path in records if (cache := read_record(path, path.with_suffix(".cache")))]
 
     def read(self, cache: Cache) -> bytes | None:
-        """The bytes, once their checksum holds. Damaged ones are set aside."""
+        """Returns a cache's bytes if their checksum holds. A damaged cache is set aside."""
         try:
             data, age_s = cache.path.read_bytes(), time.time() - cache.path.stat().st_mtime
         except (FileNotFoundError, PermissionError):  # Windows denies access to a file that is being deleted
@@ -123,21 +143,23 @@ class CacheFolder:
         return None
 
     def set_aside(self, cache: Cache) -> None:
+        """Renames a damaged cache and its record out of the way, and notes that in `damaged`."""
         with contextlib.suppress(OSError):
             self.damaged.append(f"'{cache.path}' could not be read, and is now '{files.set_aside(cache.path).name}'.")
             files.set_aside(cache.record_path)
 
     def usable(self, kind: str, scope: str, here: Origin) -> list[tuple[Cache, bytes]]:
-        """The caches that suit this host, best first."""
-        found: dict[Path, tuple[Cache, bytes | None]] = {}
+        """Returns the caches that suit this host, best first."""
+        seen: dict[Path, tuple[Cache, bytes | None]] = {}
         for _ in range(20):  # one that vanishes as we read has a successor, which the next listing shows
-            fresh = [item for item in self.find(kind, scope) if item.path not in found]
-            found |= {
-                item.path: (item, None if item.origin.distance(here) is None else self.read(item)) for item in fresh
+            fresh = [cache for cache in self.find(kind, scope) if cache.path not in seen]
+            seen |= {
+                cache.path: (cache, None if cache.origin.distance(here) is None else self.read(cache))
+                for cache in fresh
             }
             if not fresh:
                 break
-        usable = [(cache, data) for cache, data in found.values() if data is not None]
+        usable = [(cache, data) for cache, data in seen.values() if data is not None]
         return sorted(usable, key=lambda pair: (pair[0].origin.distance(here), -pair[0].size_bytes))
 
     def add(
@@ -146,9 +168,11 @@ class CacheFolder:
         scope: str,
         data: bytes,
         origin: Origin,
+        *,
         entries: int | None = None,
         cold_s: dict[str, float] | None = None,
     ) -> Path:
+        """Stores a new cache with its record, and returns its path."""
         record = describe(data, origin, entries, cold_s or {})
         # The name covers the time too. Named by bytes alone, two hosts could each remove the other's successor.
         path = self.root / kind / scope / f"{files.fingerprint(record)}.cache"
@@ -157,6 +181,7 @@ class CacheFolder:
         return path
 
     def remove(self, cache: Cache) -> None:
+        """Deletes a cache and its record, unless another host is in the way."""
         with contextlib.suppress(OSError):  # another host got there first, or still has it open
             cache.record_path.unlink()
             cache.path.unlink()

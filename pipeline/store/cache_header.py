@@ -1,4 +1,7 @@
-"""The header of a timing-cache file. NVIDIA does not document it, so it only explains: TensorRT decides."""
+"""Reads the header of a timing-cache file.
+
+NVIDIA does not document it, so it only explains: TensorRT decides.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,15 @@ MAGIC = b"ptrt"
 
 @dataclass(frozen=True)
 class Header:
+    """Holds the format version of a timing cache, and the GPU and TensorRT build that wrote it."""
+
     version: int
     gpu_uuid: str | None
     build: str
 
 
 def read_header(data: bytes) -> Header | None:
-    """None unless this is a whole timing cache in one of the two known layouts."""
+    """Returns the header, or None unless this is a whole timing cache in one of the two known layouts."""
     for layout, length in (("<4xQQ", 24), ("<IQ4x", 20)):
         if data.startswith(MAGIC) and len(data) >= length + 84:
             version, size = struct.unpack_from(layout, data, 4)

@@ -1,4 +1,4 @@
-"""The engine store: `<root>/<kind>/<key>/` holds some files and a manifest with their checksums."""
+"""Implements the engine store, where `<root>/<kind>/<key>/` holds some files and a manifest with their checksums."""
 
 from __future__ import annotations
 
@@ -32,11 +32,15 @@ Make = Callable[[Path], dict[str, Any]]
 
 
 class Checksum(TypedDict):
+    """Holds the sha256 of a file and its size in bytes."""
+
     sha256: str
     size: int
 
 
 class Manifest(TypedDict):
+    """Holds the content of an entry's manifest.json."""
+
     format: int
     created: str
     host: str
@@ -46,11 +50,14 @@ class Manifest(TypedDict):
 
 
 def checksum(path: Path) -> Checksum:
+    """Reads a file, and returns its checksum and size."""
     return {"sha256": files.sha256_of(path), "size": path.stat().st_size}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Represents one folder of the store, with its manifest."""
+
     folder: Path
     manifest: Manifest
 
@@ -68,28 +75,33 @@ class Entry:
 
     @property
     def digest(self) -> str:
-        """Names the content of the files."""
+        """Returns a digest of the content of the entry's files."""
         return files.fingerprint(self.manifest["files"])
 
     @property
     def size_bytes(self) -> int:
-        return sum(item["size"] for item in self.manifest["files"].values())
+        return sum(file["size"] for file in self.manifest["files"].values())
 
     @property
     def last_used(self) -> float:
+        """Returns when a job last took the entry, in seconds since the epoch."""
         return (self.folder / MANIFEST).stat().st_mtime
 
     def damage(self) -> str | None:
-        for name, item in self.manifest["files"].items():
+        """Says which file is missing or altered, or returns None if all are whole."""
+        for name, expected in self.manifest["files"].items():
             if not (self.folder / name).is_file():
                 return f"{name} is missing"
-            if files.sha256_of(self.folder / name) != item["sha256"]:
+            if files.sha256_of(self.folder / name) != expected["sha256"]:
                 return f"{name} does not match its checksum"
         return None
 
 
 def read_entry(folder: Path) -> Entry | None:
-    """None where the manifest is missing or damaged. One from a later release is an error, not damage."""
+    """Reads an entry's manifest, and returns None if it is missing or damaged.
+
+    One from a later release is an error, not damage.
+    """
     try:
         stored = files.read_json(folder / MANIFEST)
         if msgspec.convert(stored["format"], int) <= FORMAT:
@@ -102,8 +114,11 @@ def read_entry(folder: Path) -> Entry | None:
     return None
 
 
-def _holds_its_own_kind(folder: Path) -> bool:
-    """Whether the pipeline stored entries here. Those in a folder that a user copied them to name another kind."""
+def _is_kind_folder(folder: Path) -> bool:
+    """Tells whether the pipeline stored entries here.
+
+    Entries that a user copied to a folder of their own still name their original kind.
+    """
     for manifest in folder.glob(f"*/{MANIFEST}"):
         with contextlib.suppress(OSError, InputError, AttributeError):
             if ENTRY_NAME.fullmatch(manifest.parent.name) and files.read_json(manifest).get("kind") == folder.name:
@@ -112,19 +127,21 @@ def _holds_its_own_kind(folder: Path) -> bool:
 
 
 class Store:
+    """Finds and creates the entries under one root folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.damaged: list[str] = []  # what `get` has set aside, for the run to report
 
     def peek(self, kind: str, key: str) -> Entry | None:
-        """The entry with its files unchecked, for a caller that reads only the manifest."""
+        """Returns the entry with its files unchecked, for a caller that reads only the manifest."""
         entry = read_entry(self.root / kind / key)
         with contextlib.suppress(OSError):  # a read-only store still serves
             os.utime(self.root / kind / key / MANIFEST)
         return entry
 
     def get(self, kind: str, key: str) -> Entry | None:
-        """The entry, once its checksums hold. A damaged one is set aside, and counts as absent."""
+        """Returns the entry if its checksums hold. A damaged one is set aside, and counts as absent."""
         folder = self.root / kind / key
         if not folder.is_dir():
             return None
@@ -135,7 +152,9 @@ class Store:
         return entry
 
     def obtain(self, kind: str, key: str, make: Make) -> tuple[Entry, bool]:
-        """The entry and whether it was there. If not, `make` fills a folder and returns the manifest's data.
+        """Returns the entry, and whether it was already there.
+
+        If not, `make` fills a folder and returns the manifest's data.
 
         Processes on one host wait for each other. Hosts do not: the first rename wins, and either result serves.
         """
@@ -146,10 +165,10 @@ class Store:
                 return entry, True
             with self.staging(kind, key) as folder:
                 data = make(folder)
-                made = sorted(item for item in folder.rglob("*") if item.is_file())
-                listed = {item.relative_to(folder).as_posix(): checksum(item) for item in made}
+                written = sorted(file for file in folder.rglob("*") if file.is_file())
+                checksums = {file.relative_to(folder).as_posix(): checksum(file) for file in written}
                 manifest = {"format": FORMAT, "created": files.now(), "host": platform.node(), "os": system.OS_NAME}
-                manifest |= {"kind": kind, "files": listed, "data": data, _DATA_CHECKSUM: files.fingerprint(data)}
+                manifest |= {"kind": kind, "files": checksums, "data": data, _DATA_CHECKSUM: files.fingerprint(data)}
                 files.write_json(folder / MANIFEST, manifest)
                 self.publish(folder, kind, key)
         entry = read_entry(self.root / kind / key)
@@ -159,6 +178,7 @@ class Store:
 
     @contextlib.contextmanager
     def staging(self, kind: str, key: str) -> Iterator[Path]:
+        """Yields a temporary folder in the store to fill and publish, and removes whatever is left of it."""
         folder = files.temporary_beside(self.root / kind / key)
         folder.mkdir(parents=True)
         try:
@@ -170,9 +190,10 @@ class Store:
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, folder: Path, kind: str, key: str) -> None:
-        for item in folder.rglob("*"):
-            if item.is_file():
-                files.flush_to_disk(item)
+        """Renames a staged folder into place. If another host has stored the same key first, its entry stays."""
+        for path in folder.rglob("*"):
+            if path.is_file():
+                files.flush_to_disk(path)
         target = self.root / kind / key
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -184,19 +205,23 @@ class Store:
     def kinds(self) -> list[str]:
         """Returns the kinds of entry in this store. Each entry names its kind, so a new kind needs no listing."""
         others = (folder for folder in self.root.glob("*") if folder.name not in _FIRST_KINDS and folder.is_dir())
-        return [*_FIRST_KINDS, *sorted(folder.name for folder in others if _holds_its_own_kind(folder))]
+        return [*_FIRST_KINDS, *sorted(folder.name for folder in others if _is_kind_folder(folder))]
 
     def folders(self, kind: str, prefix: str = "") -> list[Path]:
-        """Folders of entries; not temporary ones, nor those set aside."""
-        return sorted(item for item in (self.root / kind).glob(f"{prefix}*") if "." not in item.name and item.is_dir())
+        """Lists the folders of entries, without temporary ones and those set aside."""
+        return sorted(path for path in (self.root / kind).glob(f"{prefix}*") if "." not in path.name and path.is_dir())
 
     def entries(self, kind: str, prefix: str = "") -> list[Entry]:
-        """Newest first. Checksums are not checked."""
-        found = [entry for folder in self.folders(kind, prefix) if (entry := read_entry(folder))]
-        return sorted(found, key=lambda entry: entry.manifest["created"], reverse=True)
+        """Lists the entries of a kind, newest first.
+
+        Checksums are not checked.
+        """
+        entries = [entry for folder in self.folders(kind, prefix) if (entry := read_entry(folder))]
+        return sorted(entries, key=lambda entry: entry.manifest["created"], reverse=True)
 
     def remove(self, folder: Path) -> None:
-        doomed = files.temporary_beside(folder)  # so that no reader finds half an entry
+        """Deletes an entry's folder."""
+        renamed = files.temporary_beside(folder)  # so that no reader finds half an entry
         with contextlib.suppress(FileNotFoundError):
-            system.replace(folder, doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+            system.replace(folder, renamed)
+        shutil.rmtree(renamed, ignore_errors=True)

@@ -32,7 +32,10 @@ class _Lease:
 
 @contextlib.contextmanager
 def held(root: Path) -> Iterator[None]:
-    """Using an entry touches it, so the lease's own time marks all that the job may depend on."""
+    """Marks the store as in use by this process during the block.
+
+    Using an entry touches it, so the lease's own time marks all that the job may depend on.
+    """
     path = root / f"{_PREFIX}{secrets.token_hex(6)}"
     with contextlib.suppress(OSError):  # a read-only store still serves
         files.write_json(path, _Lease(FORMAT, platform.node(), system.OS_NAME, os.getpid()))
@@ -43,8 +46,8 @@ def held(root: Path) -> Iterator[None]:
             path.unlink()
 
 
-def survey(root: Path) -> tuple[float | None, list[Path]]:
-    """When the oldest running job began, by the store's own clock, and the leases of jobs that were killed."""
+def running_jobs(root: Path) -> tuple[float | None, list[Path]]:
+    """Returns when the oldest running job began, by the store's own clock, and the leases of jobs that were killed."""
     running, ended = [], []
     for path in root.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError, InputError, msgspec.ValidationError):

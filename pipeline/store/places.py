@@ -1,4 +1,4 @@
-"""The store and the caches that an action works on."""
+"""Locates the store and the caches that a `cache` action works on."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pipeline.store.entries import Store
 
 
 class Places:
+    """Holds the store, the cache folder and the single timing-cache file that the settings name."""
+
     def __init__(self, settings: Settings) -> None:
         location = settings.timing_cache
         self.settings = settings

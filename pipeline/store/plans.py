@@ -1,4 +1,4 @@
-"""Engines in the store: why one was not found, and the verdicts beside each."""
+"""Explains why an engine was not found in the store, and keeps the verdicts beside each stored engine."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _LABELS = {"tensorrt": "TensorRT", "gpu": "GPU", "os": "OS", "cuda": "CUDA", "tf
 
 
 class About(Struct, frozen=True):
+    """Describes the model that a stored engine was built from."""
+
     model: str
     source: str
     structure: tuple[int, int]  # nodes and parameters
@@ -35,7 +37,7 @@ class About(Struct, frozen=True):
 
 
 class StoredPlan(Struct, frozen=True):
-    """What a plan's manifest must say for the plan to be used."""
+    """Holds what a plan's manifest must say for the plan to be used."""
 
     recipe: Recipe
     about: About
@@ -45,7 +47,7 @@ class StoredPlan(Struct, frozen=True):
 
 
 class _Verdict(Struct):
-    """The least that a verdict says."""
+    """Holds the fields that every verdict has."""
 
     created: str
     graph: str
@@ -53,7 +55,7 @@ class _Verdict(Struct):
 
 
 def describe(entry: Entry) -> StoredPlan | None:
-    """None for another kind of entry, or a manifest that was altered."""
+    """Returns what a manifest says of its plan, or None for another kind of entry or an altered manifest."""
     try:
         return msgspec.convert(entry.data, StoredPlan)
     except msgspec.ValidationError:
@@ -61,26 +63,32 @@ def describe(entry: Entry) -> StoredPlan | None:
 
 
 def plan_key(family: str, recipe: dict[str, Any]) -> str:
-    """Engines of one model share a prefix, so a miss can be explained without reading the whole store."""
+    """Returns an engine's key in the store.
+
+    Engines of one model share a prefix, so a miss can be explained without reading the whole store.
+    """
     return f"{family[:8]}-{files.fingerprint(recipe)}"
 
 
 def explain_miss(store: Store, family: str, facts: dict[str, Any]) -> str:
-    """How this build differs from the most similar stored one."""
+    """Says how this build differs from the most similar stored one."""
     folders = sorted(store.folders("plans", family[:8]), key=lambda folder: folder.stat().st_mtime, reverse=True)
     new, about = files.plain(facts), msgspec.convert(files.plain(facts), About)
     described = ((entry, plan) for folder in folders if (entry := read_entry(folder)) and (plan := describe(entry)))
-    related = ((entry.data, rank) for entry, plan in described if (rank := _kinship(plan.about, about)))
-    found = [
+    related = ((entry.data, rank) for entry, plan in described if (rank := _similarity(plan.about, about)))
+    comparisons = [
         (-rank, _changes(old["about"] | old["recipe"], new)) for old, rank in itertools.islice(related, _MOST_COMPARED)
     ]
-    if not found:
+    if not comparisons:
         return FIRST_BUILD
-    return textwrap.shorten(", ".join(min(found, key=lambda pair: (pair[0], len(pair[1])))[1]), _LONGEST_REASON)
+    return textwrap.shorten(", ".join(min(comparisons, key=lambda pair: (pair[0], len(pair[1])))[1]), _LONGEST_REASON)
 
 
-def _kinship(old: About, new: About) -> int:
-    """0 for unrelated models, which often share their inputs' names, a count of nodes, or the name model.onnx."""
+def _similarity(old: About, new: About) -> int:
+    """Scores how likely two models are to be versions of one another.
+
+    Unrelated models score 0, though they often share their inputs' names, a count of nodes, or the name model.onnx.
+    """
     same_name = old.model == new.model and new.model.lower() != "model"
     same_structure = old.structure == new.structure and new.structure[1] > 0
     return 4 * (old.source == new.source) + 2 * same_name + same_structure
@@ -109,14 +117,17 @@ def _changes(old: Values, new: Values) -> list[str]:
 
 
 def add_verdict(plan: Entry, verdict: dict[str, Any]) -> None:
-    """One file for each distinct verdict and host, so that hosts never write to the same one."""
+    """Stores a verdict beside an entry.
+
+    There is one file for each distinct verdict and host, so that hosts never write to the same one.
+    """
     record = {"format": VERDICT_FORMAT, "host": platform.node(), **verdict}
     files.write_json(plan.folder / f"verdict-{files.fingerprint(record)}.json", record | {"created": files.now()})
 
 
 def verdicts(plan: Entry) -> list[dict[str, Any]]:
-    """Oldest first."""
-    found = []
+    """Returns the readable verdicts beside an entry, oldest first."""
+    records = []
     for path in plan.folder.glob("verdict-*.json"):
         try:
             record = files.read_json(path)
@@ -124,30 +135,30 @@ def verdicts(plan: Entry) -> list[dict[str, Any]]:
             msgspec.convert(record, _Verdict)
         except (InputError, msgspec.ValidationError):
             continue
-        found.append(record)
-    return sorted(found, key=lambda record: record["created"])
+        records.append(record)
+    return sorted(records, key=lambda record: record["created"])
 
 
 def standing(plan: Entry, limits: Values | None = None) -> str:
-    """The latest verdict on the engine itself that bears on these limits: passed, failed or unverified.
+    """Returns the latest verdict on the engine itself that bears on these limits: passed, failed or unverified.
 
     A failure under stricter limits says nothing about them, nor does a pass under looser ones. With none given, they
     are those of the latest pass.
     """
-    records = [(item, "failed" in (item["graph"], item["engine"])) for item in verdicts(plan)]
-    limits = limits or next((item.get("tolerance") for item, failed in reversed(records) if not failed), None)
-    bearing = [
-        (item["engine"], failed)
-        for item, failed in records
-        if not (limits and (theirs := item.get("tolerance")))
-        or (implies(limits, theirs) if failed else implies(theirs, limits))
+    records = [(verdict, "failed" in (verdict["graph"], verdict["engine"])) for verdict in verdicts(plan)]
+    limits = limits or next((verdict.get("tolerance") for verdict, failed in reversed(records) if not failed), None)
+    relevant = [
+        (verdict["engine"], failed)
+        for verdict, failed in records
+        if not (limits and (verdict_limits := verdict.get("tolerance")))
+        or (implies(limits, verdict_limits) if failed else implies(verdict_limits, limits))
     ]
-    decided = [engine for engine, _ in bearing if engine != "skipped"]
-    return decided[-1] if decided else "failed" if bearing and bearing[-1][1] else "unverified"
+    decided = [engine for engine, _ in relevant if engine != "skipped"]
+    return decided[-1] if decided else "failed" if relevant and relevant[-1][1] else "unverified"
 
 
 def implies(strict: Values, loose: Values) -> bool:
-    """Whether all that meets the first limits meets the second."""
+    """Tells whether all that meets the first limits meets the second."""
 
     def holds(name: str, first: Any, second: Any) -> bool:
         if first == second or second is None:  # None is no limit

@@ -1,4 +1,6 @@
-"""TensorRT-RTX's compiled kernels, kept for each engine. They cannot be merged, so the best one is extended.
+"""Keeps the runtime cache of each TensorRT-RTX engine, which holds its compiled kernels.
+
+They cannot be merged, so the best one is extended.
 
 Unlike its engines, they do not load on the other OS.
 """
@@ -14,10 +16,13 @@ _COLD = "context"
 
 
 def scope_of(plan_sha256: str) -> str:
+    """Returns the name of the folder that holds an engine's runtime caches."""
     return plan_sha256[:20]
 
 
 class RuntimeCache:
+    """Finds the best runtime cache for one engine on this host, and stores the cache when it has grown."""
+
     def __init__(self, location: Path, plan_sha256: str, here: Origin) -> None:
         self.folder, self._scope, self._here = folder_of(location), scope_of(plan_sha256), here
         usable = [pair for pair in self.folder.usable("runtime", self._scope, here) if pair[0].origin.os == here.os]
@@ -26,10 +31,11 @@ class RuntimeCache:
 
     @property
     def cold_s(self) -> float | None:
+        """Returns how long creating a context took without any cache, if that is known."""
         return self.offered.cold_s.get(_COLD) if self.offered else None
 
     def save(self, data: bytes, *, taken: bool, context_s: float | None) -> Path | None:
-        """Store the cache if it has grown, in place of the one that it grew from."""
+        """Stores the cache if it has grown, in place of the one that it grew from."""
         if taken and self.data is not None and len(data) <= len(self.data):
             return None
         cold_s = self.cold_s if taken else context_s

@@ -1,4 +1,4 @@
-"""Which part of a store goes into a bundle."""
+"""Selects which part of a store goes into a bundle."""
 
 from __future__ import annotations
 
@@ -16,21 +16,30 @@ from pipeline.store.plans import StoredPlan
 
 @dataclass(frozen=True)
 class Selection:
+    """Holds the store entries for a bundle, and a test for the caches that go with them."""
+
     entries: Sequence[Entry]
     wants: Callable[[Cache], bool]
 
 
 def everything(store: Store) -> Selection:
+    """Selects every portable entry and every cache."""
     return Selection([entry for kind in PORTABLE_KINDS for entry in store.entries(kind)], lambda cache: True)
 
 
 def is_model(name: str, patterns: Sequence[str]) -> bool:
-    return any(name.lower() == item.lower() or fnmatch.fnmatchcase(name.lower(), item.lower()) for item in patterns)
+    """Tells whether a model's name matches any of the patterns, in any letter case."""
+    return any(
+        name.lower() == pattern.lower() or fnmatch.fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns
+    )
 
 
-def is_gpu(wanted: Sequence[str], description: str) -> bool:
-    """Each of `wanted` is a compute capability, as 8.9 or sm89, or whole words of a GPU's name: A10 is not A100."""
-    texts = (re.sub(r"^(?:sm_?)?(\d\d?)\.?(\d)$", r"\1.\2", item.strip().lower()) for item in wanted)
+def is_gpu(gpus: Sequence[str], description: str) -> bool:
+    """Tells whether a description matches any of these GPUs.
+
+    Each is a compute capability, as 8.9 or sm89, or whole words of a GPU's name: A10 is not A100.
+    """
+    texts = (re.sub(r"^(?:sm_?)?(\d\d?)\.?(\d)$", r"\1.\2", gpu.strip().lower()) for gpu in gpus)
     return any(re.search(rf"(?<![\w.]){re.escape(text)}(?![\w.])", description.lower()) for text in texts)
 
 
@@ -39,13 +48,16 @@ def _gpu_of(origin: Origin) -> str:
 
 
 def _suits(origin: Origin, recipe: Recipe) -> bool:
-    """Timings are not kept by model, so an engine takes along all that its TensorRT measured on its GPU."""
+    """Tells whether a timing cache belongs with an engine.
+
+    Timings are not kept by model, so an engine takes along all that its TensorRT measured on its GPU.
+    """
     any_model = recipe.hardware_compatibility is not None
     return origin.tensorrt in (None, recipe.tensorrt) and (any_model or (origin.gpu or "") in (recipe.gpu or ""))
 
 
 def select(store: Store, keeps: Callable[[StoredPlan], bool], gpus: Sequence[str], *, all_timings: bool) -> Selection:
-    """The engines that `keeps` accepts, with the graphs, ranges and caches that they need."""
+    """Selects the engines that `keeps` accepts, with the graphs, ranges and caches that they need."""
     engines = [(entry, plan) for entry in store.entries("plans") if (plan := plans.describe(entry)) and keeps(plan)]
     recipes, models = [plan.recipe for _, plan in engines], {plan.about.model for _, plan in engines}
     digests = {recipe.graph for recipe in recipes}

@@ -1,4 +1,4 @@
-"""Which timing caches a build is offered, and where its measurements go: a shared folder, or one trtexec file."""
+"""Chooses the timing caches for a build, and stores its measurements in a shared folder or one trtexec file."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ Merge = Callable[[Sequence[bytes]], tuple[bytes, Sequence[bool]]]
 
 @dataclass(frozen=True)
 class Offer:
+    """Holds a timing cache that a build may use. It is `borrowed` unless it was measured on this very setup."""
+
     path: Path
     data: bytes
     origin: Origin
@@ -31,29 +33,34 @@ class Offer:
 
 
 def is_file(location: Path) -> bool:
+    """Tells whether `timing_cache` names a single file, and not a folder."""
     return location.is_file() or (not location.exists() and bool(location.suffix))
 
 
 def folder_of(location: Path) -> CacheFolder:
-    """A single file has a folder beside it, for runtime caches and for timings that may not go into the file."""
+    """Returns the cache folder for a `timing_cache` setting.
+
+    A single file has a folder beside it, for runtime caches and for timings that may not go into the file.
+    """
     return CacheFolder(location.with_name(f"{location.name}.d") if is_file(location) else location)
 
 
 def scope_of(origin: Origin) -> str:
+    """Returns the name of the folder for the timing caches of one TensorRT version and compute capability."""
     return files.slug(f"{origin.tensorrt}-sm{origin.compute_capability}") if origin.tensorrt else "imported"
 
 
 def read_file(path: Path) -> Offer | None:
-    """A single cache file, with its origin if the record beside it is about these very bytes."""
+    """Reads a single cache file, with its origin if the record beside it is about these very bytes."""
     data = path.read_bytes() if path.exists() else b""
     record, header = cache_folder.read_record(Path(f"{path.resolve()}.json"), path), read_header(data)
     if record and record.sha256 == hashlib.sha256(data).hexdigest():
-        return Offer(path, data, record.origin, True, record.cold_s)
-    return Offer(path, data, Origin(gpu_uuid=header.gpu_uuid if header else None), True) if data else None
+        return Offer(path, data, record.origin, borrowed=True, cold_s=record.cold_s)
+    return Offer(path, data, Origin(gpu_uuid=header.gpu_uuid if header else None), borrowed=True) if data else None
 
 
-def read_bare(path: Path) -> bytes:
-    """A file that the user says is a timing cache."""
+def read_raw_cache(path: Path) -> bytes:
+    """Reads a file that the user says is a timing cache, and refuses it if it is not."""
     data = path.read_bytes() if path.stat().st_size <= GIB else b""
     if read_header(data) is None:
         raise InputError(f"'{path}' is neither a whole bundle nor a whole timing cache.", "export or copy it again.")
@@ -61,6 +68,8 @@ def read_bare(path: Path) -> bytes:
 
 
 class TimingCaches:
+    """Reads and saves the timing caches at one location, for builds on this host."""
+
     def __init__(self, location: Path, here: Origin) -> None:
         self._file = location if is_file(location) else None
         self._here = here
@@ -68,9 +77,16 @@ class TimingCaches:
         self.notes = self.folder.damaged
 
     def offers(self) -> list[Offer]:
-        """Best first."""
-        found = [
-            Offer(cache.path, data, cache.origin, not cache.origin.is_exact(self._here), cache.cold_s, cache)
+        """Returns the caches that suit this host, best first."""
+        offers = [
+            Offer(
+                cache.path,
+                data,
+                cache.origin,
+                borrowed=not cache.origin.is_exact(self._here),
+                cold_s=cache.cold_s,
+                stored=cache,
+            )
             for scope in (scope_of(self._here), scope_of(Origin()))
             for cache, data in self.folder.usable("timing", scope, self._here)
         ]
@@ -80,18 +96,18 @@ class TimingCaches:
                     stack.enter_context(self._lock())
                 offer = self._read_file()
             if offer and (offer.origin.tensorrt is None or offer.origin.distance(self._here) is not None):
-                found.append(offer)
-        return sorted(found, key=lambda offer: offer.borrowed)
+                offers.append(offer)
+        return sorted(offers, key=lambda offer: offer.borrowed)
 
     def save(
         self, data: bytes, entries: int | None, cold_s: dict[str, float], taken: Sequence[Offer], merge: Merge
     ) -> Path:
-        """Store a build's cache, which holds all of `taken`. Returns where it went."""
+        """Stores a build's cache, which holds all of `taken`, and returns where it went."""
         cold_s = {key: seconds for offer in taken for key, seconds in offer.cold_s.items()} | cold_s
         if self._file and self._save_to_file(data, entries, cold_s, merge):
             saved = self._file
         else:
-            saved = self.folder.add("timing", scope_of(self._here), data, self._here, entries, cold_s)
+            saved = self.folder.add("timing", scope_of(self._here), data, self._here, entries=entries, cold_s=cold_s)
         for offer in taken:
             if offer.stored and not offer.borrowed:
                 self.folder.remove(offer.stored)
@@ -102,15 +118,18 @@ class TimingCaches:
 
     def _read_file(self) -> Offer | None:
         assert self._file
-        found = read_file(self._file)
-        if found is None:
+        offer = read_file(self._file)
+        if offer is None:
             return None
-        unknown = found.origin.tensorrt is None
-        borrowed = found.origin.distance(self._here) is None if unknown else not found.origin.is_exact(self._here)
-        return dataclasses.replace(found, borrowed=borrowed)
+        unknown = offer.origin.tensorrt is None
+        borrowed = offer.origin.distance(self._here) is None if unknown else not offer.origin.is_exact(self._here)
+        return dataclasses.replace(offer, borrowed=borrowed)
 
     def _save_to_file(self, data: bytes, entries: int | None, cold_s: dict[str, float], merge: Merge) -> bool:
-        """The lock is held from reading to replacing, so what another writer added during our build is kept."""
+        """Merges a cache into the single file. Returns False if that file is of another TensorRT or GPU.
+
+        The lock is held from reading to replacing, so what another writer added during our build is kept.
+        """
         assert self._file
         self._file.parent.mkdir(parents=True, exist_ok=True)
         with self._lock():

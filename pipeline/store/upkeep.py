@@ -1,4 +1,7 @@
-"""Checking and pruning what is stored. Only what the pipeline can be shown to have written is ever removed."""
+"""Checks and prunes what is stored.
+
+Only what the pipeline can be shown to have written is ever removed.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,8 @@ _BESIDE_AN_ENTRY = re.compile(rf"{re.escape(MANIFEST)}|verdict-[0-9a-f]{{20}}\.j
 
 @dataclass(frozen=True)
 class Item:
+    """Describes an entry, a cache or a leftover file that pruning may remove."""
+
     path: Path
     size_bytes: int
     last_used: float
@@ -31,7 +36,8 @@ class Item:
     useless: bool = False  # unreadable, or left by a writer that was killed
     stamp: Path | None = None  # what a job touches when it takes the item
 
-    def was_taken_since(self) -> bool:
+    def was_used_since(self) -> bool:
+        """Tells whether a job has used it since it was listed."""
         with contextlib.suppress(FileNotFoundError):
             return self.stamp is not None and self.stamp.stat().st_mtime != self.last_used
         return False
@@ -39,16 +45,18 @@ class Item:
 
 @dataclass
 class Pruning:
+    """Holds what pruning would remove, and the reasons why other things have to stay."""
+
     doomed: list[Item] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)  # why something that the limits would take has to stay
 
 
 def _files_in(path: Path) -> list[Path]:
-    return [item for item in (path.rglob("*") if path.is_dir() else [path]) if item.is_file()]
+    return [file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
 
 
 def _size_bytes(*paths: Path) -> int:
-    return sum(item.stat().st_size for path in paths for item in _files_in(path))
+    return sum(file.stat().st_size for path in paths for file in _files_in(path))
 
 
 def _delete(path: Path) -> None:
@@ -69,34 +77,43 @@ def _entry_item(store: Store, folder: Path, pruning: Pruning) -> Item | None:
         return _useless(folder) if folder.is_dir() and ENTRY_NAME.fullmatch(folder.name) else None
     if "." in folder.name and not ENTRY_NAME.fullmatch(folder.name):  # a user's copy, such as KEY.bak
         return None
-    for name in (item.relative_to(folder).as_posix() for item in _files_in(folder)):
-        if not (name in entry.manifest["files"] or _BESIDE_AN_ENTRY.fullmatch(name) or files.is_system_litter(name)):
+    for name in (file.relative_to(folder).as_posix() for file in _files_in(folder)):
+        if not (name in entry.manifest["files"] or _BESIDE_AN_ENTRY.fullmatch(name) or files.is_system_metadata(name)):
             pruning.kept.append(f"'{folder}' holds '{name}', which the pipeline did not write")
             return None
     remove = functools.partial(store.remove, folder)
-    return Item(folder, _size_bytes(folder), entry.last_used, remove, "." in folder.name, folder / MANIFEST)
+    return Item(
+        folder, _size_bytes(folder), entry.last_used, remove, useless="." in folder.name, stamp=folder / MANIFEST
+    )
 
 
 def _hub_item(folder: Path) -> Item | None:
-    """Earlier releases kept hf:// files in downloads/, where the hub's client lists what it wrote."""
+    """Describes a download in the hub client's layout, so that it can be pruned.
+
+    Earlier releases kept hf:// files in downloads/, where the hub's client lists what it wrote.
+    """
     notes = folder / ".cache" / "huggingface"
     listed = (
         folder / path.relative_to(notes / "download").with_suffix("") for path in notes.glob("download/**/*.metadata")
     )
-    ours = [item for path in listed for item in (path, Path(f"{path}.complete")) if item.is_file()]
+    downloaded = [file for path in listed for file in (path, Path(f"{path}.complete")) if file.is_file()]
 
     def remove() -> None:
-        for path in (*ours, notes):
+        for path in (*downloaded, notes):
             _delete(path)
             with contextlib.suppress(OSError):
                 for parent in path.relative_to(folder.parent).parents[:-1]:
                     (folder.parent / parent).rmdir()
 
-    return Item(folder, _size_bytes(*ours), max(path.stat().st_mtime for path in ours), remove) if ours else None
+    return (
+        Item(folder, _size_bytes(*downloaded), max(path.stat().st_mtime for path in downloaded), remove)
+        if downloaded
+        else None
+    )
 
 
 def _cache_item(path: Path) -> Item | None:
-    """For a file of the cache folder that is no part of a whole cache."""
+    """Describes a file of the cache folder that is no part of a whole cache, if the pipeline wrote it."""
     record = path.with_suffix(".json")
     if _TEMPORARY.fullmatch(path.name) or ((match := _CACHE.fullmatch(path.name)) and (match[2] or is_damaged(record))):
         return _useless(path)
@@ -104,14 +121,14 @@ def _cache_item(path: Path) -> Item | None:
 
 
 def _items(store: Store, caches: CacheFolder | None, pruning: Pruning) -> Iterator[Item | None]:
-    """A running job may rename any of them while we look."""
-    for path in (item for kind in store.kinds() for item in store.root.glob(f"{kind}/*") if not item.is_symlink()):
+    """Yields all that could be pruned. A running job may rename any of it meanwhile."""
+    for path in (child for kind in store.kinds() for child in store.root.glob(f"{kind}/*") if not child.is_symlink()):
         with contextlib.suppress(FileNotFoundError):
             yield _useless(path) if _TEMPORARY.fullmatch(path.name) else _entry_item(store, path, pruning)
     yield from map(_hub_item, store.root.glob("downloads/*"))
     if caches is None:
         return
-    for path in (item for kind in CACHE_KINDS for item in caches.root.glob(f"{kind}/*/*")):
+    for path in (child for kind in CACHE_KINDS for child in caches.root.glob(f"{kind}/*/*")):
         with contextlib.suppress(FileNotFoundError):
             yield _cache_item(path)
     for cache in caches.find():
@@ -121,23 +138,31 @@ def _items(store: Store, caches: CacheFolder | None, pruning: Pruning) -> Iterat
 
 
 def to_prune(store: Store, caches: CacheFolder | None, older_than_s: float | None, max_bytes: int | None) -> Pruning:
-    """What has long been useless, what was last used too long ago, then the least recently used until the rest fits."""
+    """Chooses what to remove, without removing it.
+
+    That is what has long been useless and what was last used too long ago, and then the least recently used until the
+    rest fits.
+    """
     now, pruning, in_use = time.time(), Pruning(), 0
-    busy_since, ended = leases.survey(store.root)
-    items = sorted(filter(None, _items(store, caches, pruning)), key=lambda item: (not item.useless, item.last_used))
-    total_bytes = sum(item.size_bytes for item in items)
-    for item in items:
-        age_s = now - item.last_used
-        abandoned = item.useless and age_s > leases.ABANDONED_AFTER_S
-        being_written = _TEMPORARY.fullmatch(item.path.name) or (item.useless and item.path.suffix == ".cache")
+    busy_since, ended = leases.running_jobs(store.root)
+    candidates = sorted(
+        filter(None, _items(store, caches, pruning)), key=lambda candidate: (not candidate.useless, candidate.last_used)
+    )
+    total_bytes = sum(candidate.size_bytes for candidate in candidates)
+    for candidate in candidates:
+        age_s = now - candidate.last_used
+        abandoned = candidate.useless and age_s > leases.ABANDONED_AFTER_S
+        being_written = _TEMPORARY.fullmatch(candidate.path.name) or (
+            candidate.useless and candidate.path.suffix == ".cache"
+        )
         too_old = older_than_s is not None and age_s >= older_than_s
         if not (abandoned or (not being_written and (too_old or (max_bytes is not None and total_bytes > max_bytes)))):
             continue
-        if busy_since is not None and item.last_used >= busy_since:
+        if busy_since is not None and candidate.last_used >= busy_since:
             in_use += 1
         else:
-            pruning.doomed.append(item)
-            total_bytes -= item.size_bytes
+            pruning.doomed.append(candidate)
+            total_bytes -= candidate.size_bytes
     pruning.doomed += map(_useless, ended)
     if in_use:
         pruning.kept.append(f"{in_use} that a running job may be using")
@@ -145,15 +170,15 @@ def to_prune(store: Store, caches: CacheFolder | None, older_than_s: float | Non
 
 
 def check(store: Store, caches: CacheFolder | None) -> tuple[int, list[str]]:
-    """How many things were checked, and what is wrong. Nothing is changed."""
+    """Returns how many things were checked, and what is wrong. Nothing is changed."""
     folders = [folder for kind in store.kinds() for folder in store.folders(kind)]
     problems = []
     for folder in folders:
         entry = read_entry(folder)
         if problem := entry.damage() if entry else ENTRY_NAME.fullmatch(folder.name) and "its manifest is unreadable":
             problems.append(f"{folder}: {problem}")
-    found = caches.find() if caches else []
-    for cache in found:
+    cache_files = caches.find() if caches else []
+    for cache in cache_files:
         if not cache.path.is_file() or files.sha256_of(cache.path) != cache.sha256:
             problems.append(f"{cache.path}: it is missing or does not match its checksum")
-    return len(folders) + len(found), problems
+    return len(folders) + len(cache_files), problems

@@ -1,1 +1,1 @@
-"""Many jobs: their launch, their summary and their exit code."""
+"""Runs the jobs of a sweep, and gives their summary and exit code."""

@@ -1,4 +1,4 @@
-"""A sweep's folder, which may have been used before, or may hold files of the user's."""
+"""Prepares a sweep's folder, which may have been used before, or may hold files of the user's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _JOB_MARK = rb'^\{\s*"folder": '
 _HEAD_BYTES = 1 << 16
 
 
-def _is_ours(path: Path, mark: bytes) -> bool:
+def _has_mark(path: Path, mark: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -27,10 +27,10 @@ def _is_ours(path: Path, mark: bytes) -> bool:
 
 
 def clear(root: Path) -> None:
-    """Remove an earlier sweep's account of its jobs, or refuse before touching anything."""
+    """Removes an earlier sweep's job files. If the sweep would overwrite a user's file, it refuses first."""
     earlier = [path for path in (root / JOBS).glob("*.json") if path.stem.isdigit()]
     marks = {root / name: mark for name, mark in _MARKS.items()} | dict.fromkeys(earlier, _JOB_MARK)
-    foreign = [path for path, mark in marks.items() if path.exists() and not _is_ours(path, mark)]
+    foreign = [path for path, mark in marks.items() if path.exists() and not _has_mark(path, mark)]
     if stray := next(iter(foreign), root / JOBS if (root / JOBS).is_file() else None):
         raise InputError(
             f"the sweep would overwrite '{stray}', which the pipeline did not write.",

@@ -1,4 +1,4 @@
-"""Sweeps. Hydra's sweeper and launcher run the jobs; the summary and the exit code come from the jobs' records."""
+"""Launches a sweep through Hydra's sweeper and launcher, and sums it up from the jobs' records."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ from pipeline.sweep.signed_urls import ConcealingLoader, conceal
 
 
 def run(hydra: Hydra, config_name: str, overrides: Sequence[str]) -> int:
+    """Runs a sweep, writes its summary and report, and returns the exit code."""
     hydra.config_loader = configs = ConcealingLoader(hydra.config_loader.get_search_path())
     config = hydra.compose_config(config_name, [*overrides, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
-    board, plan = Board(Path(config.hydra.sweep.dir).absolute()), Plan(configs, config_name, config)
-    check = functools.partial(_check_jobs, plan, board.root, Claims())
+    tracker, plan = Board(Path(config.hydra.sweep.dir).absolute()), Plan(configs, config_name, config)
+    check = functools.partial(_check_jobs, plan, tracker.root, Claims())
     if plan.is_a_grid:
         check(plan.jobs(), 0)
-    folder.clear(board.root)
+    folder.clear(tracker.root)
     callbacks = Callbacks(config)
     callbacks.on_multirun_start(config=config, config_name=config_name)
     context = HydraContext(config_loader=hydra.config_loader, callbacks=callbacks)
@@ -41,35 +42,35 @@ def run(hydra: Hydra, config_name: str, overrides: Sequence[str]) -> int:
         config=config, hydra_context=context, task_function=functools.partial(jobs.task, plan.swept_keys())
     )
     owner: Any = getattr(sweeper, "sweeper", sweeper)  # Optuna's and Ax's wrap the real one
-    owner.launcher = launcher = _Supervised(owner.launcher, board, None if plan.is_a_grid else check)
+    owner.launcher = launcher = _SupervisedLauncher(owner.launcher, tracker, None if plan.is_a_grid else check)
     interrupted = False
     try:
-        with terminal.sweep_view(lambda: board.states(launcher.planned)):
+        with terminal.sweep_view(lambda: tracker.states(launcher.planned)):
             sweeper.sweep(arguments=plan.command_line)
     except KeyboardInterrupt:
         interrupted = True
     finally:
         for number in launcher.planned:
-            board.close(
+            tracker.close(
                 number, KeyboardInterrupt() if interrupted else BuildError("the launcher did not run this job.")
             )
         rows = (
             summary.write(
-                board.root,
-                [(number, board.job_folder(number), launcher.planned[number]) for number in launcher.planned],
+                tracker.root,
+                [(number, tracker.job_folder(number), launcher.planned[number]) for number in launcher.planned],
             )
             if launcher.planned
             else []
         )
-    comparison_page.write(board.root / "report.html", summary.job_folders(board.root))
+    comparison_page.write(tracker.root / "report.html", summary.job_folders(tracker.root))
     callbacks.on_multirun_end(config=config, config_name=config_name)
-    _show_release(board, launcher.planned)
-    terminal.show_sweep(rows, board.root)
+    _warn_of_ungated_jobs(tracker, launcher.planned)
+    terminal.show_sweep(rows, tracker.root)
     codes = [row["exit_code"] for row in rows]
     return EXIT_BUG if EXIT_BUG in codes else EXIT_INTERRUPTED if interrupted else max(codes, default=0)
 
 
-def _check_jobs(plan: Plan, root: Path, claims: Claims, batch: Sequence[Sequence[str]], first: int) -> None:
+def _check_jobs(plan: Plan, root: Path, export_paths: Claims, batch: Sequence[Sequence[str]], first: int) -> None:
     """Refuses what would harm another job, or the baseline. What is wrong with one job alone is that job's row."""
     for number, overrides in enumerate(batch, first):
         try:
@@ -81,23 +82,26 @@ def _check_jobs(plan: Plan, root: Path, claims: Claims, batch: Sequence[Sequence
                 "the baseline is this sweep's own folder, and would be overwritten.", "change hydra.sweep.dir."
             )
         if target := folder_of(settings):
-            claims.add(number, target)
+            export_paths.add(number, target)
 
 
-def _show_release(board: Board, planned: Iterable[int]) -> None:
+def _warn_of_ungated_jobs(tracker: Board, planned: Iterable[int]) -> None:
     for number in planned:
-        record = read_run(board.job_folder(number))
+        record = read_run(tracker.job_folder(number))
         if record.gate and record.gate.status == "skipped" and not record.error:
             terminal.say(f"warning: job {number} was not gated: {record.gate.reason}.", "yellow")
 
 
-class _Supervised:
-    """Hydra's launchers end the whole sweep when one worker dies. This one loses at most that worker's job."""
+class _SupervisedLauncher:
+    """Wraps a Hydra launcher so that a sweep survives the death of a worker.
+
+    Hydra's launchers end the whole sweep when one worker dies. This one loses at most that worker's job.
+    """
 
     def __init__(
-        self, launcher: Any, board: Board, check: Callable[[Sequence[Sequence[str]], int], None] | None
+        self, launcher: Any, tracker: Board, check: Callable[[Sequence[Sequence[str]], int], None] | None
     ) -> None:
-        self._launcher, self._board, self._check = launcher, board, check
+        self._launcher, self._tracker, self._check = launcher, tracker, check
         self.planned: dict[int, list[str]] = {}
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
@@ -111,7 +115,7 @@ class _Supervised:
             # A launcher numbers jobs consecutively, so each launch is of an unbroken stretch.
             stretch = [number for offset, number in enumerate(pending) if number == pending[0] + offset]
             self._launch(stretch)
-            pending = [number for number in pending if not self._board.is_done(number)]
+            pending = [number for number in pending if not self._tracker.is_done(number)]
         return [self._returned(number) for number in numbers]
 
     def _launch(self, numbers: list[int]) -> None:
@@ -121,28 +125,31 @@ class _Supervised:
                 for result in self._launcher.launch([self.planned[number] for number in numbers], numbers[0]):
                     result.return_value  # noqa: B018  (raises what the job raised)
             except Exception as error:
-                if not submitted and not any(map(self._board.has_started, numbers)):
+                if not submitted and not any(map(self._tracker.has_started, numbers)):
                     raise  # the launcher itself does not work
                 first_line = str(error).strip().partition("\n")[0]
                 failure = BuildError(f"the launcher lost this job's worker: {first_line[:200]}", "run the sweep again.")
                 for job in submitted:
                     job.wait()
-        lost = [number for number in numbers if self._board.has_started(number) and not self._board.is_done(number)]
+        lost = [number for number in numbers if self._tracker.has_started(number) and not self._tracker.is_done(number)]
         # joblib kills its other workers when one dies, so the jobs that were running get one more try.
-        again = [] if submitted else [number for number in lost if self._board.retry(number)]
+        again = [] if submitted else [number for number in lost if self._tracker.retry(number)]
         for number in lost if lost and not submitted else numbers:
             if number not in again:
-                self._board.close(number, failure)
+                self._tracker.close(number, failure)
 
     def _returned(self, number: int) -> JobReturn:
         result = JobReturn(overrides=self.planned[number], status=JobStatus.COMPLETED)
-        result.return_value = self._board.objective(number)
+        result.return_value = self._tracker.objective(number)
         return result
 
 
 @contextlib.contextmanager
 def _submitted() -> Iterator[list[Any]]:
-    """The jobs that submitit is given. Its launcher drops them at the first failure, while the others still run."""
+    """Collects the jobs that submitit is given during the block.
+
+    Its launcher drops them at the first failure, while the others still run.
+    """
     jobs: list[Any] = []
     try:
         from submitit import AutoExecutor

@@ -1,4 +1,4 @@
-"""The jobs that a command stands for, and each one's values, without running or writing anything."""
+"""Lists the jobs that a command stands for, and each one's values, without running or writing anything."""
 
 from __future__ import annotations
 
@@ -30,43 +30,54 @@ class _WithoutHydra(CachingConfigRepository):
     """Leaves out the launcher, the logging and the rest of Hydra's own groups."""
 
     def load_config(self, config_path: str) -> ConfigResult | None:
-        if (found := super().load_config(config_path)) and found.defaults_list:
-            found.defaults_list = [
-                item
-                for item in found.defaults_list
-                if not str(getattr(item, "group", "")).lstrip("/").startswith("hydra/")
+        if (config := super().load_config(config_path)) and config.defaults_list:
+            config.defaults_list = [
+                default
+                for default in config.defaults_list
+                if not str(getattr(default, "group", "")).lstrip("/").startswith("hydra/")
             ]
-        return found
+        return config
 
 
 class Plan:
-    """Hydra takes a tenth of a second to compose a job. Most of that is the same for all, and is done once here."""
+    """Lists the jobs of a sweep, and composes the config of each.
+
+    Hydra takes a tenth of a second to compose a job. Most of that is the same for all, and is done once here.
+    """
 
     def __init__(self, configs: ConfigLoaderImpl, config_name: str, config: DictConfig) -> None:
-        """`config` is the sweep's own, composed as a multirun."""
+        """Prepares from `config`, which is the sweep's own, composed as a multirun."""
         self._configs, self._config_name, self._hydra = configs, config_name, config.hydra
         parser = OverridesParser.create(configs)
         self._parse = functools.cache(lambda text: parser.parse_overrides([text])[0])
-        own = _unresolved(config.hydra.overrides.hydra)
-        self._repository = _WithoutHydra(configs._parse_overrides_and_create_caching_repo(config_name, own)[1].delegate)
+        hydra_overrides = _unresolved(config.hydra.overrides.hydra)
+        self._repository = _WithoutHydra(
+            configs._parse_overrides_and_create_caching_repo(config_name, hydra_overrides)[1].delegate
+        )
         self._loaded: dict[tuple[str | None, str | None], Values] = {}
         params: Any = OmegaConf.select(config, "hydra.sweeper.params") or {}
         self.command_line: list[str] = _unresolved(config.hydra.overrides.task)  # each job resolves it for itself
-        self._given = [*(f"{key}={value}" for key, value in params.items()), *self.command_line]
+        self._override_texts = [*(f"{key}={value}" for key, value in params.items()), *self.command_line]
 
     @property
     def is_a_grid(self) -> bool:
-        """Other sweepers choose their jobs as they go."""
+        """Tells whether the jobs are known in advance, as with Hydra's basic sweeper.
+
+        Other sweepers choose their jobs as they go.
+        """
         return self._hydra.sweeper._target_.endswith(f".{BasicSweeper.__name__}")
 
     def _overrides(self) -> list[Override]:
-        return list({item.get_key_element(): item for item in map(self._parse, self._given)}.values())
+        return list(
+            {override.get_key_element(): override for override in map(self._parse, self._override_texts)}.values()
+        )
 
     def swept_keys(self) -> tuple[str, ...]:
-        return tuple(item.key_or_group for item in self._overrides() if item.is_sweep_override())
+        """Returns the keys that the sweep varies."""
+        return tuple(override.key_or_group for override in self._overrides() if override.is_sweep_override())
 
     def jobs(self) -> list[list[str]]:
-        """The overrides of each job of a grid, in the order of their numbers."""
+        """Returns the overrides of each job of a grid, in the order of their numbers."""
         if (count := math.prod(map(_count, self._overrides()))) > MAX_JOBS:
             raise InputError(
                 f"this sweep has {count:,} jobs, over the limit of {MAX_JOBS:,}.",
@@ -75,15 +86,16 @@ class Plan:
         return BasicSweeper.split_arguments(self._overrides(), None)[0]
 
     def values(self, overrides: Sequence[str]) -> Values:
+        """Returns the resolved config of the job with these overrides."""
         with loader.hydra_errors():
-            given = [item for item in map(self._parse, overrides) if not item.is_hydra_override()]
-            found = create_defaults_list(
-                self._repository, self._config_name, given, prepend_hydra=False, skip_missing=False
+            job_overrides = [override for override in map(self._parse, overrides) if not override.is_hydra_override()]
+            defaults_list = create_defaults_list(
+                self._repository, self._config_name, job_overrides, prepend_hydra=False, skip_missing=False
             )
-            parts = map(self._load, found.defaults)
+            parts = map(self._load, defaults_list.defaults)
             config = OmegaConf.create(functools.reduce(_merged, parts, {}))
             OmegaConf.set_struct(config, True)
-            self._configs._apply_overrides_to_config(found.config_overrides, config)
+            self._configs._apply_overrides_to_config(defaults_list.config_overrides, config)
         return loader.plain_values(config)
 
     def _load(self, default: ResultDefault) -> Values:
@@ -94,7 +106,7 @@ class Plan:
 
 
 def _merged(old: Any, new: Any) -> Any:
-    """As OmegaConf merges, which is slow on its own nodes."""
+    """Merges plain values as OmegaConf does, which is slow on its own nodes."""
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {name: _merged(old[name], value) if name in old else value for name, value in new.items()}
     return old if new == MISSING else new
@@ -116,7 +128,7 @@ def _count(override: Override) -> int:
 
 
 def all_jobs(overrides: Sequence[str], config_dir: str | None, config_name: str = "config") -> list[Values]:
-    """For commands that take the main command's arguments. A single run is a sweep of one job."""
+    """Returns the config of each job that these arguments stand for. A single run is a sweep of one job."""
     with loader.hydra_errors():
         configs = ConfigLoaderImpl(loader.search_path(config_dir, config_name))
         if not JobRuntime.instance().conf:

@@ -62,7 +62,10 @@ def reveal(value: Any) -> Any:
 
 
 class ConcealingLoader(ConfigLoaderImpl):
-    """A launcher's workers compose each job again, with a copy of this loader."""
+    """Composes configs with a token in the place of each secret.
+
+    A launcher's workers compose each job again, with a copy of this loader.
+    """
 
     def load_configuration(self, *arguments: Any, **options: Any) -> DictConfig:
         config = super().load_configuration(*arguments, **options)

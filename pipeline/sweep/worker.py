@@ -1,4 +1,4 @@
-"""What a job's own process runs. It is apart from the launchers, so that it need not import Hydra."""
+"""Runs a job in its own process. This is apart from the launchers, so that the process need not import Hydra."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from pipeline.cuda.devices import find_driver
 
 
 def run(values: Values, folder: Path, number: int, swept: Sequence[str]) -> None:
-    """Jobs that name no GPU take the visible ones in turn."""
+    """Runs one job of a sweep.
+
+    Jobs that name no GPU take the visible ones in turn.
+    """
     if values["builder"]["device"] is None and len(gpus := find_driver().gpus) > 1:
         values["builder"]["device"] = number % len(gpus)
     runner.run(values, folder, watched=True, swept=swept)

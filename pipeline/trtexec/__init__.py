@@ -1,1 +1,1 @@
-"""Readers of what trtexec takes and leaves: command lines, logs and JSON exports."""
+"""Reads what trtexec takes and writes: command lines, logs and JSON exports."""

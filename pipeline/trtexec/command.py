@@ -1,4 +1,4 @@
-"""Turns a trtexec command line, of any version and from any shell, into our settings."""
+"""Turns a trtexec command line, of any version and from any shell, into the pipeline's settings."""
 
 from __future__ import annotations
 
@@ -83,35 +83,44 @@ _PLUGINS = ("plugins", "staticPlugins", "dynamicPlugins")
 
 @dataclass
 class Translation:
+    """Holds the settings for a trtexec command, the flags that have no equivalent, and notes for the user."""
+
     settings: Overrides = field(default_factory=dict)
     not_carried: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def split(command: str) -> list[str]:
-    """Split as sh, cmd and PowerShell all would. Backslashes stay, since in a path they escape nothing."""
+    """Splits a command into words as sh, cmd and PowerShell all would.
+
+    Backslashes stay, since in a path they escape nothing.
+    """
     text = re.sub(r"[\\^`]\r?\n", " ", command.rpartition("] # ")[2])
-    found = []
+    words = []
     for word in re.findall(r"""(?:\\['" ]|"(?:\\"(?!\s|$)|[^"])*"|'[^']*'|[^\s])+""", text):
         if re.match(r"\d?>|\||&&|;", word):
             break
-        found.append(
-            re.sub(r"""\\([ '"])|"((?:\\"(?!$)|[^"])*)"|'([^']*)'""", lambda m: m[1] or m[2] or m[3] or "", word)
+        words.append(
+            re.sub(
+                r"""\\([ '"])|"((?:\\"(?!$)|[^"])*)"|'([^']*)'""",
+                lambda match: match[1] or match[2] or match[3] or "",
+                word,
+            )
         )
-    return found
+    return words
 
 
 def _shapes(value: str) -> dict[str, str]:
-    pairs = (item.rpartition(":") for item in value.split(","))
-    found = {name.strip("\\'\" "): shape.strip("\\'\"") for name, _, shape in pairs}
-    if "" in found:
+    pairs = (text.rpartition(":") for text in value.split(","))
+    shapes = {name.strip("\\'\" "): shape.strip("\\'\"") for name, _, shape in pairs}
+    if "" in shapes:
         raise ValueError
     # A scalar has one possible shape, so it needs no setting.
-    return {name: format_shape(parse_shape(shape)) for name, shape in found.items() if shape != "scalar"}
+    return {name: format_shape(parse_shape(shape)) for name, shape in shapes.items() if shape != "scalar"}
 
 
 def _flags(arguments: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
-    """Names and values, and the words after the first flag that are neither."""
+    """Returns the flags as names and values, and the words after the first flag that are neither."""
     flags: list[tuple[str, str]] = []
     strays = []
     for word in arguments:
@@ -129,11 +138,12 @@ def _flags(arguments: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
 
 
 def _takes_value(name: str) -> bool:
-    """An unknown flag might."""
+    """Tells whether a flag may be followed by a value, as any unknown flag might."""
     return callable(FLAGS[name][1]) if name in FLAGS else name not in (*_PRECISIONS, "noTF32", "best", "stronglyTyped")
 
 
 def translate(arguments: list[str]) -> Translation:
+    """Translates the words of a trtexec command."""
     flags, strays = _flags(arguments)
     result = Translation(not_carried=[f"{word}: it is no flag of trtexec's" for word in strays])
     profiles: dict[int, dict[str, dict[str, str]]] = {}
@@ -149,9 +159,8 @@ def translate(arguments: list[str]) -> Translation:
                 for tensor, shape in _shapes(value).items():
                     profiles.setdefault(number, {}).setdefault(tensor, {})[_CORNERS[name]] = shape
             elif not _carry(name, value, result):
-                result.not_carried.append(
-                    f"--{name}{'=' * bool(value)}{value}: {_INSTEAD.get(name, 'it has no equivalent')}"
-                )
+                flag = f"--{name}={value}" if value else f"--{name}"
+                result.not_carried.append(f"{flag}: {_INSTEAD.get(name, 'it has no equivalent')}")
         except ValueError:
             raise InputError(f"cannot read --{name}={value}.", "check its value against trtexec --help.") from None
     _add_shapes(result, [profiles[number] for number in sorted(profiles)], timed)
@@ -160,6 +169,7 @@ def translate(arguments: list[str]) -> Translation:
 
 
 def _carry(name: str, value: str, result: Translation) -> bool:
+    """Adds the setting for one flag to `result`. Returns False if the flag has no equivalent."""
     settings = result.settings
     if name in FLAGS:
         key, read = FLAGS[name]
@@ -171,7 +181,7 @@ def _carry(name: str, value: str, result: Translation) -> bool:
     elif name in _PLUGINS:
         settings.setdefault("builder.plugins", []).append(value)
     elif name == "memPoolSize":
-        for pool, _, size in (item.partition(":") for item in value.split(",")):
+        for pool, _, size in (part.partition(":") for part in value.split(",")):
             if pool == "workspace":
                 settings["workspace"] = _size(size)
             else:
@@ -182,15 +192,15 @@ def _carry(name: str, value: str, result: Translation) -> bool:
         if settings.setdefault("casting.io", value[:4]) != value[:4]:
             return False
         result.notes.append(f"--{name} became casting.io, which covers both inputs and outputs")
-    elif name == "layerPrecisions" and all(item.endswith(":fp32") for item in value.split(",")):
-        settings["casting.keep_nodes"] = [item.rpartition(":")[0].strip("\\'\"") for item in value.split(",")]
+    elif name == "layerPrecisions" and all(part.endswith(":fp32") for part in value.split(",")):
+        settings["casting.keep_nodes"] = [part.rpartition(":")[0].strip("\\'\"") for part in value.split(",")]
     else:
         return name in (*_PRECISIONS, "noTF32")
     return True
 
 
-def _whole_span(span: dict[str, str]) -> dict[str, str]:
-    """As in trtexec: a missing opt is max, or else min, and a missing end is opt."""
+def _complete_range(span: dict[str, str]) -> dict[str, str]:
+    """Completes a shape range as trtexec does: a missing opt is max, or else min, and a missing end is opt."""
     opt = span.get("opt") or span.get("max") or span["min"]
     return {end: span.get(end, opt) for end in _CORNERS.values()}
 
@@ -199,16 +209,15 @@ def _add_shapes(result: Translation, profiles: list[dict[str, dict[str, str]]], 
     listed = [f"{name}:{shape}" for name, shape in timed.items()]
     if profiles:
         result.settings["model.profiles"] = [
-            {name: _whole_span(span) for name, span in profile.items()} for profile in profiles
+            {name: _complete_range(span) for name, span in profile.items()} for profile in profiles
         ]
     if listed:
         result.settings["benchmark.shapes" if profiles else "shapes"] = listed
 
 
 def _add_precision(result: Translation, names: set[str]) -> None:
-    asked = (
-        [name for name in _PRECISIONS if name in names] + ["fp16"] * ("best" in names) + ["fp32"] * ("noTF32" in names)
-    )
+    asked = [name for name in _PRECISIONS if name in names]
+    asked += [precision for flag, precision in (("best", "fp16"), ("noTF32", "fp32")) if flag in names]
     if asked:
         result.settings["precision"] = asked[0]
     if asked and asked[0] in ("int8", "fp8"):

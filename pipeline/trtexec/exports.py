@@ -22,32 +22,35 @@ _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\]\w*(?=[\x1e\x1f]|\[ONNX|$)")  # a
 
 
 def is_json(path: Path) -> bool:
+    """Tells a JSON export from a log by its first characters."""
     with files.open_text(path) as file:
         return bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', file.read(4096)))
 
 
-def read(path: Path, found: Observed) -> None:
+def read(path: Path, observed: Observed) -> None:
+    """Reads one of trtexec's JSON exports into `observed`."""
     with files.open_text(path) as file:
         try:
             data = json.load(file, strict=False)  # TensorRT leaves control characters in strings
         except (ValueError, RecursionError) as error:
             raise InputError(f"'{path}' is not valid JSON: {error}.", "export or copy the file again.") from error
-    add(data, path, found)
+    add(data, path, observed)
 
 
-def add(data: Any, path: Path, found: Observed) -> None:
+def add(data: Any, path: Path, observed: Observed) -> None:
+    """Adds a parsed export to `observed`. Its content shows which of the three kinds it is."""
     try:
         if isinstance(data, dict):
             # An engine built without detailed profiling lists only names.
-            listed = ({"Name": item} if isinstance(item, str) else item for item in data["Layers"])
-            found.layer_info = {str(item.get("Name")): _layer(item) for item in listed}
+            layers = ({"Name": layer} if isinstance(layer, str) else layer for layer in data["Layers"])
+            observed.layer_info = {str(layer.get("Name")): _layer(layer) for layer in layers}
         elif data and "computeMs" in data[0]:
-            _add_times(data, found)
+            _add_times(data, observed)
         else:
-            found.layer_ms = {}
+            observed.layer_ms = {}
             for row in (row for row in data if set(row) != {"count"}):
                 ms = float(row["medianMs"] if "medianMs" in row else row["averageMs"])
-                found.layer_ms[str(row["name"])] = found.layer_ms.get(str(row["name"]), 0) + ms
+                observed.layer_ms[str(row["name"])] = observed.layer_ms.get(str(row["name"]), 0) + ms
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"'{path}' is JSON, but not one of trtexec's exports.",
@@ -55,14 +58,14 @@ def add(data: Any, path: Path, found: Observed) -> None:
         ) from error
 
 
-def _add_times(rows: list[Json], found: Observed) -> None:
+def _add_times(rows: list[Json], observed: Observed) -> None:
     for key, name in (_TIMES | {"latencyMs": "latency"}).items():
         if key in rows[0]:
-            found.times_ms[name] = statistics.median(float(row[key]) for row in rows)
+            observed.times_ms[name] = statistics.median(float(row[key]) for row in rows)
     if "startEnqMs" in rows[0]:
-        found.times_ms["enqueue"] = statistics.median(row["endEnqMs"] - row["startEnqMs"] for row in rows)
+        observed.times_ms["enqueue"] = statistics.median(row["endEnqMs"] - row["startEnqMs"] for row in rows)
     compute = sorted(float(row["computeMs"]) for row in rows)
-    found.variation = steady_variation(found.times_ms["compute"], compute[9 * len(compute) // 10])
+    observed.variation = steady_variation(observed.times_ms["compute"], compute[9 * len(compute) // 10])
 
 
 def _precision(tensor: Json) -> str | None:
@@ -73,8 +76,8 @@ def _precision(tensor: Json) -> str | None:
 def _layer(info: Json) -> LayerInfo:
     inputs, outputs, weights = info.get("Inputs") or [], info.get("Outputs") or [], info.get("Weights") or {}
     kind = str(info.get("ParameterType") or info.get("LayerType") or "")
-    shapes = [[int(size) for size in item.get("Dimensions") or ()] for item in (*inputs, *outputs)]
-    types = [_precision(item) for item in (weights, *inputs, *outputs)]
+    shapes = [[int(size) for size in tensor.get("Dimensions") or ()] for tensor in (*inputs, *outputs)]
+    types = [_precision(tensor) for tensor in (weights, *inputs, *outputs)]
     flops, traffic_bytes, channels = 0, 0, None
     if inputs and outputs and all(size >= 0 for shape in shapes for size in shape):
         counts = [int(weights.get("Count", 0)), *map(math.prod, shapes)]
@@ -85,4 +88,12 @@ def _layer(info: Json) -> LayerInfo:
             channels = (shapes[0][1], shapes[-1][1]) if info.get("Groups", 1) == 1 else None
     nodes = tuple(dict.fromkeys(_ONNX_NODE.findall(str(info.get("Metadata", "")))))
     precision = next(filter(None, types), None)
-    return LayerInfo(kind, str(info.get("TacticName", "")), nodes, precision, flops, traffic_bytes, channels)
+    return LayerInfo(
+        kind=kind,
+        tactic=str(info.get("TacticName", "")),
+        nodes=nodes,
+        precision=precision,
+        flops=flops,
+        traffic_bytes=traffic_bytes,
+        channels=channels,
+    )

@@ -8,7 +8,7 @@ from pipeline.trtexec.observed import Failure
 
 _PARSING = re.compile(r'While parsing node number (\d+)(?: \[(\w+)(?: -> "(.*)")?\])?')
 _IN_NODE = re.compile(r"In node (-?\d+) (?:with name: (.*?) and operator: (\w*) )?\(\w*\): (?:[A-Z_]+: )?(.*)")
-_PARSER_VERDICT = re.compile(r"\[\d{1,2}\] (\S.*)")
+_PARSER_ERROR = re.compile(r"\[\d{1,2}\] (\S.*)")
 _DUMP_FIELD = re.compile(r'(?:\S+:\d+: )?(name|op_type): "(.*)"')
 _NO_IMPORTER = re.compile(r"No (?:importer|checker) registered for op: (\w+)")
 _LAYER = re.compile(
@@ -30,7 +30,7 @@ _ENDINGS = {
     "": r"Engine (?:creation|set up) failed|Failed to create engine|Assertion engine(?:Ptr)? != nullptr",
 }
 # TensorRT goes on after these, or they frame another message.
-_ASIDES = re.compile(
+_IGNORED_ERRORS = re.compile(
     r"Skipping tactic|In function \w+:$|--- End node|getPluginCreator could not find|Cannot find plugin"
 )
 _MOST_KEPT = 50
@@ -38,7 +38,7 @@ _LONGEST_MESSAGE = 400
 
 
 class Finder:
-    """Takes a log a line at a time."""
+    """Collects the errors and the parser's refusals of a log, a line at a time."""
 
     def __init__(self) -> None:
         self._start()
@@ -51,6 +51,7 @@ class Finder:
         self.in_dump = False
 
     def read(self, text: str, is_error: bool) -> None:
+        """Takes the next line of the log, without its prefix."""
         if text.startswith("&&&& PASSED"):
             self._start()
         elif text.startswith("&&&& FAILED"):
@@ -70,9 +71,9 @@ class Finder:
         elif self.in_dump and text.startswith("Node name: "):
             self.node = f"'{text.removeprefix('Node name: ')}'"
         elif match := _IN_NODE.search(text):
-            node = f"'{match[2]}'" if match[2] else f"number {match[1]}" * (match[1] != "-1")
+            node = f"'{match[2]}'" if match[2] else "" if match[1] == "-1" else f"number {match[1]}"
             self._refuse(match[1], node, match[3] or self.op, match[4])
-        elif self.number and (match := _PARSER_VERDICT.fullmatch(text)):
+        elif self.number and (match := _PARSER_ERROR.fullmatch(text)):
             self._refuse(self.number, self.node, self.op, match[1])
         elif match := _NO_IMPORTER.search(text):
             self.op = match[1]
@@ -92,13 +93,13 @@ class Finder:
             self.step = self.step or step
         elif _NO_DRIVER in text and self.errors:
             return
-        elif text and not _ASIDES.search(text) and len(self.errors) < _MOST_KEPT:
+        elif text and not _IGNORED_ERRORS.search(text) and len(self.errors) < _MOST_KEPT:
             self.named_step = next((name for name, call in _STEP_NAMED.items() if call in text), self.named_step)
             wrapped = _WRAPPED.search(text)
             self.errors.append((wrapped[1] if wrapped else _CODE.sub("", text)).strip()[:_LONGEST_MESSAGE])
 
     def failures(self, *, built: bool, timed: bool) -> list[Failure]:
-        """Every node that the parser refused, or else one error. Errors that the run outlived are none."""
+        """Returns every node that the parser refused, or else one error. Errors that the run survived do not count."""
         if self.step is None and (timed or built):
             return []
         if self.number and not self.refused:  # the log was cut before the parser's verdict
@@ -107,7 +108,7 @@ class Finder:
             return list(self.refused.values())
         if self.step is None and not self.errors:
             return []
-        # A tactic that fails logs an error too, so one that names a layer is the better witness.
+        # A tactic that fails logs an error too, so one that names a layer is more likely the cause.
         named = ((error, match) for error in self.errors if (match := _LAYER.search(error)))
         message, match = next(named, (self.errors[-1 if built else 0] if self.errors else "", None))
         node = f"'{next(filter(None, match.groups()))}'" if match else ""

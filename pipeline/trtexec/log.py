@@ -37,18 +37,19 @@ _GPU_FIELDS = {
 _ROW_NAME_LAST = re.compile(rf"^{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+(\S.*)$")
 
 
-def read(path: Path, found: Observed) -> None:
-    reader = _Reader(found)
+def read(path: Path, observed: Observed) -> None:
+    """Reads a log into `observed`."""
+    reader = _Reader(observed)
     with files.open_text(path) as file:
         while line := file.readline(_LONGEST_LINE):
             if "[V] " not in line[:48] or "cratch requested" in line:
                 reader.read(line)
-    found.failures += reader.finder.failures(built=reader.built, timed=bool(found.times_ms or found.layer_ms))
+    observed.failures += reader.finder.failures(built=reader.built, timed=bool(observed.times_ms or observed.layer_ms))
 
 
 class _Reader:
-    def __init__(self, found: Observed) -> None:
-        self.found = found
+    def __init__(self, observed: Observed) -> None:
+        self.observed = observed
         self.section: str | None = None  # version 7 prints a heading, then one statistic a line
         self.columns: int | None = None  # inside a profile table: how many numbers follow a row's name; 0 if they lead
         self.iterations = 0
@@ -62,20 +63,20 @@ class _Reader:
         self.finder.read(text[:_LONGEST_ERROR], is_error=bool(_ERROR.search(line[:200])))
         if self.columns is not None and self._profile_row(text):
             return
-        self.found.count_message(text)
+        self.observed.count_message(text)
         key, _, value = text.partition(": ")
         key = key.removeprefix("Application ")
         if not (self._time(key.rstrip(":"), value) or self._device(key, value) or self._option(key, value)):
             self._other(text)
 
     def _time(self, key: str, value: str) -> bool:
-        times = self.found.times_ms
+        times = self.observed.times_ms
         if key in _TIME_NAMES:
             self.section = None if value else _TIME_NAMES[key]
             if median := re.search(rf"median = {_NUMBER}", value):
                 times[_TIME_NAMES[key]] = float(median[1])
                 if _TIME_NAMES[key] == "compute" and (p90 := re.search(rf"percentile\(90%\) = {_NUMBER}", value)):
-                    self.found.variation = steady_variation(float(median[1]), float(p90[1]))
+                    self.observed.variation = steady_variation(float(median[1]), float(p90[1]))
         elif key in ("mean", "median") and self.section and (number := re.match(_NUMBER, value)):
             times[self.section] = float(number[1])  # the median comes later, where there is one
         else:
@@ -83,7 +84,7 @@ class _Reader:
         return True
 
     def _device(self, key: str, value: str) -> bool:
-        gpu = self.found.gpu
+        gpu = self.observed.gpu
         if key == "Selected Device":
             gpu.name = value
         elif key == "Compute Capability" and re.fullmatch(r"\d+\.\d", value):
@@ -96,23 +97,23 @@ class _Reader:
         return True
 
     def _option(self, key: str, value: str) -> bool:
-        found = self.found
+        observed = self.observed
         if key == "Model":
-            found.model = value
-            found.os = "windows" if re.match(r"[A-Za-z]:[\\/]|\.\\", value) else found.os
+            observed.model = value
+            observed.os = "windows" if re.match(r"[A-Za-z]:[\\/]|\.\\", value) else observed.os
         elif key == "Precision":
             self._precision(value.lower())
         elif key in ("Workspace", "Memory Pools"):
             if size := re.match(rf"(?:workspace: )?{_NUMBER} Mi?B", value):
-                found.workspace_bytes = int(float(size[1]) * MIB)
+                observed.workspace_bytes = int(float(size[1]) * MIB)
         elif key == "Builder Optimization Level" and value.isdecimal():
-            found.optimization_level = int(value[:3])
+            observed.optimization_level = int(value[:3])
         elif key == "CUDA Graph":
-            found.cuda_graph = value.startswith("Enabled")
+            observed.cuda_graph = value.startswith("Enabled")
         elif key == "timingCacheMode":
-            found.timing_cache = True if value == "global" else None
+            observed.timing_cache = True if value == "global" else None
         elif key == "TensorRT version":
-            found.tensorrt = _version(value) if value.isdigit() else value
+            observed.tensorrt = _version(value) if value.isdigit() else value
         elif key.startswith(("Input build shape", "Input inference shape")):
             self._shapes("build" in key, value)
         else:
@@ -122,35 +123,35 @@ class _Reader:
     def _precision(self, words: str) -> None:
         named = [name for name in ("int8", "fp8", "fp16", "bf16") if name in words]
         if named or words.startswith("fp32"):
-            self.found.precision = named[0] if named else "tf32" if self.tf32 else "fp32"
+            self.observed.precision = named[0] if named else "tf32" if self.tf32 else "fp32"
 
     def _shapes(self, at_build: bool, value: str) -> None:
         name, _, sizes = value.rpartition("=")
         if name and re.fullmatch(r"\d{1,9}(?:[x+]\d{1,9})*", sizes):
             corners = sizes.split("+")
             shape = parse_shape(corners[len(corners) // 2])
-            (self.found.opt_shapes if at_build else self.found.shapes)[name] = shape
+            (self.observed.opt_shapes if at_build else self.observed.shapes)[name] = shape
             if not at_build:
-                self.found.batch = shape[0]
+                self.observed.batch = shape[0]
 
     def _other(self, text: str) -> None:
-        found = self.found
+        observed = self.observed
         if re.search(r"trtexec|tensorrt_rtx", text) and " --" in text:
-            found.os = "windows" if re.search(r"\.exe\b|[A-Za-z]:\\", text) else found.os
-            found.backend = "tensorrt_rtx" if re.search(r"TensorRT-RTX|tensorrt_rtx", text) else found.backend
+            observed.os = "windows" if re.search(r"\.exe\b|[A-Za-z]:\\", text) else observed.os
+            observed.backend = "tensorrt_rtx" if re.search(r"TensorRT-RTX|tensorrt_rtx", text) else observed.backend
             self.tf32 = "--noTF32" not in text
             self._precision(" ".join(re.findall(r"--(fp16|bf16|int8|fp8)\b", text.replace("--best", "--int8"))))
-            found.cuda_graph = True if "--useCudaGraph" in text else found.cuda_graph
+            observed.cuda_graph = True if "--useCudaGraph" in text else observed.cuda_graph
             if version := re.search(r"TensorRT(?:-RTX)? v(\d{4,6})", text):
-                found.tensorrt = _version(version[1])
+                observed.tensorrt = _version(version[1])
         elif built := re.search(
             rf"(?:Engine built|Engine generation completed|Finished engine building) in {_NUMBER} sec", text
         ):
-            found.build_s, self.built = float(built[1]), True
+            observed.build_s, self.built = float(built[1]), True
         elif text.startswith("Engine deserialized in"):
             self.built = True
         elif unsteady := re.search(rf"coefficient of variance = {_NUMBER}%", text):
-            found.variation = float(unsteady[1]) / 100 if found.variation is None else found.variation
+            observed.variation = float(unsteady[1]) / 100 if observed.variation is None else observed.variation
         elif profiled := re.match(r"=== Profile \((\d+) iterations", text):
             self.iterations = int(profiled[1])
         elif text.startswith("Time(ms)") and text.endswith("Layer"):
@@ -161,7 +162,7 @@ class _Reader:
     def _profile_row(self, text: str) -> bool:
         if self.columns:
             name, *numbers = text.rsplit(None, self.columns) or [""]
-            if len(numbers) < self.columns or not all(re.fullmatch(_NUMBER, item) for item in numbers):
+            if len(numbers) < self.columns or not all(re.fullmatch(_NUMBER, number) for number in numbers):
                 return False
         elif match := _ROW_NAME_LAST.match(text):
             *numbers, name = match.groups()
@@ -170,14 +171,14 @@ class _Reader:
         if name == "Total":
             self.columns = None
         elif self.columns == 3 and self.iterations:  # these versions round averages to two places, but not totals
-            self.found.layer_ms[name] = float(numbers[0]) / self.iterations
+            self.observed.layer_ms[name] = float(numbers[0]) / self.iterations
         else:
-            self.found.layer_ms[name] = float(numbers[-2])
+            self.observed.layer_ms[name] = float(numbers[-2])
         return True
 
 
 def _version(digits: str) -> str:
-    """8203 is 8.2.3, and 101601 is 10.16.1."""
+    """Formats TensorRT's version number: 8203 is 8.2.3, and 101601 is 10.16.1."""
     number = int(digits)
     parts = (
         (number // 1000, number // 100 % 10, number % 100)

@@ -1,4 +1,4 @@
-"""What trtexec's logs and exports can tell about one engine. Anything may be missing."""
+"""Holds what trtexec's logs and exports can tell about one engine. Anything may be missing."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _P90_IN_DEVIATIONS = 1.28
 
 @dataclass
 class Device:
-    """A GPU, as far as it is known."""
+    """Describes a GPU, as far as it is known."""
 
     name: str = ""
     compute_capability: str = ""
@@ -39,7 +39,7 @@ class Device:
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """What TensorRT's inspector says of a layer."""
+    """Holds what TensorRT's inspector says of a layer."""
 
     kind: str = ""
     tactic: str = ""
@@ -52,16 +52,20 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class Failure:
+    """Describes one error that stopped a run, and the node that it names."""
+
     step: str  # parse, build, load or inference; in a run of ours, any stage
     message: str
     node: str = ""  # as it reads after the word "node"
     op: str = ""
     fix: str = ""
-    ours: bool = False  # the message is the pipeline's, not TensorRT's
+    from_pipeline: bool = False  # the message is the pipeline's, not TensorRT's
 
 
 @dataclass
 class Observed:
+    """Collects the settings, times, layers and messages that the readers find about one engine."""
+
     model: str | None = None
     backend: str = "tensorrt"
     tensorrt: str | None = None
@@ -85,7 +89,7 @@ class Observed:
     examples: dict[str, list[str]] = field(default_factory=dict)
 
     def count_message(self, line: str) -> None:
-        """Count one of TensorRT's messages, if it is of a known kind, and keep the first few as examples."""
+        """Counts one of TensorRT's messages, if it is of a known kind, and keeps the first few as examples."""
         if (match := _MESSAGE.search(line)) and match.lastgroup:
             self.messages[match.lastgroup] += 1
             kept = self.examples.setdefault(match.lastgroup, [])
@@ -94,6 +98,8 @@ class Observed:
 
 
 def steady_variation(median_ms: float, p90_ms: float) -> float:
-    """The standard deviation that the 90th percentile implies. One stalled query in thousands can make the real one
-    larger than the mean."""
+    """Returns the standard deviation that the 90th percentile implies, as a share of the median.
+
+    One stalled query in thousands can make the real standard deviation larger than the mean.
+    """
     return (p90_ms / median_ms - 1) / _P90_IN_DEVIATIONS if median_ms else 0.0

@@ -1,4 +1,4 @@
-"""Generators for the built-in models. Their weights are seeded and untrained: good for timing, useless for accuracy."""
+"""Generates the built-in models. Their weights are seeded and untrained, so they serve for timing, not accuracy."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ GENERATORS: dict[str, Callable[..., onnx.ModelProto]] = {
 
 
 def generate(name: str, width: float, variant: str | None = None) -> onnx.ModelProto:
+    """Generates the built-in model of this name, with its channel counts scaled by `width`."""
     if name not in GENERATORS:
         raise InputError(f"there is no generator '{name}'.", choices(name, GENERATORS))
     if variant and name != "dual_input":

@@ -1,4 +1,4 @@
-"""Untrained convolutions from 3x192x256 to Cx48x64, arranged to show when TensorRT fuses siblings."""
+"""Generates untrained convolutions from 3x192x256 to Cx48x64, arranged to show when TensorRT fuses siblings."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ VARIANTS = {"single": ("a",), "dual": ("a", "b"), "shared": ("a", "a"), "concat"
 
 
 def dual_input(width: float, variant: str = "dual") -> onnx.ModelProto:
+    """Generates one or two convolutions, on the inputs that the variant names."""
     variant = variant.lower()
     if variant not in VARIANTS:
         raise InputError(f"dual_input has no variant '{variant}'.", choices(variant, VARIANTS))

@@ -17,7 +17,10 @@ Dimensions = Sequence[int | str]
 
 
 class Net:
-    """Each node runs on a probe image as it is added, which gives channel counts and the scales."""
+    """Builds an ONNX model with seeded weights.
+
+    Each node runs on a probe image as it is added, which gives channel counts and the scales.
+    """
 
     def __init__(self, width: float, opset: int) -> None:
         self._width, self._opset = width, opset
@@ -28,30 +31,35 @@ class Net:
         self._probes: dict[str, np.ndarray] = {}
 
     def scaled(self, channels: int) -> int:
+        """Scales a channel count by the model's width, to a multiple of 8."""
         return max(8, round(channels * self._width / 8) * 8)
 
     def channels(self, tensor: str) -> int:
+        """Returns the number of channels of an NCHW tensor."""
         return self._probes[tensor].shape[1]
 
     def input(self, name: str, shape: Dimensions, probe_shape: tuple[int, ...]) -> str:
+        """Adds a float input, with a probe image of `probe_shape`, and returns its name."""
         self._inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
         self._probes[name] = picture(probe_shape, channel_axis(probe_shape) or 1, self._rng)
         return name
 
     def constant(self, values: Any, dtype: type = np.float32) -> str:
+        """Adds an initializer, and returns its name."""
         name = f"c{len(self._constants)}"
         self._constants[name] = np.asarray(values, dtype)
         return name
 
     def op(self, op: str, *inputs: str, **attributes: Any) -> str:
+        """Adds a node, runs it on the probe, and returns the name of its output."""
         name = f"{op}_{len(self._nodes)}"
         node = helper.make_node(op, inputs, [f"{name}_out"], name, **attributes)
         self._nodes.append(node)
         known = self._constants | self._probes
-        feeds = {item: known[item] for item in inputs if item}
+        feeds = {tensor: known[tensor] for tensor in inputs if tensor}
         declared = [
-            helper.make_tensor_value_info(item, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for item, array in feeds.items()
+            helper.make_tensor_value_info(tensor, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for tensor, array in feeds.items()
         ]
         graph = helper.make_graph([node], name, declared, [onnx.ValueInfoProto(name=node.output[0])])
         options = ort.SessionOptions()
@@ -63,6 +71,7 @@ class Net:
     def conv(
         self, x: str, channels: int, kernel: int = 3, stride: int = 1, *, transpose: bool = False, shift: float = 0
     ) -> str:
+        """Adds a convolution whose weights are scaled so that its output stays near 1. `shift` is added to its bias."""
         pads = [(kernel - 1) // 2 if kernel > stride else 0] * 4
         shape = (self.channels(x), channels) if transpose else (channels, self.channels(x))
         weights = self.constant(self._rng.random((*shape, kernel, kernel), np.float32) - np.float32(0.5))
@@ -80,6 +89,7 @@ class Net:
         return y
 
     def upsample(self, x: str) -> str:
+        """Adds a nearest-neighbour Resize that doubles the height and the width."""
         return self.op(
             "Resize",
             x,
@@ -91,10 +101,11 @@ class Net:
         )
 
     def finish(self, outputs: Mapping[str, tuple[str, Dimensions]]) -> onnx.ModelProto:
+        """Returns the model. `outputs` gives the tensor and the shape for each output's name."""
         names = {tensor: name for name, (tensor, _) in outputs.items()}
         for node in self._nodes:
-            node.input[:] = [names.get(item, item) for item in node.input]
-            node.output[:] = [names.get(item, item) for item in node.output]
+            node.input[:] = [names.get(tensor, tensor) for tensor in node.input]
+            node.output[:] = [names.get(tensor, tensor) for tensor in node.output]
         declared = [
             helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, (_, shape) in outputs.items()
         ]

@@ -1,4 +1,4 @@
-"""An untrained U-Net from a 1600x832 image to a mask of the same size."""
+"""Generates an untrained U-Net from a 1600x832 image to a mask of the same size."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pipeline.zoo.net import Net
 
 
 def segmentation(width: float) -> onnx.ModelProto:
+    """Generates a U-Net with four levels of pooling and a sigmoid mask as its output."""
     net = Net(width, opset=13)
 
     def block(x: str, channels: int) -> str:

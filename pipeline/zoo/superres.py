@@ -1,4 +1,4 @@
-"""Untrained 4x super-resolution networks, laid out as tf2onnx exports them: NHWC outside, NCHW inside."""
+"""Generates untrained 4x super-resolution networks, laid out as tf2onnx exports them: NHWC outside, NCHW inside."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def _upscale(net: Net, x: str) -> onnx.ModelProto:
 
 
 def superres(width: float) -> onnx.ModelProto:
+    """Generates a plain stack of convolutions that ends in two pixel shuffles."""
     net = Net(width, opset=13)
     x = _start(net, 64)
     for channels in (256, 128, 64, 32):
@@ -34,7 +35,7 @@ def superres(width: float) -> onnx.ModelProto:
 
 
 def superres_unet(width: float) -> onnx.ModelProto:
-    """Height and width must be multiples of 16."""
+    """Generates a U-Net that ends in two pixel shuffles. Height and width must be multiples of 16."""
     net = Net(width, opset=13)
     skips = [_layer(net, _start(net, 128), 128)]
     for channels in (256, 512, 1024, 2048):

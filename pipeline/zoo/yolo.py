@@ -1,4 +1,4 @@
-"""Untrained detectors with the layers and sizes of YOLOv5s and YOLOv3-SPP."""
+"""Generates untrained detectors with the layers and sizes of YOLOv5s and YOLOv3-SPP."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ def _max_pool(net: Net, x: str, size: int) -> str:
 
 
 def yolov5(width: float) -> onnx.ModelProto:
+    """Generates YOLOv5s for 640x640 images, with the decoded boxes and the three raw heads as outputs."""
     net = Net(width, opset=12)
 
     def conv(x: str, channels: int, kernel: int = 1, stride: int = 1) -> str:
@@ -60,7 +61,7 @@ def _decode(net: Net, head: str, stride: int, cells: int) -> str:
     scores = net.op("Sigmoid", head)
 
     def columns(start: int, end: int) -> str:
-        return net.op("Slice", scores, *(net.constant([item], np.int64) for item in (start, end, 4)))
+        return net.op("Slice", scores, *(net.constant([bound], np.int64) for bound in (start, end, 4)))
 
     grid = np.stack(np.meshgrid(np.arange(cells), np.arange(cells)), axis=-1)[None, None] - 0.5
     centre = net.op("Add", net.op("Mul", columns(0, 2), net.constant(2)), net.constant(grid))
@@ -72,7 +73,7 @@ def _decode(net: Net, head: str, stride: int, cells: int) -> str:
 
 
 def yolov3_spp(width: float) -> onnx.ModelProto:
-    """One class, so each head has 3 anchors of 6 numbers."""
+    """Generates YOLOv3-SPP for 416x416 images. It has one class, so each head has 3 anchors of 6 numbers."""
     net = Net(width, opset=12)
 
     def conv(x: str, channels: int, kernel: int = 1, stride: int = 1) -> str:
