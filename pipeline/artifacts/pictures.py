@@ -107,7 +107,7 @@ def _worst_samples(judge: Judging, check: Check, outputs: Callable[[int], ByProf
     for index in _worst_cases(check):
         case, expected = reference.cases[index], widened(reference.expected(index))
         for actual in outputs(index).values():
-            pairs = drawing.pairs(measure, expected, widened(actual))
+            pairs = drawing.pairs(measure, expected, widened(actual), judge.rules.tolerance)
             try:
                 for sample, pair in enumerate(itertools.islice(pairs, min(case.fresh or case.samples, _MOST_COMPARED))):
                     worst[index, sample] = max(pair, worst.get((index, sample), pair), key=lambda side: side.damage)

@@ -6,6 +6,7 @@ Pictures are scaled to a fixed size before anything is drawn on them, so their c
 from __future__ import annotations
 
 import base64
+import dataclasses
 import io
 import math
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from pipeline.checks.boxes import Boxes, overlap
+from pipeline.checks.boxes import Boxes
+from pipeline.checks.compare import Tolerance
 from pipeline.checks.measures.base import Measure
 from pipeline.checks.measures.detections import Detections
 from pipeline.checks.measures.finished import Suppressed
@@ -28,8 +30,6 @@ _LONG_SIDE = 400
 _SHORT_SIDE = 16
 _MOST_BOXES = 40
 _MOST_LABELS = 8
-_COUNTERPART_IOU = 0.5
-_COUNTERPART_SCORE = 0.8  # of the threshold: an object that falls just under it on the other side is still there
 _MATCHED, _UNMATCHED, _GREY = (0, 230, 230), (255, 40, 40), (90, 90, 90)
 # Steps of the golden angle keep neighbouring classes far apart in hue.
 _PALETTE = np.array([ImageColor.getrgb(f"hsv({(150 + 137.5 * index) % 360:.0f},80%,100%)") for index in range(64)])
@@ -38,43 +38,42 @@ Sides = tuple[Picture, Picture, Picture | None]  # the source model's, the check
 
 
 @dataclass(frozen=True)
-class BoxPair:
-    source: Boxes
-    checked: Boxes
-    # For each object, its best overlap with a candidate of its class on the other side.
-    source_overlaps: np.ndarray
-    checked_overlaps: np.ndarray
-    angles: tuple[np.ndarray, np.ndarray] | None = None  # of rotated boxes on each side, in radians
+class DrawnObjects:
+    """One side's objects in one image."""
 
-    @property
-    def _lost_and_added(self) -> tuple[int, int]:
-        lost, added = (int((side < _COUNTERPART_IOU).sum()) for side in (self.source_overlaps, self.checked_overlaps))
-        return lost, added
+    boxes: Boxes
+    unmatched: np.ndarray  # for each object, whether the other side lacks it
+    angles: np.ndarray  # in radians; 0 for upright boxes
+    largest_shift: float = 0.0  # of any edge, against the other side
+
+
+@dataclass(frozen=True)
+class BoxPair:
+    source: DrawnObjects
+    checked: DrawnObjects
 
     @property
     def damage(self) -> float:
         """Orders samples: by objects lost or added, then by how far boxes moved. An empty scene comes last."""
-        return sum(self._lost_and_added) + 1 - float(self.source_overlaps.min(initial=1)) + 1e-9 * len(self.source)
+        unmatched, shift = self.source.unmatched.sum() + self.checked.unmatched.sum(), self.source.largest_shift
+        return float(unmatched + shift / (1 + shift) + 1e-9 * len(self.source.boxes))
 
     @property
     def result(self) -> str:
-        lost, added = self._lost_and_added
-        if not (len(self.source) or len(self.checked)):
+        lost, added = self.source.unmatched.sum(), self.checked.unmatched.sum()
+        if not (len(self.source.boxes) or len(self.checked.boxes)):
             return "neither side finds an object"
         if lost or added:
-            return f"{lost} of {len(self.source)} objects lost and {added} added, drawn in red"
-        return f"no object lost or added; the least overlap is {self.source_overlaps.min(initial=1):.3f}"
+            return f"{lost} of {len(self.source.boxes)} objects lost and {added} added, drawn in red"
+        return f"no object lost or added; edges move by at most {self.source.largest_shift:.2g}"
 
     def draw(self, scene: np.ndarray | None) -> Sides:
-        corners = np.concatenate([self.source.corners, self.checked.corners]).reshape(-1, 4)
+        corners = np.concatenate([self.source.boxes.corners, self.checked.boxes.corners])
         reach = float(np.abs(corners[np.isfinite(corners)]).max(initial=0))
         canvas = _canvas(scene)
         in_pixels = (reach, reach) if scene is None else (scene.shape[1], scene.shape[0])
         scale = np.divide(canvas.size, in_pixels if reach > 2 else 1)  # small values are fractions
-        angles = self.angles or (np.zeros(len(self.source)), np.zeros(len(self.checked)))
-        source = _with_boxes(canvas, self.source, _outlines(self.source, angles[0]) * scale, self.source_overlaps)
-        checked = _with_boxes(canvas, self.checked, _outlines(self.checked, angles[1]) * scale, self.checked_overlaps)
-        return source, checked, None
+        return _with_boxes(canvas, self.source, scale), _with_boxes(canvas, self.checked, scale), None
 
 
 @dataclass(frozen=True)
@@ -133,18 +132,11 @@ class ImagePair:
 Pair = BoxPair | MaskPair | ImagePair
 
 
-def pairs(measure: Measure, expected: Arrays, actual: Arrays) -> Iterator[Pair]:
+def pairs(measure: Measure, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Iterator[Pair]:
     """Yields both sides of each sample in a batch. It yields nothing for a task that cannot be drawn."""
     name = measure.outputs[0]
     if isinstance(measure, Detections):
-        least = measure.confident * _COUNTERPART_SCORE
-        candidates = zip(measure.head.decode(expected, least), measure.head.decode(actual, least), strict=False)
-        for sample, (wanted, got) in enumerate(candidates):
-            source, checked = (measure.objects(side, measure.confident) for side in (wanted, got))
-            angles = None
-            if isinstance(measure, Suppressed) and measure.detector.rotated:  # its rows are in order of score too
-                angles = expected[EXTRAS][sample, : len(source), -1], actual[EXTRAS][sample, : len(checked), -1]
-            yield BoxPair(source, checked, _best_overlaps(source, got), _best_overlaps(checked, wanted), angles)
+        yield from _box_pairs(measure, expected, actual, tolerance)
     elif isinstance(measure, Masks):
         for layers in zip(measure.class_maps(expected[name]), measure.class_maps(actual[name]), strict=True):
             yield _most_changed_plane(*map(_merged_layers, layers))
@@ -163,37 +155,50 @@ def scene_of(feeds: Arrays, sample: int, *, bgr: bool) -> np.ndarray | None:
     return pixels[..., ::-1] if bgr else pixels
 
 
-def _best_overlaps(objects: Boxes, others: Boxes) -> np.ndarray:
-    overlaps = [
-        overlap(box, others.corners[others.labels == label]).max(initial=0)
-        for box, label in zip(objects.corners, objects.labels, strict=True)
-    ]
-    return np.nan_to_num(np.array(overlaps))
+def _box_pairs(measure: Detections, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Iterator[BoxPair]:
+    """Matches objects as the verdict does, so that a picture and the verdict agree on what was lost."""
+    detector = measure.detector if isinstance(measure, Suppressed) else None
+
+    def side(outputs: Arrays, sample: int, own: Boxes, other: Boxes) -> DrawnObjects:
+        objects = measure.objects(own, measure.confident)
+        if detector:  # a finished list holds nothing under its threshold
+            other = dataclasses.replace(other, cut=max(other.cut, detector.score))
+        matches = list(measure.matches(objects, other, tolerance))
+        shifts = [float(np.abs(both[0, :4] - both[1, :4]).max()) for _, both in matches if both is not None]
+        is_rotated = detector is not None and detector.rotated  # such rows are in order of score, as `objects` is
+        angles = outputs[EXTRAS][sample, : len(objects), -1] if is_rotated else np.zeros(len(objects))
+        unmatched = np.array([outcome == "lost" for outcome, _ in matches], bool)
+        return DrawnObjects(objects, unmatched, angles, max(shifts, default=0.0))
+
+    least = measure.confident * tolerance.score_kept
+    candidates = zip(measure.head.decode(expected, least), measure.head.decode(actual, least), strict=False)
+    for sample, (wanted, got) in enumerate(candidates):
+        yield BoxPair(side(expected, sample, wanted, got), side(actual, sample, got, wanted))
 
 
-def _outlines(objects: Boxes, angles: np.ndarray) -> np.ndarray:
+def _outlines(objects: DrawnObjects) -> np.ndarray:
     """Returns the four corners (x, y) of each box, turned clockwise about its centre."""
-    first, second = objects.corners[:, None, :2], objects.corners[:, None, 2:]
+    first, second = objects.boxes.corners[:, None, :2], objects.boxes.corners[:, None, 2:]
     x, y = np.moveaxis((second - first) / 2 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]), -1, 0)
-    cos, sin = np.cos(angles)[:, None], np.sin(angles)[:, None]
+    cos, sin = np.cos(objects.angles)[:, None], np.sin(objects.angles)[:, None]
     return (first + second) / 2 + np.stack([x * cos - y * sin, x * sin + y * cos], axis=-1)
 
 
-def _with_boxes(canvas: Image.Image, objects: Boxes, outlines: np.ndarray, overlaps: np.ndarray) -> Picture:
-    image = canvas.copy()
-    pen, is_matched = ImageDraw.Draw(image), overlaps >= _COUNTERPART_IOU
-    shown = np.argsort(is_matched, kind="stable")[:_MOST_BOXES]  # those without a counterpart, and then the surest
+def _with_boxes(canvas: Image.Image, objects: DrawnObjects, scale: np.ndarray) -> Picture:
+    image, boxes = canvas.copy(), objects.boxes
+    pen = ImageDraw.Draw(image)
+    outlines = np.clip(np.nan_to_num(_outlines(objects) * scale), -_LONG_SIDE, 2 * _LONG_SIDE).round()
+    shown = np.argsort(~objects.unmatched, kind="stable")[:_MOST_BOXES]  # the unmatched, and then the surest
     for rank, index in reversed(list(enumerate(shown))):
-        corners = np.clip(np.nan_to_num(outlines[index]), 0, np.subtract(image.size, 1)).round()
-        left, top = corners.min(axis=0).tolist()
-        colour = _MATCHED if is_matched[index] else _UNMATCHED
+        corners, colour = outlines[index], _UNMATCHED if objects.unmatched[index] else _MATCHED
         pen.line([*corners.ravel().tolist(), *corners[0].tolist()], fill=colour, width=2)
         if rank < _MOST_LABELS:
-            label, at = f"{objects.labels[index]}: {objects.scores[index]:.2f}", (left + 1, max(0, top - 12))
+            left, top = corners.min(axis=0).tolist()
+            label, at = f"{boxes.labels[index]}: {boxes.scores[index]:.2f}", (max(0, left + 1), max(0, top - 12))
             pen.rectangle(pen.textbbox(at, label), fill=colour, outline=colour, width=2)
             pen.text(at, label, fill="black")
-    count = f"{len(objects)} object" if len(objects) == 1 else f"{len(objects)} objects"
-    return _encoded(np.asarray(image), count if len(shown) == len(objects) else f"{len(shown)} of {count}")
+    count = "1 object" if len(boxes) == 1 else f"{len(boxes)} objects"
+    return _encoded(np.asarray(image), count if len(shown) == len(boxes) else f"{len(shown)} of {count}")
 
 
 def _merged_layers(layers: np.ndarray) -> np.ndarray:

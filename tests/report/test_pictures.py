@@ -10,6 +10,10 @@ from PIL import Image
 
 from pipeline.checks import drawing
 from pipeline.checks.boxes import Boxes
+from pipeline.checks.compare import TOLERANCES
+from pipeline.checks.endings import Ending
+from pipeline.checks.measures.detections import Detections
+from pipeline.checks.measures.heads import Listed
 from pipeline.record.pictures import read_gallery
 from tests import support
 from tests.export.test_ultralytics import detector
@@ -75,10 +79,26 @@ def test_a_model_of_plain_tensors_has_no_pictures(cli, conv):
     assert "Worst samples" not in (run.folder / "report.html").read_text(encoding="utf-8")
 
 
+def detections(corners, scores):
+    """A finished list for one image, all of class 0."""
+    return {"boxes": np.array([[[*box, score, 0] for box, score in zip(corners, scores, strict=True)]], np.float32)}
+
+
+def box_pair(expected, actual):
+    measure = Detections(("boxes",), head=Listed(("boxes",), False), ending=Ending(), confident=0.35, scales={})
+    (pair,) = drawing.pairs(measure, expected, actual, TOLERANCES["fp16"])
+    return pair
+
+
+def test_a_tiny_box_that_rounding_moves_is_not_shown_as_lost():
+    pair = box_pair(detections([[600, 600, 600.4, 600.4]], [0.9]), detections([[600.5, 600.5, 601, 601]], [0.9]))
+    assert pair.result == "no object lost or added; edges move by at most 0.6"
+
+
 @pytest.mark.parametrize("unit", [1, 1 / 200], ids=["pixels", "fractions"])
 def test_a_lost_box_is_red_where_the_object_is(unit):
-    both = Boxes.of(unit * np.array([[10.0, 10, 60, 60], [100, 120, 180, 190]]), np.array([0.9, 0.8]), np.zeros(2))
-    pair = drawing.BoxPair(both, both.take([0]), np.array([1.0, 0]), np.ones(1))
+    corners = unit * np.array([[10.0, 10, 60, 60], [100, 120, 180, 190]])
+    pair = box_pair(detections(corners, [0.9, 0.8]), detections(corners[:1], [0.9]))
     source, checked, _ = pair.draw(np.zeros((200, 200, 3)))
     rows, columns = np.nonzero(is_red(source))
     np.testing.assert_allclose([columns.min(), columns.max(), rows.max()], [200, 360, 380], atol=2)
@@ -88,7 +108,7 @@ def test_a_lost_box_is_red_where_the_object_is(unit):
 
 def test_a_rotated_box_is_drawn_turned():
     wide = Boxes.of(np.array([[40.0, 90, 160, 110]]), np.array([0.9]), np.zeros(1))
-    pair = drawing.BoxPair(wide, wide, np.zeros(1), np.zeros(1), (np.zeros(1), np.array([np.pi / 2])))
+    pair = drawing.BoxPair(*(drawing.DrawnObjects(wide, np.ones(1, bool), np.array([turn])) for turn in (0, np.pi / 2)))
     bottoms = [np.nonzero(is_red(side))[0].max() for side in pair.draw(np.zeros((200, 200, 3)))[:2]]
     np.testing.assert_allclose(bottoms, [220, 320], atol=2)
 
