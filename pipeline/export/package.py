@@ -52,8 +52,8 @@ def write(run_folder: Path, record: Record, target: Path, layout: str, made_from
         write_manifest(staged, files.plain(replace(manifest, files=sums)))
     if manifest.verified.status != "passed":
         warnings.append(
-            f"this engine is unverified: {record.verify.reason}. Before you deploy it, verify it on a GPU host: "
-            "python -m pipeline engine=EXPORT model.onnx=MODEL"
+            f"the exported engine is unverified: {record.verify.reason}. Before you deploy it, run the command that "
+            f"built it again on a GPU host, with engine= set to the folder '{target.name}'."
         )
     return warnings
 

@@ -79,7 +79,7 @@ def _made(record: Record) -> str:
 def _failure(record: Record) -> str:
     failed = next((name for name in _FAILURES if (step := getattr(record, name)) and step.status == "failed"), None)
     if not _has_engine(record) and headline.export_state(record) != "current":
-        return "No engine was built"
+        return "The engine was not verified" if record.config.get("engine") else "No engine was built"
     return f"{_made(record)}, but {_FAILURES.get(failed or '', 'the run stopped')}"
 
 

@@ -18,7 +18,7 @@ from pipeline.record.step import Step
 from pipeline.record.tuning import TuningFacts
 from pipeline.record.verify import Check, OutputCheck
 from pipeline.report import headline
-from pipeline.report.text import count
+from pipeline.report.text import count, short
 from pipeline.signature.info import TensorInfo
 from pipeline.signature.shapes import describe
 from pipeline.store import plans
@@ -69,8 +69,9 @@ def _nodes(number: int) -> str:
 
 def _signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> str:
     def listed(tensors: Sequence[TensorInfo]) -> str:
-        shown = [f"{x.name} {format_shape(x.shape)}" + f" {x.dtype}" * (x.dtype != "float32") for x in tensors[:4]]
-        return ", ".join(shown) + (f" and {len(tensors) - 4} more" if len(tensors) > 4 else "")
+        first = tensors if len(tensors) <= _MOST_LISTED + 1 else tensors[:_MOST_LISTED]
+        shown = ", ".join(f"{x.name} {format_shape(x.shape)} {x.dtype}".removesuffix(" float32") for x in first)
+        return shown if len(first) == len(tensors) else f"{shown} and {len(tensors) - len(first)} more"
 
     return f"{listed(inputs)} -> {listed(outputs)}"
 
@@ -196,9 +197,9 @@ def _check_row(name: str, check: Check, inputs: str | None) -> StepRow:
 def _export_row(record: Record) -> StepRow | None:
     state, facts = headline.export_state(record), record.export.facts if record.export else None
     if facts and state == "current":
-        return StepRow("export", "skipped", [f"{facts.folder} is current, so nothing was built"])
+        return StepRow("export", "skipped", [f"{short(facts.folder)} is current, so nothing was built"])
     why = f" ({'; '.join(facts.why)})" if facts and facts.why else ""
-    return _row("export", record.export, lambda facts: [f"{facts.folder} was {state}{why}"])
+    return _row("export", record.export, lambda facts: [f"{short(facts.folder)} was {state}{why}"])
 
 
 def stage_rows(record: Record) -> list[StepRow]:
