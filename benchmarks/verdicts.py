@@ -244,7 +244,7 @@ def main() -> int:
             outcomes += results
             for outcome in (each for each in results if each.wrong or each.work.startswith("healthy")):
                 words = (outcome.wrong or "right", outcome.work, outcome.model, outcome.what, outcome.says)
-                print(*words, sep=" | ", flush=True)
+                print(f"{time.monotonic() - start:.0f} s", *words, sep=" | ", flush=True)
             report = {"format": 2, "engines": options.engines, "outcomes": outcomes}
             files.write_json(options.out / "results.json", report)
             for waiting in started if time.monotonic() > start + options.seconds else ():

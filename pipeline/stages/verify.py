@@ -150,7 +150,7 @@ def _say_what_was_judged(spec: Spec, check: Check, lacks_evidence: str | None, c
         context.note(
             f"the outputs were compared as {describe(guesses)}, which is a guess. Set verify.task if it is wrong."
         )
-    if coverage := spec.samples.coverage:
+    if check.outputs and (coverage := spec.samples.coverage):
         context.note(coverage.describe())
     if check.scores and spec.tolerance.max_drop is None:
         names = " and the ".join(score.name for score in check.scores)
