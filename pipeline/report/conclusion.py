@@ -115,5 +115,7 @@ def _next_step(record: Record) -> str:
         return f"next, run it again with {data}"
     if not (deciding and deciding[0] == "engine"):
         return "next, verify it on a host with a suitable GPU"
+    if record.parse.facts and record.parse.facts.untrained:
+        return "its weights are random, so next give a model of your own with model.onnx="
     is_supplied = bool(record.build.facts and not record.build.facts.onnx)
     return "it is ready to deploy" if folder or is_supplied else "next, add export.to=FOLDER to export it"

@@ -9,8 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from pipeline.record import stored
-from pipeline.record.step import Note
-from pipeline.report import notes, terminal
+from pipeline.record.step import Note, Step
+from pipeline.record.verify import Check, VerifyFacts
+from pipeline.report import conclusion, notes, terminal
 from tests import support
 
 RECORDED = stored.read_run(support.ROOT / "tests" / "evidence" / "superres")
@@ -59,6 +60,12 @@ def test_a_verified_engine_is_ready_only_after_real_inputs(cli, conv, double):
         "Reused the stored engine and exported it to ship; it matches the source model on real inputs; it is ready to "
         "deploy."
     )
+
+
+def test_an_untrained_model_is_never_called_ready():
+    parsed = replace(RECORDED.parse, facts=replace(RECORDED.parse.facts, untrained=True))
+    verified = Step("passed", VerifyFacts(Check("passed"), Check("passed"), "real"))
+    assert "weights are random" in conclusion.sentence(replace(RECORDED, parse=parsed, verify=verified))
 
 
 def test_an_error_comes_first_and_only_once(cli, conv):
