@@ -130,7 +130,7 @@ def obtain(spec: EngineSpec, context: Context, *, may_build: bool) -> Obtained:
     def make(folder: Path) -> dict[str, object]:
         nonlocal found
         if known := remedies.recall(store, spec.as_failure(context.host)):
-            raise UnbuildableError(known.failure, "raise verify.repair_budget_s above 0 for the way round it.")
+            raise UnbuildableError(known.failure, "set neither verify.repair_trials nor verify.repair_budget_s to 0.")
         reason = miss()
         report, cache = building.build(spec.request(spec.graph.readable(context), folder / plans.PLAN), context)
         found = Obtained(None, reason, cache)

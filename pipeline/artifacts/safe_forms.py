@@ -72,7 +72,7 @@ def by_fault(changes: Iterable[Lowered | LoweredNode]) -> list[AvoidedFault]:
 
 
 def describe(avoided: AvoidedFault) -> str:
-    subject = f"'{avoided.nodes[0]}' is" if len(avoided.nodes) == 1 else f"{len(avoided.nodes)} nodes are each"
+    subject = f"'{avoided.nodes[0]}' is" if len(avoided.nodes) == 1 else f"each of {len(avoided.nodes)} nodes is"
     return f"to avoid TensorRT's known fault {avoided.fault}, {subject} built as {avoided.becomes}."
 
 

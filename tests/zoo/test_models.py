@@ -65,7 +65,7 @@ def test_other_precisions_pass_on_a_gpu(cli, precision):
 
 @pytest.mark.slow
 def test_yolov5_has_the_real_ones_interface_and_fp16_halves_its_engine(cli):
-    full, half = (cli("model=yolov5", f"precision={name}", "stages=[build]").ok() for name in ("fp32", "fp16"))
+    full, half = (cli("model=yolov5", f"precision={name}", "stages=[build]").ok() for name in ("tf32", "fp16"))
     assert 7.1e6 < full["parse"]["parameters"] < 7.3e6
     assert [item["shape"][1:] for item in full["parse"]["outputs"]] == [[25200, 85]] + [
         [3, n, n, 85] for n in (80, 40, 20)
@@ -125,7 +125,8 @@ def test_the_trained_yolov5n_engine_finds_the_same_objects(cli, photos):
 def test_fp8_convolutions_pass(cli):
     needs_precision("fp8")
     np.save("data.npy", np.random.default_rng(0).random((4, 64, 64, 3), np.float32))
-    run = cli("model=superres", "shapes=input:0:1x64x64x3", "precision=fp8", "calibration.data=data.npy", QUICK)
+    fp8 = ("precision=fp8", "calibration.data=data.npy", "lowering.assume_fixed=[fp8_convolution]")
+    run = cli("model=superres", "shapes=input:0:1x64x64x3", *fp8, QUICK)
     assert run.ok()["build"]["multiply_adds"]["fp8"] > 0.8
 
 

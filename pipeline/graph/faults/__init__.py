@@ -53,11 +53,23 @@ FAULTS = (
         "function_body",
     ),
     Fault(
+        "attention_grid",
+        "exchange the rows and columns of a fused attention's result that is reshaped to a grid",
+        patterns.is_transposed_attention_grid,
+        "heads_before_grid",
+    ),
+    Fault(
         "grid_sample_mode",
         "take the nearest pixel in a GridSample whose mode is 'linear' or 'cubic'",
         patterns.is_grid_sample_with_new_mode_name,
         "default_mode",
         free_from={"tensorrt_rtx": (1, 7)},  # its parser sets the layer's mode rightly, which a test reads back
+    ),
+    Fault(
+        "grid_sample_zeros",
+        "give NaN, and not 0, for an infinite coordinate in a GridSample with zero padding",
+        patterns.is_unclamped_grid_sample,
+        "finite_grid",
     ),
     Fault(
         "trilu_default",
@@ -68,7 +80,7 @@ FAULTS = (
     Fault(
         "group_norm",
         "give wrong values for a GroupNorm before a SiLU, or have no kernel for it",
-        patterns.is_exported_group_norm,
+        patterns.is_group_norm,
         "normalizations",
     ),
     Fault(
@@ -82,6 +94,12 @@ FAULTS = (
         "give wrong values for a recurrent layer with layout=1",
         patterns.is_batch_first_rnn,
         "batch_first",
+    ),
+    Fault(
+        "narrow_gru",
+        "never finish compiling a GRU of few hidden units",
+        patterns.is_narrow_gru,
+        "wider_gru",
     ),
     Fault(
         "clip_upper_bound",

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, PRODUCT_OPS, attribute, constant, operand
 
 EXACT_IN_TF32 = "exact_in_tf32"  # a key of the metadata of a product whose operands were split
+LEAST_GRU_UNITS = 8
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FP8 = (DT.FLOAT8E4M3FN, DT.FLOAT8E4M3FNUZ, DT.FLOAT8E5M2, DT.FLOAT8E5M2FNUZ)
 
@@ -30,6 +31,30 @@ def is_grid_sample_with_new_mode_name(node: ir.Node) -> bool:
     return _is(node, "GridSample") and attribute(node, "mode") in ("linear", "cubic")
 
 
+def is_transposed_attention_grid(node: ir.Node) -> bool:
+    """Recognize the Transpose that joins an attention's heads after its tokens were made a grid, as in SAM."""
+    if not _is(node, "Transpose") or attribute(node, "perm") != [0, 2, 3, 1, 4]:
+        return False
+    reshape = _producer(node.inputs[0], "Reshape")
+    product = _producer(reshape.inputs[0], "MatMul") if reshape else None
+    weights = product.inputs[0] if product else None
+    while step := _producer(weights, "Cast", "Identity", "Where"):
+        weights = step.inputs[-1]
+    return _producer(weights, "Softmax") is not None
+
+
+def is_unclamped_grid_sample(node: ir.Node) -> bool:
+    """Recognize a GridSample with zero padding whose coordinates may be infinite."""
+    if not _is(node, "GridSample") or attribute(node, "padding_mode", "zeros") != "zeros":
+        return False
+    grid = node.inputs[1]
+    while step := _producer(grid, "Cast", "Where"):  # the safe form ends in a Where that replaces NaNs
+        if step.op_type == "Where" and _producer(step.inputs[0], "IsNaN") is None:
+            break
+        grid = step.inputs[-1]
+    return grid is not None and grid.const_value is None and _producer(grid, "Clip") is None
+
+
 def is_trilu_without_upper(node: ir.Node) -> bool:
     return _is(node, "Trilu") and "upper" not in node.attributes
 
@@ -39,9 +64,15 @@ def is_simplified_normalization(node: ir.Node) -> bool:
     return is_with_skip or _is(node, "SimplifiedLayerNormalization")
 
 
-def is_exported_group_norm(node: ir.Node) -> bool:
-    """Recognize a GroupNorm as PyTorch exports it: an InstanceNormalization between Reshapes."""
-    return _is(node, "InstanceNormalization") and _producer(node.inputs[0], "Reshape") is not None
+def is_group_norm(node: ir.Node) -> bool:
+    """Recognize GroupNormalization, also as PyTorch exports it: an InstanceNormalization between Reshapes."""
+    is_exported = _is(node, "InstanceNormalization") and _producer(node.inputs[0], "Reshape") is not None
+    return is_exported or _is(node, "GroupNormalization")
+
+
+def is_narrow_gru(node: ir.Node) -> bool:
+    is_narrow = _is(node, "GRU") and attribute(node, "hidden_size", LEAST_GRU_UNITS) < LEAST_GRU_UNITS
+    return is_narrow and not attribute(node, "linear_before_reset")
 
 
 def is_batch_first_rnn(node: ir.Node) -> bool:
@@ -123,4 +154,7 @@ def is_fp32_product(node: ir.Node) -> bool:
     """Recognize a node that multiplies and adds in fp32, and so may be given to the tensor cores in TF32."""
     if not _is(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:
         return False
+    weights = node.inputs[1] and node.inputs[1].const_value
+    if _is(node, "Conv") and attribute(node, "group", 1) > 1 and weights is not None and weights.shape[1] == 1:
+        return False  # a depthwise convolution sums over no channels, and was measured to be exact
     return node.inputs[0] is not None and node.inputs[0].dtype == DT.FLOAT and _quantized_weights(node) is None

@@ -20,11 +20,29 @@ RESIDUAL = """g (float[1,16,24,32] x) => (float[1,2,48,64] y) {
     y = ConvTranspose<strides=[2,2]>(s, u) }"""
 GROUP_NORM = """g (float[1,32,32,32] x) => (float[1,32,30,30] y) { g = Reshape(x, groups)
     n = InstanceNormalization(g, gain, shift) i = Reshape(n, image) s = Sigmoid(i) m = Mul(i, s) y = Conv(m, w) }"""
+ATTENTION_GRID = """g (float[1,4,196,64] q, float[1,4,64,196] k, float[1,4,196,64] v) => (float[1,14,14,256] y) {
+    s = MatMul(q, k) p = Softmax(s) a = MatMul(p, v) r = Reshape(a, grid) t = Transpose<perm=[0,2,3,1,4]>(r)
+    j = Reshape(t, joined) y = MatMul(j, w) }"""
 SCALED = """g (float16[64,128] x) => (float16[64,64] y) { q = QuantizeLinear(x, step, zero)
     d = DequantizeLinear(q, step, zero) w = DequantizeLinear<axis=1>(levels, scales) y = MatMul(d, w) }"""
 # A model for each fault, and the settings under which it matches.
 MODELS = {
     "attention_lengths": (reported_cases.attention_valid_lengths(), ()),
+    "grid_sample_zeros": (one_node("GridSample", [normal(1, 2, 3, 2), normal(1, 6, 6, 2)])[0], ()),
+    "attention_grid": (
+        support.proto(ATTENTION_GRID, grid=[1, 4, 14, 14, 64], joined=[1, 14, 14, 256], w=(256, 256)),
+        ("precision=fp16",),
+    ),
+    "narrow_gru": (
+        one_node(
+            "GRU",
+            [normal(3, 1, 2), normal(2, 15, 2), normal(2, 15, 5)],
+            constants=[1, 2],
+            hidden_size=5,
+            direction="bidirectional",
+        )[0],
+        (),
+    ),
     "trilu_default": (one_node("Trilu", [normal(4, 5)])[0], ()),
     "group_norm": (
         support.proto(GROUP_NORM, w=(32, 32, 3, 3), groups=[0, 32, -1], gain=(32,), shift=(32,), image=[1, 32, 32, 32]),

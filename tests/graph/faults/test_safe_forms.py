@@ -47,6 +47,8 @@ def as_tensor_cores_run_it(model):
     [
         one_node("Conv", [normal(2, 4, 9, 8), normal(6, 2, 3, 2), normal(6)], constants=[1, 2], group=2),
         one_node("ConvTranspose", [normal(2, 4, 3, 5), normal(4, 3, 4, 2)], constants=[1], strides=[2, 3]),
+        one_node("ConvTranspose", [normal(2, 4, 5), normal(4, 3, 2)], constants=[1], group=2),
+        one_node("MatMul", [normal(3, 16), normal(16)]),
         one_node("Gemm", [normal(3, 16), normal(5, 16), normal(5)], constants=[1], transB=1, alpha=0.5, beta=2.0),
         one_node("MatMul", [normal(2, 3, 16), normal(2, 16, 5)]),
         one_node("Einsum", [normal(3, 16), normal(5, 16)], equation="ik,jk->ij"),
@@ -83,6 +85,22 @@ def test_the_upper_bound_of_a_relu6_comes_first(clip):
     result = safe(model, "clip_upper_bound")
     assert operators(result) == ["MatMul", "Min", "Max", "Add"]
     assert_same(run(result, feeds), by_onnxruntime(model, feeds))
+
+
+def test_a_narrow_gru_is_padded():
+    inputs = [normal(4, 2, 3), normal(2, 15, 3), normal(2, 15, 5), normal(2, 30), np.int32([4, 2]), normal(2, 2, 5)]
+    model, feeds = one_node("GRU", inputs, outputs=2, constants=[1, 2, 3], hidden_size=5, direction="bidirectional")
+    assert_same(run(safe(model, "narrow_gru"), feeds), by_onnxruntime(model, feeds))
+
+
+def test_a_group_normalization_is_written_out():
+    model, feeds = one_node("GroupNormalization", [normal(2, 6, 3, 4), normal(6), normal(6, seed=1)], num_groups=2)
+    assert_same(run(safe(model, "group_norm"), feeds), by_onnxruntime(model, feeds))
+
+
+def test_zero_padding_gives_zero_at_an_infinite_coordinate():
+    model, feeds = one_node("GridSample", [normal(1, 1, 3, 3), np.float32([[[[np.inf, 0], [0, -np.inf], [0, 0]]]])])
+    assert run(safe(model, "grid_sample_zeros"), feeds)[0].ravel().tolist() == [0, 0, feeds["in0"][0, 0, 1, 1]]
 
 
 def quantized(product, weights, axis, stored):

@@ -12,6 +12,7 @@ from pipeline.graph.lowering.kinds import (
     fused_layers,
     grid_sample,
     gru,
+    heads_before_grid,
     integers,
     masked_assignment,
     no_replacement,
@@ -65,6 +66,9 @@ KINDS = (
 _ONLY_FOR_FAULTS = (
     split_operands.KIND,
     triangles.KIND,
+    gru.WIDER,
+    heads_before_grid.KIND,
+    grid_sample.ON_FINITE_GRID,
     grid_sample.BY_DEFAULT_MODE,
     quantized_weights.FLOAT_WEIGHTS,
     quantized_weights.SCALES_AFTER_PRODUCT,

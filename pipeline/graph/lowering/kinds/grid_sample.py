@@ -92,7 +92,14 @@ def _without_mode_name(site: Site) -> Results:
     return _sample(site) if site.attribute("mode") == "cubic" else site.again(site.node.inputs, mode=None)
 
 
+def _on_finite_grid(site: Site) -> Results:
+    with site.in_fp32("works on coordinates"):
+        grid = _finite(site, site.input(1))
+    return site.again([site.input(0), grid])
+
+
+ON_FINITE_GRID = Kind("finite_grid", "a GridSample whose coordinates are clamped", {"GridSample": _on_finite_grid})
 BY_DEFAULT_MODE = Kind(
-    "default_mode", "the same sampling, with no mode for the parser to misread", {"GridSample": _without_mode_name}
+    "default_mode", "a sampling with no mode for the parser to misread", {"GridSample": _without_mode_name}
 )
 KIND = Kind("grid_sample", "gathers of the neighbouring pixels, and their weighted sum", {"GridSample": _sample})

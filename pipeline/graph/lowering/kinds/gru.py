@@ -1,10 +1,11 @@
-"""Replaces a GRU: a bidirectional one by a layer for each direction, and a short one by the arithmetic of its steps."""
+"""Replaces a GRU by a layer for each direction, by the arithmetic of its steps, or by a wider one."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from pipeline.graph.edit import DT
+from pipeline.graph.faults.patterns import LEAST_GRU_UNITS
 from pipeline.graph.lowering.kinds.branches import MOST_TURNS
 from pipeline.graph.lowering.rule import Kind
 from pipeline.graph.lowering.site import DeclinedError, Results, Site
@@ -76,4 +77,22 @@ def _gru(site: Site) -> Results:
     return _by_direction(site) if site.attribute("direction") == "bidirectional" else _unrolled(site)
 
 
+def _widened(site: Site) -> Results:
+    """Add hidden units whose weights are all zero, and cut them from the results."""
+    op, size = site.op, site.attribute("hidden_size")
+    extra = LEAST_GRU_UNITS - size
+
+    def padded_gates(weights: ir.Value, gates: int, further: int) -> ir.Value:
+        by_gate = op.Pad(site.reshape(weights, [0, gates, size, -1]), [0, 0, 0, 0, 0, 0, extra, further])
+        return site.reshape(by_gate, [0, gates * LEAST_GRU_UNITS, -1])
+
+    weights = [padded_gates(site.input(1), 3, 0), padded_gates(site.input(2), 3, extra)]
+    bias, initial = site.optional(3), site.optional(5)
+    bias = bias and site.reshape(padded_gates(bias, 6, 0), [0, -1])
+    initial = initial and op.Pad(initial, [0, 0, 0, 0, 0, extra])
+    results = site.again([site.input(0), *weights, bias, site.optional(4), initial], hidden_size=LEAST_GRU_UNITS)
+    return [site.slice(result, -1, 0, size) for result in results]
+
+
+WIDER = Kind("wider_gru", f"a GRU padded to {LEAST_GRU_UNITS} hidden units", {"GRU": _widened})
 KIND = Kind("gru", "a layer for each direction, or the arithmetic of each step", {"GRU": _gru})

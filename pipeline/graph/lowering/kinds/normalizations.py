@@ -56,14 +56,31 @@ def _with_embedding(site: Site) -> Results:
     return _layer_norm(site, total, site.input(5), site.optional(6)), lengths, total
 
 
-def _by_instance(site: Site) -> Results:
-    op, x = site.op, site.input(0)
-    axes, column = list(range(2, site.rank(x))), [-1] + [1] * (site.rank(x) - 2)
+def _standardized(site: Site, x: ir.Value, axes: list[int]) -> ir.Value:
+    op = site.op
     with site.in_fp32(_SQUARES):
         wide = site.cast(x, DT.FLOAT)
         unit = _by_squares(site, op.Sub(wide, op.ReduceMean(wide, axes=axes)), axes, site.attribute("epsilon", 1e-5))
-        unit = site.cast(unit, site.dtype(x))
-    return op.Add(op.Mul(unit, site.reshape(site.input(1), column)), site.reshape(site.input(2), column))
+        return site.cast(unit, site.dtype(x))
+
+
+def _scaled_and_shifted(site: Site, unit: ir.Value, rank: int) -> ir.Value:
+    gain, shift = (site.reshape(site.input(index), [-1] + [1] * (rank - 2)) for index in (1, 2))
+    return site.op.Add(site.op.Mul(unit, gain), shift)
+
+
+def _by_instance(site: Site) -> Results:
+    x = site.input(0)
+    unit = _standardized(site, site.reshape(x, [0, 0, -1]), [2])
+    return site.reshape(_scaled_and_shifted(site, unit, 3), site.dims(x))
+
+
+def _by_group(site: Site) -> Results:
+    x = site.input(0)
+    unit = _standardized(site, site.reshape(x, [0, site.attribute("num_groups"), -1]), [2])
+    # The gains are one for each group before opset 21, and one for each channel from then on.
+    rows = site.reshape(unit, [0], site.dims(site.input(1)), [-1])
+    return site.reshape(_scaled_and_shifted(site, rows, 3), site.dims(x))
 
 
 def _by_batch(site: Site) -> Results:
@@ -89,6 +106,7 @@ KIND = Kind(
         "com.microsoft.SkipLayerNormalization": _with_skip,
         "com.microsoft.SkipSimplifiedLayerNormalization": _with_skip,
         "com.microsoft.EmbedLayerNormalization": _with_embedding,
+        "GroupNormalization": _by_group,
         "InstanceNormalization": _by_instance,
         "BatchNormalization": _by_batch,
     },

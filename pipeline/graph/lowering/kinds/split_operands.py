@@ -6,6 +6,8 @@ four products of the parts, three matter, and rounding a low part costs about wh
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,17 +46,48 @@ def _split(site: Site, value: ir.Value) -> _Parts:
     return _Parts(high, low, op.Where(op.Less(magnitude, np.inf), high, 0))
 
 
-def _three_products(site: Site) -> Results:
-    if site.node.op_type == "Einsum" and len(site.node.inputs) > 2:
-        raise DeclinedError("it multiplies more than two tensors")
+def _pairs(site: Site) -> tuple[list[ir.Value], list[ir.Value]]:
+    """List the left and the right factors of the three products."""
     left, right = _split(site, site.input(0)), _split(site, site.input(1))
+    return [left.low, left.finite_high, left.high], [right.finite_high, right.low, right.high]
+
+
+def _joined_by_group(site: Site, parts: Sequence[ir.Value], axis: int, groups: int) -> ir.Value:
+    """Join tensors along an axis of channels so that each group keeps its own channels together."""
+    if groups == 1:
+        return site.op.Concat(*parts, axis=axis)
+    rest = site.dims(parts[0], axis + 1)
+    grouped = [site.reshape(part, [0] * axis + [groups, -1], rest) for part in parts]
+    return site.reshape(site.op.Concat(*grouped, axis=axis + 1), [0] * axis + [-1], rest)
+
+
+def _longer_product(site: Site) -> Results:
+    """Sum the three products in one node, by joining their factors along the axis that is summed over."""
+    op, (lefts, rights), groups = site.op, _pairs(site), site.attribute("group", 1)
+    if site.node.op_type == "MatMul":
+        left, right = op.Concat(*lefts, axis=-1), op.Concat(*rights, axis=-min(2, site.rank(site.input(1))))
+    elif site.node.op_type == "Gemm":
+        left = op.Concat(*lefts, axis=1 - site.attribute("transA", 0))
+        right = op.Concat(*rights, axis=site.attribute("transB", 0))
+    else:
+        left = _joined_by_group(site, lefts, 1, groups)
+        right = op.Concat(*rights, axis=1) if site.node.op_type == "Conv" else _joined_by_group(site, rights, 0, groups)
     with site.marked(EXACT_IN_TF32, "true"):
-        (main,) = site.again([left.high, right.high, site.optional(2)])
-        (left_rest,), (right_rest,) = (
-            site.again([left.low, right.finite_high]),
-            site.again([left.finite_high, right.low]),
-        )
-    return site.op.Add(main, site.op.Add(left_rest, right_rest))
+        return site.again([left, right, site.optional(2)])
+
+
+def _three_products(site: Site) -> Results:
+    if len(site.node.inputs) > 2:
+        raise DeclinedError("it multiplies more than two tensors")
+    lefts, rights = _pairs(site)
+    with site.marked(EXACT_IN_TF32, "true"):
+        products = [site.again(pair)[0] for pair in zip(lefts, rights, strict=True)]
+    return functools.reduce(site.op.Add, products)
+
+
+def _product(site: Site) -> Results:
+    is_rank_unknown = site.node.op_type == "MatMul" and site.known.shape(site.input(1)) is None
+    return _three_products(site) if is_rank_unknown or site.node.op_type == "Einsum" else _longer_product(site)
 
 
 def _no_access(site: Site) -> Results:
@@ -63,9 +96,9 @@ def _no_access(site: Site) -> Results:
 
 KIND = Kind(
     "split_operands",
-    "three products of its operands' high and low parts",
+    "a product of high and low parts",
     {
-        **dict.fromkeys((*PRODUCT_OPS, "Einsum"), _three_products),
+        **dict.fromkeys((*PRODUCT_OPS, "Einsum"), _product),
         # These two are written out first, and their products are split in the next pass.
         "Attention": function_body.KIND.rules[ANY],
         "GRU": gru.KIND.rules["GRU"],
