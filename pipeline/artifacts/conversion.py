@@ -16,7 +16,7 @@ from pipeline.core.errors import InputError
 from pipeline.graph import cpu, scans
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, all_nodes
 from pipeline.graph.normalize import at_opset
-from pipeline.graph.precision import hazards, mixed, quantize, ranges
+from pipeline.graph.precision import hazards, mixed, quantize, ranges, simulate
 from pipeline.graph.precision.calibrate import Calibrated
 from pipeline.graph.precision.retype import own_type, retype
 from pipeline.record.build import AlteredConstants, Conversion, KeptNode
@@ -68,6 +68,7 @@ def _set_types(model: ir.Model, spec: GraphSpec, context: Context) -> Conversion
     # None becomes infinite, since a node with too large a constant stays in fp32.
     constants = AlteredConstants(became_zero=mixed.vanishing_constants(model, low, reasons), became_infinite=0)
     kept = tuple(KeptNode(left.node, left.op, left.reason) for left in mixed.narrow(model, low, reasons, io))
+    simulate.declare_tf32(model)
     return Conversion(kept, ranges_from, constants, quantized)
 
 

@@ -6,6 +6,7 @@ many nodes is cured in the parts of the graph whose rounding the outputs feel mo
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 
@@ -82,6 +83,12 @@ def most_sensitive(probes: Probes, case: int) -> list[str]:
 def all_pass(probes: Probes) -> bool:
     """Says whether the graph passes with every node in fp32. If it does not, no smaller set is worth a trial."""
     return _passes(probes, [str(node.name) for node in _narrow_nodes(probes, probes.base)])
+
+
+def passes_without_tf32(probes: Probes) -> bool:
+    """Says whether precision=fp32 passes simulated. Nodes that are only kept in fp32 still run in TF32."""
+    exact = dataclasses.replace(probes.order.graph.spec, precision="fp32", samples=None, ranges=None)
+    return probes.passes_simulated(exact)
 
 
 def _narrow_nodes(probes: Probes, model: ir.Model) -> list[ir.Node]:

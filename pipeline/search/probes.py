@@ -43,12 +43,10 @@ class Probes:
     def passes(self, spec: GraphSpec, judge: Judge | None = None) -> bool:
         """Says whether this graph passes the checks that a run would make. One that fails simulated is not built."""
         judge, model = judge or self.judge, conversion.convert(spec, self.context)[0]
+        return _passes(judge, simulated(model)) and (not self.on_gpu or _passes(judge, self._as_engine(model)))
 
-        def passes_as(execution: Execution) -> bool:
-            with execution as run:
-                return judge.check(map(run, judge.reference.feeds), stop_early=True).status == "passed"
-
-        return passes_as(simulated(model)) and (not self.on_gpu or passes_as(self._as_engine(model)))
+    def passes_simulated(self, spec: GraphSpec) -> bool:
+        return _passes(self.judge, simulated(conversion.convert(spec, self.context)[0]))
 
     def first_divergence(self, case: int) -> locate.ErrorOnset | None:
         """Finds where the inner tensors of this case first exceed the limits. None if the trials run out."""
@@ -81,6 +79,11 @@ class Probes:
             yield lambda feeds: call(remote.run, plan, feeds)
             self._kernels = call(remote.runtime_cache, plan)[0]
             call(remote.unload, plan)
+
+
+def _passes(judge: Judge, execution: Execution) -> bool:
+    with execution as run:
+        return judge.check(map(run, judge.reference.feeds), stop_early=True).status == "passed"
 
 
 def with_margin(judge: Judge) -> Judge:

@@ -32,6 +32,7 @@ FAILING_INPUTS = "failing_inputs.npz"
 # An engine whose error is within this factor of the simulated one only rounds more. It has no faulty kernel.
 _LIKE_ROUNDING = 4
 _SAME_SAMPLES = " The nodes were chosen on the samples that give the verdict, so new data may score lower."
+_TRUE_FP32 = "use precision=fp32. The model magnifies rounding so much that tf32 fails too."
 _OTHER_TENSORRT = "try another version of TensorRT, as the graph is right and the engine is wrong even in fp32."
 
 
@@ -184,8 +185,10 @@ class _Investigation:
         if not probes.limit.start_trial():
             return self._ending(probes)
         if not fp32_nodes.all_pass(probes):
-            faulty_kernel = start is not None and self._facts.graph.status == "passed"
-            return self._ending(probes, _OTHER_TENSORRT if faulty_kernel else "")
+            if start is not None and self._facts.graph.status == "passed":
+                return self._ending(probes, _OTHER_TENSORRT)
+            exact_passes = probes.limit.start_trial() and fp32_nodes.passes_without_tf32(probes)
+            return self._ending(probes, _TRUE_FP32 if exact_passes else "")
         nodes = fp32_nodes.of_same_kinds(probes, start) if start is not None else []
         if nodes := nodes or fp32_nodes.most_sensitive(probes, self._case):
             return self._remedied(pins.FP32, nodes)

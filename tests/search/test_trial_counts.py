@@ -88,6 +88,14 @@ def test_a_search_that_runs_out_of_trials_names_the_setting(cli, amplifier):
     assert "first diverges" not in run.err
 
 
+def test_where_tf32_fails_too_the_advice_is_fp32_and_it_works(cli, tmp_path):
+    text = "g (float[8,64] x) => (float[8,64] y) { a = MatMul(x, w) b = Mul(a, gain) y = Sin(b) }"
+    model = support.save(tmp_path / "m.onnx", text, w=(64, 64), gain=np.float32(500))
+    settings = (f"model.onnx={model}", "stages=[verify]", "verify.task=tensors", "verify.rms_error=0.01")
+    cli(*settings, "precision=fp16").refused("use precision=fp32", "tf32 fails too", code=4)
+    cli(*settings, "precision=fp32").ok()
+
+
 def test_a_fault_in_every_block_is_repaired_in_all_of_them_at_once(cli, tmp_path):
     blocks = " ".join(
         f"b{n} = Mul(v{n}, k) s{n} = Pow(b{n}, two) m{n} = ReduceMean<axes=[1]>(s{n}) r{n} = Sqrt(m{n}) "

@@ -16,6 +16,13 @@ from pipeline.graph.precision import products, rounding
 from pipeline.graph.precision.retype import own_type, retype
 
 _LOW = (DT.FLOAT16, DT.BFLOAT16)
+_TF32 = "built_with_tf32"  # a key of a model's metadata
+
+
+def declare_tf32(model: ir.Model) -> None:
+    """Records that a graph will be built with TF32 on, if it has no narrow type that would show this."""
+    if not any(own_type(node) in _LOW for node in all_nodes(model.graph)):
+        model.metadata_props[_TF32] = "true"
 
 
 def simulation(model: ir.Model, *, kernels: bool = True) -> ir.Model:
@@ -30,7 +37,8 @@ def simulation(model: ir.Model, *, kernels: bool = True) -> ir.Model:
     _round_weights_once(copy)
     made = [value for node in all_nodes(copy.graph) if node.op_type not in MOVEMENT_OPS for value in node.outputs]
     rounded = {value: value.dtype for value in floats([*copy.graph.inputs, *made]) if value.dtype in _LOW}
-    if not rounded and not any(own_type(node) in _LOW for node in all_nodes(copy.graph)):
+    is_narrow = rounded or any(own_type(node) in _LOW for node in all_nodes(copy.graph))
+    if not is_narrow and not (tf32 and _TF32 in copy.metadata_props):
         return copy
     retype(copy, lambda node: DT.FLOAT, io=DT.FLOAT, keep_casts=True)
     editor = Editor(copy)
