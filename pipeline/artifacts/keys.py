@@ -19,7 +19,7 @@ from pipeline.core import files
 from pipeline.store.entries import Entry, Store
 
 # Raise it when anything that is derived from a model would come out differently. Engines keep their keys.
-REVISION = 5
+REVISION = 6
 T = TypeVar("T")
 
 

@@ -218,17 +218,6 @@ class Reader:
         return rows[(units + coins[units // 2]) % 2 == _HALVES.index(self.half)]
 
 
-def batches(
-    listing: data_files.Listing,
-    inputs: Sequence[TensorInfo],
-    point: Point,
-    preprocess: Preprocess,
-    warn: Callable[[str], None] = log.warning,
-) -> Iterator[Arrays]:
-    """Yields the feeds of all the data."""
-    return (batch.feeds for batch in Reader(listing, inputs, point, preprocess, warn).batches())
-
-
 def calibration_batches(reader: Reader, *, hold_out: bool) -> Iterator[Arrays]:
     """Yields the batches to calibrate on. With `hold_out`, half of the samples are left for verification."""
     drawn = replace(reader, half="calibration" if hold_out else None).batches()

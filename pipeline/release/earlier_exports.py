@@ -25,7 +25,11 @@ from pipeline.trt.capabilities import CLASSIC
 REVISION = 1
 _KEY = "the pipeline's revision"
 STAMP = {_KEY: REVISION}
-_EARLIER_DEFAULTS = {"calibration.search_s": 600, "verify.repair_budget_s": 60}  # both are null now
+_CHANGED_DEFAULTS = {  # each as it was, and as it is
+    "calibration.search_s": (600, None),
+    "verify.repair_budget_s": (60, None),
+    "model.postprocess.report_limits": (False, True),
+}
 
 
 def _is_earlier(manifest: Manifest) -> bool:
@@ -42,9 +46,9 @@ def recorded_sources(settings: Settings, manifest: Manifest, requested: Values) 
     recorded = dict(manifest.made_from or {})
     if not _is_earlier(manifest):
         return recorded
-    for key, default in _EARLIER_DEFAULTS.items():
-        if recorded.get(key) == default and requested[key] is None:
-            recorded[key] = None
+    for key, defaults in _CHANGED_DEFAULTS.items():
+        if (recorded.get(key), requested[key]) == defaults:
+            recorded[key] = requested[key]
     for key in ("calibration.data", "verify.data", "verify.labels", "engine"):
         path = operator.attrgetter(key)(settings)
         if (

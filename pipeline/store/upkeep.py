@@ -87,31 +87,6 @@ def _entry_item(store: Store, folder: Path, pruning: Pruning) -> Item | None:
     )
 
 
-def _hub_item(folder: Path) -> Item | None:
-    """Describes a download in the hub client's layout, so that it can be pruned.
-
-    Earlier releases kept hf:// files in downloads/, where the hub's client lists what it wrote.
-    """
-    notes = folder / ".cache" / "huggingface"
-    listed = (
-        folder / path.relative_to(notes / "download").with_suffix("") for path in notes.glob("download/**/*.metadata")
-    )
-    downloaded = [file for path in listed for file in (path, Path(f"{path}.complete")) if file.is_file()]
-
-    def remove() -> None:
-        for path in (*downloaded, notes):
-            _delete(path)
-            with contextlib.suppress(OSError):
-                for parent in path.relative_to(folder.parent).parents[:-1]:
-                    (folder.parent / parent).rmdir()
-
-    return (
-        Item(folder, _size_bytes(*downloaded), max(path.stat().st_mtime for path in downloaded), remove)
-        if downloaded
-        else None
-    )
-
-
 def _cache_item(path: Path) -> Item | None:
     """Describes a file of the cache folder that is no part of a whole cache, if the pipeline wrote it."""
     record = path.with_suffix(".json")
@@ -125,7 +100,6 @@ def _items(store: Store, caches: CacheFolder | None, pruning: Pruning) -> Iterat
     for path in (child for kind in store.kinds() for child in store.root.glob(f"{kind}/*") if not child.is_symlink()):
         with contextlib.suppress(FileNotFoundError):
             yield _useless(path) if _TEMPORARY.fullmatch(path.name) else _entry_item(store, path, pruning)
-    yield from map(_hub_item, store.root.glob("downloads/*"))
     if caches is None:
         return
     for path in (child for kind in CACHE_KINDS for child in caches.root.glob(f"{kind}/*/*")):

@@ -231,7 +231,9 @@ def test_a_prompt_is_completed_to_a_decoders_first_step():
     inputs = [*TEXT, TensorInfo("position_ids", "int64", ("n", "length")), cache]
     Path("t.jsonl").write_text('{"input_ids": [7, 8, 9]}\n{"input_ids": [0, 5], "attention_mask": [0, 1]}', "utf-8")
     point = {tensor.name: (2, 1) for tensor in inputs} | {cache.name: (2, 3, 7, 8)}
-    (feeds,) = data.batches(data_files.find(Path("t.jsonl")), inputs, point, Preprocess())
+    (feeds,) = (
+        batch.feeds for batch in data.Reader(data_files.find(Path("t.jsonl")), inputs, point, Preprocess()).batches()
+    )
     assert feeds["attention_mask"].tolist() == [[1, 1, 1], [0, 1, 0]]
     assert feeds["position_ids"].tolist() == [[0, 1, 2], [0, 0, 0]]
     assert (feeds[cache.name].shape, feeds[cache.name].dtype) == ((2, 3, 0, 8), np.float16)

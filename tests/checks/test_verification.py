@@ -131,7 +131,10 @@ IMAGES = [TensorInfo("x", "float32", ("n", 3, 8, 8))]
 
 def batches(path, batch=1, inputs=IMAGES, **preprocess):
     point = {item.name: (batch, *item.shape[1:]) for item in inputs}
-    return list(data.batches(data_files.find(Path(path)), inputs, point, Preprocess(**preprocess)))
+    return [
+        batch.feeds
+        for batch in data.Reader(data_files.find(Path(path)), inputs, point, Preprocess(**preprocess)).batches()
+    ]
 
 
 def test_images_are_letterboxed_and_normalized_as_declared():

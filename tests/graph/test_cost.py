@@ -32,7 +32,7 @@ def test_a_branch_that_no_input_takes_stays_in_fp32():
         measured = ranges.measure(model, [{"x": np.ones((1, 64), np.float32), "sr": np.array(rate)}])
         found = mixed.narrow(model, DT.FLOAT16, hazards.find(model, DT.FLOAT16, measured, 4))
         assert_valid(model)
-        return [(item.op, item.reason.startswith(hazards.UNMEASURED)) for item in found]
+        return [(item.op, "no input reached" in item.reason) for item in found]
 
     assert kept(8000) == [("Mul", True), ("Mul", True), ("Sqrt", True)]
     assert kept(16000) == [("Mul", False), ("Sqrt", False), ("Abs", True)]

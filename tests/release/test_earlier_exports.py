@@ -39,7 +39,7 @@ def why(cli, *more):
     [
         (support.CONV, ["precision=fp16"], ""),
         (RELU6, [], "it was made before the pipeline corrected clip_upper_bound"),
-        (support.CONV, ["precision=fp32"], "it was made before the pipeline corrected tf32_convolution"),
+        (support.CONV, ["precision=fp32"], "it was made before the pipeline corrected tf32_products"),
         (support.CONV, INT8, "it was made before the pipeline corrected fp16_channel_scales"),
         (HEAD, ["model.postprocess.nms=true"], "it was made before suppression in the engine was corrected"),
     ],

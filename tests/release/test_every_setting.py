@@ -74,6 +74,7 @@ VALUES = {
     "model.outputs": ["c"],
     "model.constants": {"gain": 2},
     "model.preprocess.frame": "16x16",
+    "model.postprocess.kpt_shape": [1, 2],
     "builder.compute_capabilities": ["8.6"],
     "builder.device": 0,
     "builder.timeout_s": 600,

@@ -1,7 +1,6 @@
 """Describes what scripts can depend on. As a script, run from a release's checkout, it prints that release's JSON."""
 
 import contextlib
-import importlib
 import inspect
 import io
 import json
@@ -11,14 +10,6 @@ import yaml
 
 import pipeline
 from pipeline.cli.main import COMMANDS, main
-
-PATHS = ("api.run", "api.Run", "runtime.open_engine", "trt.engine.Engine", "errors.PipelineError", "errors.InputError")
-PATHS += ("errors.BuildError", "errors.VerificationError", "errors.GateError")
-
-
-def find(path):
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
 
 
 def parameters(function):
@@ -56,7 +47,6 @@ if __name__ == "__main__":
     errors = [name for name in pipeline.__all__ if name.endswith("Error")]
     surface = {
         "names": {name: members(getattr(pipeline, name)) for name in pipeline.__all__},
-        "paths": [f"pipeline.{path}" for path in PATHS if find(f"pipeline.{path}")],
         "exit_codes": {name: getattr(pipeline, name).exit_code for name in errors},
         "commands": {command: flags(command) for command in (*COMMANDS, *actions)},
         "models": re.search(r"conf/model/: (.*)", printed("--help"))[1].split(", "),

@@ -89,13 +89,18 @@ linux_only = pytest.mark.skipif(system.WINDOWS, reason="classic TensorRT built t
         pytest.param("rtx", marks=pytest.mark.windows),
         pytest.param("cross", marks=pytest.mark.windows),
         pytest.param("classic", marks=linux_only),
-        "int8",
         "failed",
         "generated",
     ],
 )
 def test_the_store_gives_a_hit(cli, double, name):
     assert_reused(cli, double, name)
+
+
+def test_its_ranges_give_an_int8_engine_with_corrected_scales(cli):
+    run = cli(*COMMANDS["int8"], "stages=[build]").ok()
+    assert "ranges that were calibrated" in run.notes
+    assert run["build"]["quantized"] and not run["build"]["reused"]
 
 
 @pytest.mark.windows

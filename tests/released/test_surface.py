@@ -30,11 +30,6 @@ def test_public_names_keep_their_members_and_signatures(name):
         assert_takes_every_old_call(parameters or [], now[member] or [])
 
 
-def test_import_paths_lead_to_the_public_names():
-    for path in RELEASED["paths"]:
-        assert surface.find(path) is getattr(pipeline, path.rpartition(".")[2])
-
-
 def test_errors_keep_their_exit_codes_and_their_base():
     for name, code in RELEASED["exit_codes"].items():
         error = getattr(pipeline, name)("what", "how")

@@ -57,8 +57,7 @@ def test_a_users_files_stay_wherever_they_are():
     )
     put(f"graphs/{shared}/notes.txt", "caches/timing/x/mine.cache", "plans/a.unreadable-notes")
     before = left()
-    put("downloads/a-b/onnx/m.onnx", "downloads/a-b/onnx/m.onnx.complete")
-    put("downloads/a-b/.cache/huggingface/download/onnx/m.onnx.metadata", "plans/.tmp-0123456789ab/engine.plan")
+    put("plans/.tmp-0123456789ab/engine.plan")
     entry("ours")
     backdate()
     assert len(prune()) == 2
