@@ -102,6 +102,12 @@ FAULTS = (
         "wider_gru",
     ),
     Fault(
+        "vector_product_chain",
+        "give wrong values for a chain of small vector-matrix products that it fuses with their neighbours",
+        patterns.is_chained_product,
+        "vector_products",
+    ),
+    Fault(
         "clip_upper_bound",
         "drop the upper bound of a Clip that starts at 0, when it fuses the Clip with its neighbours",
         patterns.is_fusable_bounded_relu,

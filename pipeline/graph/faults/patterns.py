@@ -8,7 +8,9 @@ import onnx_ir as ir
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, PRODUCT_OPS, attribute, constant, operand
 
 EXACT_IN_TF32 = "exact_in_tf32"  # a key of the metadata of a product whose operands were split
+HAS_SEVERAL_ROWS = "has_several_rows"  # likewise, of a MatMul that was found not to multiply a vector
 LEAST_GRU_UNITS = 8
+_MOST_STEPS_IN_A_CHAIN = 4
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FP8 = (DT.FLOAT8E4M3FN, DT.FLOAT8E4M3FNUZ, DT.FLOAT8E5M2, DT.FLOAT8E5M2FNUZ)
 
@@ -41,6 +43,27 @@ def is_transposed_attention_grid(node: ir.Node) -> bool:
     while step := _producer(weights, "Cast", "Identity", "Where"):
         weights = step.inputs[-1]
     return _producer(weights, "Softmax") is not None
+
+
+def is_chained_product(node: ir.Node) -> bool:
+    """Recognize a MatMul that applies a computed matrix again to what an earlier product with that matrix gave."""
+    matrix = node.inputs[1] if _is(node, "MatMul") and HAS_SEVERAL_ROWS not in node.metadata_props else None
+    if matrix is None or matrix.producer() is None or len(matrix.uses()) < 2 or _is_made_of_weights(matrix):
+        return False
+    products = {user for user, index in matrix.uses() if _is(user, "MatMul") and index == 1}
+    for neighbours in (ir.Node.predecessors, ir.Node.successors):
+        front = {node}
+        for _ in range(_MOST_STEPS_IN_A_CHAIN):
+            front = {other for near in front for other in neighbours(near) if other is not matrix.producer()}
+            if front & products:
+                return True
+    return False
+
+
+def _is_made_of_weights(value: ir.Value | None) -> bool:
+    while step := _producer(value, "Transpose", "Identity", "Reshape", "Cast", "Slice", "Gather", "DequantizeLinear"):
+        value = step.inputs[0]
+    return value is not None and value.const_value is not None
 
 
 def is_unclamped_grid_sample(node: ir.Node) -> bool:
@@ -154,7 +177,7 @@ def is_fp32_product(node: ir.Node) -> bool:
     """Recognize a node that multiplies and adds in fp32, and so may be given to the tensor cores in TF32."""
     if not _is(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:
         return False
-    weights = node.inputs[1] and node.inputs[1].const_value
-    if _is(node, "Conv") and attribute(node, "group", 1) > 1 and weights is not None and weights.shape[1] == 1:
+    weights = node.inputs[1].const_value if node.inputs[1] else None
+    if _is(node, "Conv") and attribute(node, "group", 1) > 1 and weights is not None and weights.shape.numpy()[1] == 1:
         return False  # a depthwise convolution sums over no channels, and was measured to be exact
     return node.inputs[0] is not None and node.inputs[0].dtype == DT.FLOAT and _quantized_weights(node) is None

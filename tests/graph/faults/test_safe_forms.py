@@ -103,6 +103,15 @@ def test_zero_padding_gives_zero_at_an_infinite_coordinate():
     assert run(safe(model, "grid_sample_zeros"), feeds)[0].ravel().tolist() == [0, 0, feeds["in0"][0, 0, 1, 1]]
 
 
+@pytest.mark.parametrize(("rows", "products_left"), [(1, 0), (3, 2)])
+def test_a_chain_of_vector_products_becomes_sums(rows, products_left):
+    model = proto(f"""g (float[2,{rows},6] v, float[2,6,6] x) => (float[2,{rows},6] y) {{
+        m = Tanh(x) p = MatMul(v, m) s = Sub(v, p) r = Relu(s) y = MatMul(r, m) }}""")
+    feeds, result = {"v": normal(2, rows, 6), "x": normal(2, 6, 6)}, safe(model, "vector_product_chain")
+    assert operators(result).count("MatMul") == products_left
+    assert_same(run(result, feeds), by_onnxruntime(model, feeds))
+
+
 def quantized(product, weights, axis, stored):
     text = f"""g (float16[2,8,{"3,3" if "Conv" in product else ""}] x) => (float16[] y) {{
         q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)

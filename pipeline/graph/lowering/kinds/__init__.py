@@ -31,6 +31,7 @@ from pipeline.graph.lowering.kinds import (
     triangles,
     unread_outputs,
     upper_bound_first,
+    vector_products,
     zero_points,
 )
 
@@ -73,5 +74,6 @@ _ONLY_FOR_FAULTS = (
     quantized_weights.FLOAT_WEIGHTS,
     quantized_weights.SCALES_AFTER_PRODUCT,
     upper_bound_first.KIND,
+    vector_products.KIND,
 )
 BY_NAME = {kind.name: kind for kind in (*KINDS, *_ONLY_FOR_FAULTS)}
