@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from pipeline.artifacts import keys
 from pipeline.artifacts.context import Context
 from pipeline.artifacts.source import Source, check_fits
-from pipeline.core.errors import InputError
+from pipeline.core.errors import GraphRefusedError, InputError
+from pipeline.core.overrides import override
+from pipeline.core.system import shell_quote
 from pipeline.signature import shapes
-from pipeline.signature.info import Branch
+from pipeline.signature.info import Branch, Shape
 from pipeline.signature.shapes import Point, Profile
 
 _MOST_MIXED_POINTS = 81
@@ -30,6 +32,7 @@ class _BranchSpec:
 @dataclass(frozen=True)
 class _Branches:
     branches: tuple[Branch, ...]
+    resized: tuple[str, ...] = ()  # tensors whose shape depends on the branch, at equal input shapes
 
 
 def resolve(source: Source, peak_bytes: int, context: Context) -> Source:
@@ -43,9 +46,23 @@ def resolve(source: Source, peak_bytes: int, context: Context) -> Source:
     spec = _BranchSpec(dataclasses.replace(source, lowered=None))
     stored = keys.obtain(context.store, "shapes", spec, _Branches, lambda folder: _try_each(spec.source, context))
     branches = stored.value.branches
+    if stored.value.resized and not context.host.can.data_dependent_shapes:
+        raise _cannot_run(stored.value, context.host.can.title)
     if any(branch.points for branch in branches):
         _note_gaps(branches, shapes.all_corners(source.profiles), context)
     return dataclasses.replace(source, branches=branches)
+
+
+def _cannot_run(tried: _Branches, backend: str) -> GraphRefusedError:
+    """Words the refusal of an engine that TensorRT-RTX would build, and then fail to run."""
+    switches = list(tried.branches[0].values)
+    paste = shell_quote(override("model.constants", dict.fromkeys(switches, "VALUE")))
+    more = f" and of {len(tried.resized) - 1} more" if len(tried.resized) > 1 else ""
+    return GraphRefusedError(
+        f"the shape of '{tried.resized[0]}'{more} depends on the value of {', '.join(map(repr, switches))}. "
+        f"{backend} builds such an engine, but cannot run it.",
+        f"add {paste} to build an engine for each branch, or use classic TensorRT.",
+    )
 
 
 def _note_gaps(branches: Sequence[Branch], corners: Sequence[Point], context: Context) -> None:
@@ -62,28 +79,36 @@ def _note_gaps(branches: Sequence[Branch], corners: Sequence[Point], context: Co
 
 
 def _try_each(source: Source, context: Context) -> _Branches:
-    from pipeline.artifacts.source_run import open_source
-    from pipeline.graph import adapting, cpu, switches, synthetic
+    from pipeline.graph import adapting, cpu, interface, switches, synthetic, wanted_outputs
+
+    seen_shapes: dict[tuple[str, str], Shape] = {}  # by point and tensor
+    resized: dict[str, None] = {}
 
     def runs(setting: switches.Setting, point: Point) -> bool:
         context.progress("finding the shapes that each branch takes", 0, None)
         try:
-            run(switches.applied(setting, synthetic.feeds(source.info.inputs, point, 0)))
+            results = run(switches.applied(setting, synthetic.feeds(source.info.inputs, point, 0)))
         except cpu.CannotRunError:
             return False
+        for name, array in results.items():
+            if seen_shapes.setdefault((shapes.describe(point), name), array.shape) != array.shape:
+                resized[name] = None
         return True
 
-    settings = switches.settings(adapting.adapt(source.file.copy(), source.interface), source.shape_tensors)
+    model = adapting.adapt(source.file.copy(), source.interface)
+    settings = switches.settings(model, source.shape_tensors)
+    of_ifs = [value for node in model.graph if node.op_type == "If" for value in node.outputs]
+    watched = dict.fromkeys(str(x.name) for x in (*model.graph.outputs, *of_ifs) if wanted_outputs.is_numeric(x))
     branches = []
     try:
-        with open_source(source, context) as run:
+        with cpu.open_model(interface.expose(model, list(watched))) as run:
             for setting in settings:
                 points = [point for point in shapes.all_corners(source.profiles) if runs(setting, point)]
                 mixed = (point for profile in source.profiles for point in _mixed(profile) if runs(setting, point))
                 branches.append(Branch(setting, tuple(points or itertools.islice(mixed, 1))))
     except cpu.CannotRunError:  # onnxruntime cannot load the model, which verification reports
         return _Branches(())
-    return _Branches(tuple(branches))
+    return _Branches(tuple(branches), tuple(resized))
 
 
 def _mixed(profile: Profile) -> Iterator[Point]:

@@ -55,9 +55,12 @@ ATTENDING = """g (float[1, tokens, 4] x, float[1, past, 4] cache, bool[1] cached
             all = Concat<axis=1>(cache, x)  k = Transpose<perm=[0, 2, 1]>(all)  a = MatMul(x, k)  u = Softmax(a) },
         else_branch = e () => (float[1, tokens, tokens] v) {
             own = Transpose<perm=[0, 2, 1]>(x)  b = MatMul(x, own)  v = Softmax(b) }> }"""
+SUMMED = ATTENDING.replace("[1, tokens, total] y", "[1, 1, 1] sum").removesuffix("}") + " sum = ReduceSum(y) }"
 
 
-def test_branches_whose_results_differ_in_shape_are_both_built(cli):
-    run = cli(f"model.onnx={support.save(Path('m.onnx'), ATTENDING)}", "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}")
-    assert checked(run, "cached=0") == checked(run, "cached=1") == {(1, 0), (1, 3), (4, 6)}
-    assert run["verify"]["graph"]["status"] == "passed"
+@pytest.mark.parametrize("text", [ATTENDING, SUMMED], ids=["an_output", "an_inner_tensor"])
+def test_a_shape_that_the_branch_decides_is_refused_and_each_branch_builds_alone(cli, text):
+    model = f"model.onnx={support.save(Path('m.onnx'), text)}", "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}"
+    cli(*model).refused("shape of 'y' depends on the value of 'cached'", "model.constants={cached:VALUE}")
+    for flag in ("true", "false"):
+        assert cli(*model, f"model.constants={{cached:{flag}}}").ok()["verify"]["graph"]["status"] == "passed"
