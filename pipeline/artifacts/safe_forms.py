@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from pipeline.artifacts.fault_policy import FaultPolicy
+from pipeline.config.precision import QUANTIZED
 from pipeline.core.errors import GraphRefusedError
 from pipeline.record.build import AvoidedFault, Conversion
 from pipeline.signature import shapes
@@ -116,9 +117,14 @@ def faults_in(model: ir.Model, backend: str, version: str, precision: str) -> tu
     """Name the faults that a normalized source graph matches, or would match once it has this precision."""
     from pipeline.graph import faults
     from pipeline.graph.edit import MULTIPLY_ADD_OPS, all_nodes
+    from pipeline.graph.faults import patterns
 
     possible = FaultPolicy(backend, version, precision == "fp32").possible_faults()
     matched = list(faults.find(model, possible).values())
+    if precision in ("fp16", "bf16", *QUANTIZED) and any(
+        patterns.follows_pointwise_convolution(node) for node in all_nodes(model.graph)
+    ):
+        matched += [fault for fault in possible if fault.matches is patterns.is_mergeable_convolution]
     made_by_conversion = {
         "fp32": (faults.TF32_PRODUCTS, MULTIPLY_ADD_OPS),
         "fp8": (faults.FP8_CONVOLUTION, {"Conv"}),

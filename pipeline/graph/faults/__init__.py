@@ -114,6 +114,13 @@ FAULTS = (
         "upper_bound_first",
         after_conversion=True,
     ),
+    Fault(
+        "merged_convolutions",
+        "merge two adjacent 1x1 convolutions into one, with an error of several percent",
+        patterns.is_mergeable_convolution,
+        "kept_apart",
+        after_conversion=True,
+    ),
     FP8_CONVOLUTION,
     Fault(
         "fp16_channel_scales",

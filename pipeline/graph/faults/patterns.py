@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, PRODUCT_OPS, attribute, constant, operand
+from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, PRODUCT_OPS, attribute, constant, only_consumer, operand
 
 EXACT_IN_TF32 = "exact_in_tf32"  # a key of the metadata of a product whose operands were split
 HAS_SEVERAL_ROWS = "has_several_rows"  # likewise, of a MatMul that was found not to multiply a vector
@@ -139,6 +139,29 @@ def is_fusable_bounded_relu(node: ir.Node) -> bool:
     readers = node.outputs[0].consumers()
     feeds_convolutions = bool(readers) and all(_is(reader, "Conv", "GlobalAveragePool") for reader in readers)
     return not (_producer(parts[0], "Conv") and feeds_convolutions)
+
+
+def _is_pointwise(node: ir.Node | None) -> bool:
+    """Recognize a 1x1 convolution of one group whose weights are constant."""
+    weights = node.inputs[1] if node is not None and _is(node, "Conv") and attribute(node, "group", 1) == 1 else None
+    if weights is None or weights.const_value is None:
+        return False
+    return set(weights.const_value.shape.numpy()[2:]) == {1}
+
+
+def is_mergeable_convolution(node: ir.Node) -> bool:
+    return follows_pointwise_convolution(node) and node.outputs[0].dtype in (DT.FLOAT16, DT.BFLOAT16)
+
+
+def follows_pointwise_convolution(node: ir.Node) -> bool:
+    """Recognize a 1x1 convolution that alone reads another, with nothing between them but scales and shifts."""
+    data = node.inputs[0] if _is_pointwise(node) else None
+    while data is not None and only_consumer(data):
+        if (step := _producer(data, "Add", "Sub", "Mul", "Div", "BatchNormalization", "Identity")) is None:
+            return _is_pointwise(data.producer())
+        computed = [value for value in step.inputs if not _is_made_of_weights(value)]
+        data = computed[0] if len(computed) == 1 else None
+    return False
 
 
 def weight_dequantizer(node: ir.Node) -> ir.Node | None:

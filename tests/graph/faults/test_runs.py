@@ -23,6 +23,7 @@ GROUP_NORM = """g (float[1,32,32,32] x) => (float[1,32,30,30] y) { g = Reshape(x
 ATTENTION_GRID = """g (float[1,4,196,64] q, float[1,4,64,196] k, float[1,4,196,64] v) => (float[1,14,14,256] y) {
     s = MatMul(q, k) p = Softmax(s) a = MatMul(p, v) r = Reshape(a, grid) t = Transpose<perm=[0,2,3,1,4]>(r)
     j = Reshape(t, joined) y = MatMul(j, w) }"""
+POINTWISE_PAIR = "g (float[1,1152,7,7] x) => (float[1,1280,7,7] y) { a = Conv(x, w) b = Add(shift, a) y = Conv(b, v) }"
 SCALED = """g (float16[64,128] x) => (float16[64,64] y) { q = QuantizeLinear(x, step, zero)
     d = DequantizeLinear(q, step, zero) w = DequantizeLinear<axis=1>(levels, scales) y = MatMul(d, w) }"""
 # A model for each fault, and the settings under which it matches.
@@ -31,6 +32,10 @@ MODELS = {
     "grid_sample_zeros": (one_node("GridSample", [normal(1, 2, 3, 2), normal(1, 6, 6, 2)])[0], ()),
     "attention_grid": (
         support.proto(ATTENTION_GRID, grid=[1, 4, 14, 14, 64], joined=[1, 14, 14, 256], w=(256, 256)),
+        ("precision=fp16",),
+    ),
+    "merged_convolutions": (
+        support.proto(POINTWISE_PAIR, w=(320, 1152, 1, 1), shift=(320, 1, 1), v=(1280, 320, 1, 1)),
         ("precision=fp16",),
     ),
     "narrow_gru": (
