@@ -14,7 +14,7 @@ import onnx_ir as ir
 from pipeline.core.errors import InputError
 from pipeline.graph.edit import all_nodes, subgraphs
 from pipeline.graph.faults import Fault, before_conversion, find
-from pipeline.graph.lowering import bisection, flat_outputs
+from pipeline.graph.lowering import bisection
 from pipeline.graph.lowering.kinds import KINDS, branches
 from pipeline.graph.lowering.known import Known
 from pipeline.graph.lowering.sweep import History, Lowered, Sweep
@@ -96,12 +96,7 @@ def lower(
             continue
         # A branch that is never taken may be why a node is refused, as when the two differ in rank.
         if not sweep(refused, every_if=True):
-            model, flattened = _flatten_ifs(model, named, points, shape_tensors)
-            if not flattened:
-                break
-            history.lowered += [Lowered(name, "If", branches.KIND.name, flat_outputs.BECOMES) for name in flattened]
-            named = set(named).difference(flattened)
-            continue
+            break
         # So a node that a build died on gets another try, unless the cause is known to lie in the node itself.
         plain = {node.name for node in all_nodes(model.graph) if not subgraphs(node)}
         kept = {name for name in named if name in plain and name in history.reasons}
@@ -113,20 +108,6 @@ def lower(
         named = kept
     remaining = [_unlowered(model, node, history) for node in all_nodes(model.graph) if node.name in refused]
     return Outcome(model, tuple(history.lowered), (*remaining, *_still_faulty(model, faults, history, refused)))
-
-
-def _flatten_ifs(
-    model: ir.Model, named: Collection[str], points: Sequence[Point], shape_tensors: frozenset[str]
-) -> tuple[ir.Model, list[str]]:
-    """Flatten the results of the Ifs that a build died on. Returns the model, and the names of those that changed."""
-    if not any(node.op_type == "If" and node.name in named for node in all_nodes(model.graph)):
-        return model, []
-    model = _raised(model, flat_outputs.OPSET)
-    known = Known(model, points, shape_tensors)
-    for node in all_nodes(model.graph):
-        known.learn(node)
-    ifs = [node for node in all_nodes(model.graph) if node.op_type == "If" and node.name in named]
-    return model, [str(node.name) for node in ifs if flat_outputs.flatten(model, node, known)]
 
 
 def avoid_faults(
