@@ -98,7 +98,9 @@ def _try_each(source: Source, context: Context) -> _Branches:
     model = adapting.adapt(source.file.copy(), source.interface)
     settings = switches.settings(model, source.shape_tensors)
     of_ifs = [value for node in model.graph if node.op_type == "If" for value in node.outputs]
-    watched = dict.fromkeys(str(x.name) for x in (*model.graph.outputs, *of_ifs) if wanted_outputs.is_numeric(x))
+    watched = dict.fromkeys(
+        str(value.name) for value in (*model.graph.outputs, *of_ifs) if wanted_outputs.is_numeric(value)
+    )
     branches = []
     try:
         with cpu.open_model(interface.expose(model, list(watched))) as run:

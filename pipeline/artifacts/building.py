@@ -19,6 +19,7 @@ BUILD_LIMIT_S = 6 * time_limits.HOUR_S
 
 
 def build(request: builder.Request, context: Context) -> tuple[builder.Report, TimingCacheUse]:
+    """Builds an engine, and returns TensorRT's report with what the timing cache did."""
     can = context.host.can
     if not can.uses_timing_cache:
         unused = TimingCacheUse(f"no effect on {can.title}", context.caches is not None)
@@ -68,9 +69,11 @@ def _build(request: builder.Request, context: Context) -> builder.Report:
 
 
 def timing_cache_merger(child: Child, target: Target) -> Merge:
+    """Returns a function that merges timing caches in the child process."""
+
     def merge(blobs: Sequence[bytes]) -> tuple[bytes, list[bool]]:
         merged, answers = child.call(timing_cache.merge, target, blobs)
-        return merged, [item.taken for item in answers]
+        return merged, [answer.taken for answer in answers]
 
     return merge
 
@@ -96,7 +99,9 @@ def _keep_timings(
     else:
         summary = f"refused by TensorRT: {answered[0][1].reason}" if offers else "none suits this GPU and TensorRT yet"
     offered = tuple(
-        OfferedCache(str(x.path), files.plain(x.origin), x.borrowed, answer.taken, answer.entries, answer.reason)
-        for x, answer in answered
+        OfferedCache(
+            str(offer.path), files.plain(offer.origin), offer.borrowed, answer.taken, answer.entries, answer.reason
+        )
+        for offer, answer in answered
     )
     return TimingCacheUse(summary, True, offered, report.cache_entries, cold_s, saved)

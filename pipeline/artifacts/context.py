@@ -1,4 +1,4 @@
-"""What a job works with: the store, the host, a TensorRT process, and ways to tell the user things."""
+"""Holds what a job works with: the store, the host, a TensorRT process, and ways to tell the user things."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Context:
+    """Carries a job's resources. It holds no setting that changes a result."""
+
     store: Store
     host: Host
     child: Child
@@ -45,6 +47,7 @@ class Context:
 
     @staticmethod
     def start(settings: Settings, child: Child, progress: Progress) -> Context:
+        """Chooses the back end and the GPU, and opens the store."""
         time_limits.use_job_limit(settings.job_timeout_s)
         store, options = Store(settings.engines_dir), settings.builder
         host = choose_host(settings, store, child)
@@ -52,29 +55,35 @@ class Context:
         return Context(store, host, child, progress, library, settings.timing_cache)
 
     def note(self, text: str, level: Literal["note", "warning"] = "note") -> None:
-        if (item := Note(level, text)) not in self.notes:
+        """Records a message for the user, once."""
+        if (note := Note(level, text)) not in self.notes:
             log.info("%s: %s", level, text)
-            self.notes.append(item)
+            self.notes.append(note)
 
     def warn(self, text: str) -> None:
+        """Records a warning for the user, once."""
         self.note(text, "warning")
 
     def quiet(self) -> Context:
-        """For a trial, whose notes are not the run's."""
+        """Returns a context for a trial, whose notes are not the run's."""
         return dataclasses.replace(self, notes=[])
 
     def target(self, *, gpu: bool) -> Target:
-        """The library to load. Classic TensorRT needs the GPU even to parse."""
+        """Returns the library to load. Classic TensorRT needs the GPU even to parse."""
         needed = gpu or not self.host.can.builds_without_gpu
         return dataclasses.replace(self.library, device=self.host.gpu.index if self.host.gpu and needed else None)
 
     def gpu_alone(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a lock that keeps this user's other jobs off the GPU."""
         assert self.host.gpu
         return gpu_lock(self.host.gpu)
 
 
 def gpu_lock(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
-    """Any other work on a GPU spoils what is being timed on it, so all work there takes turns."""
+    """Returns the lock of one GPU.
+
+    Any other work on a GPU spoils what is being timed on it, so all work there takes turns.
+    """
     return system.host_lock(f"gpu {gpu.uuid}")
 
 
@@ -86,6 +95,8 @@ class _ProbeSpec:
 
 
 def choose_host(settings: Settings, store: Store, child: Child) -> Host:
+    """Picks a back end and a GPU that work together. The store remembers the pairs that did."""
+
     def probe(backend: Backend, gpu: Gpu) -> str | None:
         spec = _ProbeSpec(backend, gpu.uuid, find_driver().version)
 

@@ -1,4 +1,4 @@
-"""What a model's file holds, and what TensorRT's parser and the profiles' shapes make of it."""
+"""Finds what a model's file holds, and what TensorRT's parser and the profiles' shapes make of it."""
 
 from __future__ import annotations
 
@@ -22,12 +22,16 @@ REMAINDER = "remainder.onnx"
 
 @dataclass(frozen=True)
 class Parser:
+    """Identifies the parser that is asked about a model."""
+
     backend: Backend
     plugins: tuple[str, ...]  # their checksums
 
 
 @dataclass(frozen=True)
 class InspectionSpec:
+    """Holds everything that an inspection depends on."""
+
     file: OnnxFile
     interface: Interface
     parser: Parser | None  # None where it cannot be asked
@@ -35,12 +39,15 @@ class InspectionSpec:
 
 @dataclass(frozen=True)
 class Inspection:
+    """Describes a model with the interface that was asked for, and says whether the parser takes it."""
+
     info: ModelInfo
     accepted: bool  # by TensorRT as it is. If not, which inputs are shape tensors is not known yet
     outputs: tuple[str, ...] = ()  # those that were asked for, with wildcards expanded
 
 
 def inspect(spec: InspectionSpec, context: Context) -> Inspection:
+    """Reads the model and asks the parser about it, unless the store has the answer."""
     return keys.obtain(context.store, "models", spec, Inspection, lambda folder: _inspect(spec, context)).value
 
 
@@ -92,7 +99,7 @@ class _RemainderSpec:
 
 
 def remainder(source: Source, context: Context) -> list[Path]:
-    """The files of the model that finishes the job, where the outputs that were asked for are inner tensors."""
+    """Returns the files of the model that finishes the job, where the engine's outputs are inner tensors."""
 
     def make(folder: Path) -> _Nothing:
         from pipeline.graph import adapting, load, tails
@@ -121,7 +128,10 @@ class _Activations:
 
 
 def peak_bytes(source: Source, context: Context) -> int:
-    """The most memory that activations take. Finding it follows each corner of the profiles through the graph."""
+    """Returns the most memory that activations take.
+
+    Finding it follows each corner of the profiles through the graph.
+    """
     return keys.obtain(context.store, "shapes", source, _Activations, lambda folder: _follow(source)).value.peak_bytes
 
 

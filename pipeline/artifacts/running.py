@@ -1,4 +1,4 @@
-"""An engine loaded in the child process, with its runtime cache. Importing this loads numpy."""
+"""Loads an engine in the child process, with its runtime cache. Importing this loads numpy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from pipeline.trt import remote
 
 @contextlib.contextmanager
 def loaded(plan: Plan, context: Context) -> Iterator[None]:
-    """The caller holds the GPU. Once the block ends, `context.first_loads` says what the runtime cache did."""
+    """Keeps an engine loaded for the length of a block.
+
+    The caller holds the GPU. Once the block ends, `context.first_loads` says what the runtime cache did.
+    """
     location = context.caches if context.host.can.compiles_at_run_time and plan.sha256 else None
     cache = RuntimeCache(location, plan.sha256, context.host.origin) if location else None
     context.progress("loading the engine", 0, None)
@@ -44,6 +47,7 @@ def _keep_kernels(plan: Plan, cache: RuntimeCache, taken: bool, context: Context
 
 
 def profiles_of(plan: Plan, context: Context) -> list[Profile]:
+    """Reads the optimization profiles out of a built engine."""
     with context.gpu_alone(), loaded(plan, context):
         profiles = context.child.call(remote.profiles, plan.path)
         context.child.call(remote.unload, plan.path)

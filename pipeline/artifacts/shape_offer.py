@@ -22,7 +22,9 @@ def with_offer(error: MissingShapesError, model: ir.Model) -> InputError:
     by_name = [tensor for tensor in open_inputs if not tensor.is_shape_tensor and UNNAMED not in tensor.shape]
     setting: object
     if by_name and (len(open_inputs) > MOST_LISTED or proposal.sums):
-        listed = {x.name: format_shape(proposal.point[x.name]) for x in open_inputs if x not in by_name}
+        listed = {
+            tensor.name: format_shape(proposal.point[tensor.name]) for tensor in open_inputs if tensor not in by_name
+        }
         setting = {"dims": _dims(by_name, proposal), **listed}
     else:
         entries = [f"{tensor.name}:{format_shape(proposal.point[tensor.name])}" for tensor in open_inputs]

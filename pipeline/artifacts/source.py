@@ -1,4 +1,4 @@
-"""The user's model as the stages see it."""
+"""Describes the user's model as the stages see it."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _ALWAYS_FITS_BYTES = 256 * MIB
 
 @dataclass(frozen=True)
 class OnnxFile:
+    """Names an ONNX file by its content, and keeps its graph once that was read."""
+
     digest: str
     path: Path = field(compare=False)
     witness: Witness | None = field(compare=False)
@@ -32,13 +34,13 @@ class OnnxFile:
 
     @staticmethod
     def at(path: Path, sha256: str, weights: dict[str, str]) -> OnnxFile:
-        """`weights` has the checksum of each external file, by its name."""
+        """Describes the file at a path. `weights` has the checksum of each external file, by its name."""
         sums = {path: sha256} | {path.parent / name: value for name, value in weights.items()}
         witness = Witness(path, list(sums), lambda: "".join(map(files.sha256_of, sums)), known="".join(sums.values()))
         return OnnxFile(files.fingerprint([sha256, [*weights.values()]]) if weights else sha256, path, witness)
 
     def copy(self) -> ir.Model:
-        """The normalized graph, to edit. Copies share their weights."""
+        """Returns the normalized graph, to edit. Copies share their weights."""
         from pipeline.graph.normalize import load_normalized
 
         if not self.loaded:
@@ -48,7 +50,7 @@ class OnnxFile:
 
 @dataclass(frozen=True)
 class Source:
-    """A model, with the shapes and the interface that were asked of it."""
+    """Holds a model, with the shapes and the interface that were asked of it."""
 
     name: str = field(compare=False)
     file: OnnxFile  # its digest covers external weights
@@ -62,25 +64,28 @@ class Source:
     branches: tuple[Branch, ...] = ()  # where an input picks one
 
     def graph(self) -> ir.Model:
-        """What TensorRT can take, with the interface that was asked for, to edit."""
+        """Returns a graph to edit that TensorRT can take, with the interface that was asked for."""
         from pipeline.graph.adapting import adapt
 
         return self.lowered.copy() if self.lowered else adapt(self.file.copy(), self.interface)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """Those that were asked for, by the engine's names; empty for all."""
+        """Returns the outputs that were asked for, by the engine's names; none stands for all."""
         return tuple(self.info.renamed.get(name, name) for name in self.interface.outputs)
 
     @functools.cached_property
     def shape_tensors(self) -> frozenset[str]:
-        return frozenset(item.name for item in self.info.inputs if item.is_shape_tensor)
+        """Returns the names of the inputs whose values decide shapes."""
+        return frozenset(tensor.name for tensor in self.info.inputs if tensor.is_shape_tensor)
 
     @property
     def opt(self) -> Point:
+        """Returns the opt shapes of the first profile."""
         return shapes.corner(self.profiles[0], "opt")
 
     def point_to_time(self, asked: Given | None) -> Point:
+        """Returns the shapes to benchmark: those that were asked for, or else the first opt."""
         if asked is None:
             return self.opt
         point = shapes.corner(shapes.resolve(self.info.inputs, [asked], None)[0][0], "opt")
@@ -90,6 +95,7 @@ class Source:
 
 
 def check_fits(what: str, size_bytes: int, gpu_bytes: int | None = None) -> None:
+    """Raises InputError if this many bytes exceed the memory of the host or the GPU."""
     if size_bytes < _ALWAYS_FITS_BYTES:
         return
     import psutil

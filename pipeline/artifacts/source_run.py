@@ -21,20 +21,20 @@ from pipeline.signature import shapes
 @contextlib.contextmanager
 def open_source(source: Source, context: Context) -> Iterator[cpu.Runner]:
     """Opens the user's file without our edits: constants are fed to it, and a fixed batch is run in pieces."""
-    wanted, path = source.interface, source.file.path
-    is_adapted = wanted.outputs or wanted.constants or wanted.free_batch or source.info.dropped
+    requested, path = source.interface, source.file.path
+    is_adapted = requested.outputs or requested.constants or requested.free_batch or source.info.dropped
     saved = source.file.copy() if is_adapted else None
-    if saved and (wanted.free_zeros or wanted.free_batch):
+    if saved and (requested.free_zeros or requested.free_batch):
         free_zeros(saved.graph.inputs)
-    fixed = adapting.constants(saved, wanted) if saved and wanted.constants else {}
+    fixed = adapting.constants(saved, requested) if saved and requested.constants else {}
     cut = _cut(saved, source) if saved else None
     with cpu.open_model(cut) if cut else cpu.open_file(path) as runner:
 
         def run(feeds: Mapping[str, np.ndarray]) -> Arrays:
             results = runner({**feeds, **fixed})
-            return {source.info.renamed.get(name, name): results[name] for name in wanted.outputs or results}
+            return {source.info.renamed.get(name, name): results[name] for name in requested.outputs or results}
 
-        if saved and wanted.free_batch:
+        if saved and requested.free_batch:
             inputs = [tensor for tensor in load.describe(saved).inputs if tensor.name not in fixed]
             yield dataclasses.replace(
                 runner, call=functools.partial(_in_pieces, run, source, *free_batch.saved_batch(inputs))
@@ -64,7 +64,9 @@ def _in_pieces(
     pieces = []
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)  # the last sample fills up the last piece
-        pieces.append(run({name: x.take(rows, axes[name]) if name in axes else x for name, x in feeds.items()}))
+        pieces.append(
+            run({name: array.take(rows, axes[name]) if name in axes else array for name, array in feeds.items()})
+        )
     joined = dict(pieces[0])
     for name, axis in shapes.batch_axes(source.info.outputs).items():
         if name in joined:

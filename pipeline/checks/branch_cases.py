@@ -45,7 +45,7 @@ def _as_fed(point: Point, inputs: Sequence[TensorInfo]) -> Point:
 
 
 def _on(branch: Branch, case: Case) -> Case:
-    feeds = case.feeds | {name: np.full_like(case.feeds[name], x) for name, x in branch.values.items()}
+    feeds = case.feeds | {name: np.full_like(case.feeds[name], number) for name, number in branch.values.items()}
     return dataclasses.replace(case, label=f"{case.label}, {branch.label}", feeds=feeds)
 
 

@@ -31,7 +31,9 @@ def first_problem(info: ModelInfo, profiles: Sequence[Profile], run_file: cpu.Ru
     samples = [shared | _sample(info.inputs, point, axes, number) for number in range(2 * count - 1)]
 
     def batch_of(members: Sequence[Arrays]) -> Arrays:
-        return shared | {name: np.concatenate([x[name] for x in members], axis) for name, axis in axes.items()}
+        return shared | {
+            name: np.concatenate([member[name] for member in members], axis) for name, axis in axes.items()
+        }
 
     alone = [run_file(sample) for sample in samples[:count]]
     try:
@@ -44,7 +46,9 @@ def first_problem(info: ModelInfo, profiles: Sequence[Profile], run_file: cpu.Ru
         singles = [results[name] for results in alone]
         axis = next((i for i, (a, b) in enumerate(zip(singles[0].shape, whole.shape, strict=False)) if a != b), None)
         parts = (
-            [whole] * count if axis is None else np.split(whole, np.cumsum([x.shape[axis] for x in singles[:-1]]), axis)
+            [whole] * count
+            if axis is None
+            else np.split(whole, np.cumsum([single.shape[axis] for single in singles[:-1]]), axis)
         )
         if [part.shape for part in parts] != [single.shape for single in singles]:
             return (

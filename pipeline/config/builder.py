@@ -1,4 +1,4 @@
-"""TensorRT's builder and its timing cache."""
+"""Defines the settings of TensorRT's builder and its timing cache."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ def _compute_capability(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Builder:
+    """Holds the `builder.*` settings."""
+
     optimization_level: int | None = option(None, whole(0, 5), "0 to 5; higher searches longer. TensorRT's own if null")
     aux_streams: int | None = option(None, whole(0, 64), "Most extra streams inside one inference")
     opt_profile: bool = option(False, flag, "Add a fixed profile at the opt of each range, which can run faster")
@@ -37,4 +39,6 @@ class Builder:
 
 @dataclass(frozen=True)
 class Cache:
+    """Holds the `cache.*` settings."""
+
     strict: bool = option(False, flag, "Fail on any timing-cache miss, for repeatable builds (classic)")

@@ -1,4 +1,4 @@
-"""The model: where it is, its shapes and its own defaults."""
+"""Defines the model's settings: where it is, its shapes and its own defaults."""
 
 from __future__ import annotations
 
@@ -23,16 +23,18 @@ def _sha256(value: Any) -> str:
 
 
 def _constants(value: object) -> dict[str, object]:
-    def numeric(item: object) -> bool:
-        return all(map(numeric, item)) if isinstance(item, list | tuple) else isinstance(item, int | float)
+    def numeric(entry: object) -> bool:
+        return all(map(numeric, entry)) if isinstance(entry, list | tuple) else isinstance(entry, int | float)
 
     if not (isinstance(value, dict) and all(map(numeric, value.values()))):
         raise ValueError("a number, true, false or a list for each input, as in {sr: 16000}")
-    return {str(name): item for name, item in value.items()}
+    return {str(name): entry for name, entry in value.items()}
 
 
 @dataclass(frozen=True)
 class Model:
+    """Holds the `model.*` settings."""
+
     name: str | None = option(None, text, "Shown in reports; the generator's or the file's name if null")
     onnx: str | None = option(None, text, "A path, `hf://owner/repo/file`, or an https URL")
     sha256: str | None = option(

@@ -37,7 +37,7 @@ class ChildDiedError(BuildError):
 
 
 class ChildCrashedError(ChildDiedError):
-    """It died of a fault of its own, and was not killed."""
+    """The child died of a fault of its own, and was not killed."""
 
 
 class ChildTimeoutError(BuildError):
@@ -45,7 +45,7 @@ class ChildTimeoutError(BuildError):
 
 
 class Child:
-    """A child process. It starts on first use, and again after it has died."""
+    """Owns a child process. It starts on first use, and again after it has died."""
 
     def __init__(self, name: str) -> None:
         self._name, self._retired = name, False
@@ -54,6 +54,7 @@ class Child:
         self._readers: list[threading.Thread] = []
 
     def start(self) -> subprocess.Popen[bytes]:
+        """Returns the process, which is started if it is not running."""
         if self._retired:
             raise ChildDiedError(f"the {self._name} process was stopped.")
         if self._process is None:
@@ -204,7 +205,7 @@ def _receive(pipe: IO[bytes], messages: queue.Queue[Any]) -> None:
 
 
 def emit(event: object) -> None:
-    """From a child: hand a progress event to the caller's `on_event`."""
+    """Hands a progress event from a child to the caller's `on_event`."""
     if _to_parent:
         _send(_to_parent, ("event", event))
 
@@ -215,7 +216,7 @@ def _receive_until_orphaned(pipe: IO[bytes], requests: queue.Queue[Any]) -> None
 
 
 def serve() -> None:
-    """The child's main loop."""
+    """Answers the parent's calls until it goes away. This is the child's main loop."""
     global _to_parent
     # Native libraries print to descriptor 1, and on Windows loading a DLL blocks while a thread reads descriptor 0.
     from_parent, _to_parent = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -227,10 +228,10 @@ def serve() -> None:
     requests: queue.Queue[Any] = queue.Queue()
     _thread(_receive_until_orphaned, from_parent, requests)
     while request := requests.get():
-        function, arguments, wanted = request
+        function, arguments, wants_answer = request
         try:
             answer = ("result", function(*arguments))
         except Exception as error:
             answer = ("error", expected(error) or RuntimeError(f"in a child process:\n{traceback.format_exc()}"))
-        if wanted:
+        if wants_answer:
             _send(_to_parent, answer)

@@ -1,4 +1,4 @@
-"""Every call that differs between Windows and Linux."""
+"""Holds every call that differs between Windows and Linux."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _thread_locks: dict[str, threading.Lock] = {}
 
 
 def has_cuda_driver() -> bool:
-    """Whether the driver library loads. Far quicker than importing the CUDA bindings to find out."""
+    """Tells whether the driver library loads. That is far quicker than importing the CUDA bindings."""
     try:
         ctypes.CDLL("nvcuda.dll" if WINDOWS else "libcuda.so.1")
     except OSError:
@@ -38,24 +38,28 @@ def has_cuda_driver() -> bool:
 
 
 def usable_cores() -> int:
+    """Returns how many cores this process may run on."""
     return (os.cpu_count() or 1) if sys.platform == "win32" else len(os.sched_getaffinity(0))
 
 
 def load_library(path: Path) -> None:
-    """Windows looks for what it depends on in its own folder and on PATH, which Python's default leaves out."""
+    """Loads a shared library, and makes its symbols global.
+
+    Windows looks for what it depends on in its own folder and on PATH, which Python's default leaves out.
+    """
     load_with_altered_search_path = 8
     ctypes.CDLL(os.path.abspath(path), ctypes.RTLD_GLOBAL, winmode=load_with_altered_search_path)
 
 
 def own_process_group() -> dict[str, Any]:
-    """Popen options that keep the terminal's Ctrl-C from a child: its parent decides when it stops."""
+    """Returns Popen options that keep the terminal's Ctrl-C from a child, so that its parent decides when it stops."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     return {"start_new_session": True}
 
 
 def shell_quote(argument: str) -> str:
-    """One argument as the user would type it."""
+    """Quotes one argument as the user would type it."""
     if WINDOWS:
         return argument if shlex.quote(argument) == argument else '"' + argument.replace('"', '\\"') + '"'
     plain_in_double_quotes = not re.search(r'["$`!]|\\(\\|$)', argument)
@@ -89,7 +93,7 @@ def _library_lock(path: Path) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """The lock that trtexec and Polygraphy take. The OS drops it if the process dies."""
+    """Takes the lock that trtexec and Polygraphy take. The OS drops it if the process dies."""
     if sys.platform == "win32":
         with _library_lock(path):
             yield
@@ -100,7 +104,7 @@ def file_lock(path: Path) -> Iterator[None]:
 
 
 def host_lock(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A lock among this user's processes on this host. It never lives on a shared drive."""
+    """Returns a lock among this user's processes on this host. It never lives on a shared drive."""
     user = os.getuid() if sys.platform != "win32" else getpass.getuser()
     folder = Path(tempfile.gettempdir()) / f"pipeline-locks-{user}"
     folder.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Default limits on waits that could otherwise last for ever.
+"""Sets default limits on waits that could otherwise last for ever.
 
 They are far above what honest work takes, so they have no settings of their own. `job_timeout_s` replaces them all,
 since a job that has it is stopped from outside.
@@ -19,7 +19,7 @@ _job_is_limited = False
 
 @dataclass(frozen=True)
 class CallLimit:
-    """How long a call in a child process may take, and what to tell the user when it does not end."""
+    """Says how long a call in a child process may take, and what to tell the user when it does not end."""
 
     activity: str
     seconds: Callable[..., float]  # from the call's arguments
@@ -53,4 +53,5 @@ def limited(activity: str, seconds: Callable[..., float], fix: str) -> Callable[
 
 
 def limit_of(function: Callable[..., object]) -> CallLimit:
+    """Returns a function's own limit, or else the general one."""
     return getattr(function, "time_limit", _OTHER_CALLS)

@@ -13,13 +13,13 @@ from pipeline.graph.edit import Editor, prune
 from pipeline.signature.info import Interface
 
 
-def adapt(model: ir.Model, wanted: Interface) -> ir.Model:
+def adapt(model: ir.Model, requested: Interface) -> ir.Model:
     """Returns the model with this interface, whose outputs have no wildcards. `model` is edited."""
-    model = fix_inputs(model, wanted)
-    if wanted.outputs:
-        if inner := set(wanted.outputs) - {value.name for value in model.graph.outputs}:
+    model = fix_inputs(model, requested)
+    if requested.outputs:
+        if inner := set(requested.outputs) - {value.name for value in model.graph.outputs}:
             tails.declare_shapes(model, inner)
-        model = interface.expose(model, wanted_outputs.expand(model, wanted.outputs))
+        model = interface.expose(model, wanted_outputs.expand(model, requested.outputs))
     wanted_outputs.drop_unread_non_numeric(model)
     wanted_outputs.check_interface(model)
     for index, value in enumerate(model.graph.outputs):
@@ -30,30 +30,32 @@ def adapt(model: ir.Model, wanted: Interface) -> ir.Model:
     return model
 
 
-def fix_inputs(model: ir.Model, wanted: Interface) -> ir.Model:
-    if wanted.free_zeros or wanted.free_batch:
+def fix_inputs(model: ir.Model, requested: Interface) -> ir.Model:
+    """Applies the changes to the inputs: unknown sizes, constants and a freed batch."""
+    if requested.free_zeros or requested.free_batch:
         free_zeros([*model.graph.inputs, *model.graph.outputs])
-    if wanted.constants:
+    if requested.constants:
         from pipeline.graph import lowering
 
-        for name, data in constants(model, wanted).items():
+        for name, data in constants(model, requested).items():
             editor, old = Editor(model), next(value for value in model.graph.inputs if value.name == name)
             editor.replace(old, editor.constant(data, f"{name}_fixed"))
             model.graph.inputs.remove(old)
         lowering.fold_branches(model)
         prune(model)
-    if wanted.free_batch:
+    if requested.free_batch:
         free_batch.free(model, load.describe(model).inputs)
     return model
 
 
-def constants(model: ir.Model, wanted: Interface) -> dict[str, np.ndarray]:
+def constants(model: ir.Model, requested: Interface) -> dict[str, np.ndarray]:
+    """Returns `model.constants` as arrays of the inputs' types."""
     inputs = {str(value.name): value for value in model.graph.inputs if not value.is_initializer()}
-    for name in wanted.constants.keys() - inputs:
+    for name in requested.constants.keys() - inputs:
         raise InputError(f"model.constants: the model has no input '{name}'.", choices(name, inputs))
-    if len(wanted.constants) == len(inputs):
+    if len(requested.constants) == len(inputs):
         raise InputError("model.constants fixes every input.", "leave at least one for the engine to take.")
-    return {name: _as_input(value, inputs[name]) for name, value in wanted.constants.items()}
+    return {name: _as_input(value, inputs[name]) for name, value in requested.constants.items()}
 
 
 def _as_input(setting: object, value: ir.Value) -> np.ndarray:

@@ -64,7 +64,7 @@ class _CannotLoadError(CannotRunError):
 
 @dataclass(frozen=True)
 class Runner:
-    """A model to call."""
+    """Runs an open model when it is called."""
 
     call: Run
     substitutes: Sequence[Substitute] = ()  # the nodes that onnxruntime could not run, known after the first call
@@ -103,6 +103,7 @@ class _Options:
     limit_s: float | None  # of one inference
 
     def check_time(self, elapsed_s: float) -> None:
+        """Raises EndlessRunError once an inference has passed its limit."""
         if self.limit_s is not None and elapsed_s > self.limit_s:
             raise EndlessRunError(
                 f"the CPU was still running one inference of the model after {self.limit_s:g} s, and was stopped.",
@@ -198,7 +199,7 @@ def _run(
 
 @contextlib.contextmanager
 def _saved(model: ir.Model) -> Iterator[Path]:
-    """Through a file, large weights are mapped and not copied."""
+    """Saves the model in a scratch folder. Through a file, large weights are mapped and not copied."""
     with files.scratch_folder() as folder:
         load.save(model, path := folder / "model.onnx", inline_limit_bytes=8 * MIB)
         yield path

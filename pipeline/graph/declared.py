@@ -1,4 +1,4 @@
-"""Declared shapes that onnxruntime must not trust: those gone stale when someone edited the inputs, and sizes of 0."""
+"""Drops declared shapes that onnxruntime must not trust: stale ones, and sizes of 0."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that neither onnxruntime nor onnx can run, in plain numpy. They share no code with their lowerings."""
+"""Defines in numpy the operators that neither onnxruntime nor onnx can run. They share no code with their lowerings."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _efficient_nms(node: ir.Node, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    """By the plugin's README and kernels in NVIDIA's TensorRT repository."""
+    """Computes EfficientNMS as the plugin's README and kernels in NVIDIA's TensorRT repository define it."""
     boxes, scores, *anchors = (array.astype(np.float32) for array in inputs)
     (batch, count, classes), most = scores.shape[:3], attribute(node, "max_output_boxes")
     boxes = np.broadcast_to(boxes.reshape(batch, count, -1, 4), (batch, count, classes, 4))
     anchors = [np.broadcast_to(array, (batch, count, 4)) for array in anchors]
-    found, labels = np.zeros((batch, 1), np.int32), np.zeros((batch, most), np.int32)
+    counts, labels = np.zeros((batch, 1), np.int32), np.zeros((batch, most), np.int32)
     corners, kept_scores = np.zeros((batch, most, 4), np.float32), np.zeros((batch, most), np.float32)
     for image, raw in enumerate(scores.reshape(batch, -1)):
         with np.errstate(over="ignore"):
@@ -55,8 +55,8 @@ def _efficient_nms(node: ir.Node, inputs: list[np.ndarray]) -> list[np.ndarray]:
                 ordered[kept], kept = _in_order(box), kept + 1
                 if kept == most:
                     break
-        found[image] = kept
-    return [found, corners.astype(inputs[0].dtype), kept_scores.astype(inputs[0].dtype), labels]
+        counts[image] = kept
+    return [counts, corners.astype(inputs[0].dtype), kept_scores.astype(inputs[0].dtype), labels]
 
 
 DEFINITIONS: dict[str, Callable[[ir.Node, list[np.ndarray]], list[np.ndarray]]] = {"EfficientNMS_TRT": _efficient_nms}

@@ -15,19 +15,19 @@ _NEEDS_POSITIVE = {"Log": 0, "Sqrt": 0, "Reciprocal": 0, "Div": 1, "Mod": 1}
 
 
 def _uses(value: ir.Value, through: frozenset[str]) -> list[tuple[ir.Node, int]]:
-    found, pending, seen = [], [value], set()
+    uses, pending, seen = [], [value], set()
     while pending:
         for node, index in pending.pop().uses():
-            found.append((node, index))
+            uses.append((node, index))
             carries = index == 0 or node.op_type in ("Concat", "Where", "Add", "Mul", "Sum")
             if node.op_type in through and carries and node not in seen:
                 seen.add(node)
                 pending.extend(node.outputs)
-    return found
+    return uses
 
 
 def _index_limit(node: ir.Node) -> int:
-    """How many entries the node picks from; 1 where that is not known, since index 0 is always valid."""
+    """Returns how many entries the node picks from, or 1 if that is not known, since index 0 is always valid."""
     data = node.inputs[0]
     if data is None or data.shape is None:
         return 1
@@ -36,7 +36,8 @@ def _index_limit(node: ir.Node) -> int:
 
 
 def with_domain(model: ir.Model, tensor: TensorInfo) -> TensorInfo:
-    value = next(item for item in model.graph.inputs if item.name == tensor.name)
+    """Returns the input with the kind of values that the graph accepts for it."""
+    value = next(candidate for candidate in model.graph.inputs if candidate.name == tensor.name)
     limits = [
         _index_limit(node)
         for node, index in _uses(value, _KEEPS_VALUES)

@@ -20,17 +20,17 @@ _PROBE = 7  # a second batch is this many times the saved one; the axes that gro
 
 
 def saved_batch(inputs: Sequence[TensorInfo]) -> tuple[dict[str, int], int]:
-    """The batch axis of each input that has one, and the batch that the file was saved for."""
+    """Returns the batch axis of each input that has one, and the batch that the file was saved for."""
     if axes := shapes.batch_axes(inputs):
         return axes, 1
-    first = next((item.shape[0] for item in inputs if len(item.shape) > 1), None)
+    first = next((tensor.shape[0] for tensor in inputs if len(tensor.shape) > 1), None)
     if not isinstance(first, int):
         raise InputError("model.free_batch: no input has a batch dimension.", "leave it out.")
-    return {item.name: 0 for item in inputs if len(item.shape) > 1 and item.shape[0] == first}, first
+    return {tensor.name: 0 for tensor in inputs if len(tensor.shape) > 1 and tensor.shape[0] == first}, first
 
 
 def free(model: ir.Model, inputs: Sequence[TensorInfo]) -> None:
-    """This goes by shapes, so it can be wrong about what the model means. Verification shows whether it is."""
+    """Makes the batch dynamic, in place. It goes by shapes alone, so its result must be tested."""
     axes, size = saved_batch(inputs)
     edit = _Edit(model, inputs, axes, size)
     for node in list(model.graph):
@@ -60,17 +60,27 @@ class _Edit:
 
         def point(batch: int) -> shapes.Point:
             sized = {
-                x.name: shapes.with_size(x.shape, axes[x.name], batch) if x.name in axes else x.shape for x in inputs
+                tensor.name: shapes.with_size(tensor.shape, axes[tensor.name], batch)
+                if tensor.name in axes
+                else tensor.shape
+                for tensor in inputs
             }
             return {name: shape for name, shape in sized.items() if all(isinstance(n, int) for n in shape)}  # type: ignore[misc]
 
         self._saved = static.propagate(model, point(size))
         self._grown: Facts = {value: fact for value, fact in self._saved.items() if value.is_initializer()}
         large = point(size * _PROBE)
-        self._grown |= {x: Fact(x.dtype, large[x.name]) for x in model.graph.inputs if x.dtype and x.name in large}
+        self._grown |= {
+            value: Fact(value.dtype, large[value.name])
+            for value in model.graph.inputs
+            if value.dtype and value.name in large
+        }
 
     def batch_axis(self, value: ir.Value | None) -> int | None:
-        """Where sizes are not known, as behind another dynamic dimension, it is taken to be the first."""
+        """Returns the axis of a value that holds the batch.
+
+        Where sizes are not known, as behind another dynamic dimension, it is taken to be the first.
+        """
         if value is None:
             return None
         if value not in self._saved or value not in self._grown:
@@ -79,7 +89,7 @@ class _Edit:
         return next((axis for axis, (small, large) in enumerate(pairs) if small != large), None)
 
     def visit(self, node: ir.Node) -> None:
-        inner = (value for graph in subgraphs(node) for item in graph.all_nodes() for value in item.inputs)
+        inner = (value for graph in subgraphs(node) for member in graph.all_nodes() for value in member.inputs)
         if node.op_type not in SHAPE_OPS and not self._batched.isdisjoint((*node.inputs, *inner)):
             self._batched.update(node.outputs)
             mend = {"Reshape": self._reshape, "Resize": self._resize, "Concat": self._concat}.get(node.op_type)
@@ -109,9 +119,9 @@ class _Edit:
         return self._add("Concat", [batch, self._editor.integers(rest, f"{node.name}/sizes")], node, axis=0)
 
     def _fixed(self, value: ir.Value | None) -> list[int] | None:
-        """The numbers in a tensor of sizes, if they do not follow the batch."""
-        found = [facts[value].value if value in facts else None for facts in (self._saved, self._grown)]
-        small, large = (None if item is None else item.tolist() for item in found)
+        """Returns the numbers in a tensor of sizes, if they do not follow the batch."""
+        arrays = [facts[value].value if value in facts else None for facts in (self._saved, self._grown)]
+        small, large = (None if array is None else array.tolist() for array in arrays)
         return small if small == large else None
 
     def _reshape(self, node: ir.Node) -> None:
@@ -133,7 +143,7 @@ class _Edit:
             node.replace_input_with(3, self._sizes_with_batch(sizes[1:], node))
 
     def _concat(self, node: ir.Node) -> None:
-        """A constant that is joined to each sample, such as a class token, must be repeated."""
+        """Repeats a constant that is joined to each sample, such as a class token."""
         for index, value in enumerate(node.inputs):
             fact = self._saved.get(value) if value and value not in self._batched else None
             alone = fact and len(fact.shape) > 1 and fact.shape[0] == 1 and self.batch_axis(value) is None

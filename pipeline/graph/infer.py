@@ -1,4 +1,4 @@
-"""The types, and where possible the shapes, of one node's outputs.
+"""Infers the types, and where possible the shapes, of one node's outputs.
 
 onnx knows the standard operators. onnxruntime knows its own, such as com.microsoft's, and tells once it has loaded one.
 """
@@ -16,12 +16,18 @@ _STANDARD_ERRORS = (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, 
 
 
 def is_standard(node: ir.Node, opsets: Mapping[str, int]) -> bool:
-    """onnxruntime writes some operators into opsets that do not have them yet."""
+    """Tells whether the model's opset defines this node's operator.
+
+    onnxruntime writes some operators into opsets that do not have them yet.
+    """
     return not node.domain and onnx.defs.has(node.op_type, opsets.get("", 1))
 
 
 def output_types(node: ir.Node, types: Types, data: Mapping[str, onnx.TensorProto], opsets: Mapping[str, int]) -> Types:
-    """By name, given the inputs' types and any of their values. What nobody can tell is left out."""
+    """Returns the outputs' types by name, from the inputs' types and any of their values.
+
+    What nobody can tell is left out.
+    """
     proto = ir.serde.serialize_node(node)
     if node.domain.startswith("com.microsoft") or not (node.domain or is_standard(node, opsets)):
         return _of_contrib(proto, types, data, opsets)
@@ -35,7 +41,10 @@ def output_types(node: ir.Node, types: Types, data: Mapping[str, onnx.TensorProt
 def _of_contrib(
     node: onnx.NodeProto, types: Types, data: Mapping[str, onnx.TensorProto], opsets: Mapping[str, int]
 ) -> Types:
-    """The node is asked about under plain names, so that the like nodes of each layer share one answer."""
+    """Asks onnxruntime for the output types of one of its own operators.
+
+    The node is asked about under plain names, so that the like nodes of each layer share one answer.
+    """
     inputs = {name: f"in{index}" for index, name in enumerate(node.input) if name}
     outputs = {name: f"out{index}" for index, name in enumerate(node.output) if name}
     alone = onnx.helper.make_node(
@@ -53,8 +62,8 @@ def _of_contrib(
         else:
             graph.input.add(name=plain, type=types[name])
     imports = [onnx.helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in sorted({"", node.domain})]
-    found = _ask_onnxruntime(onnx.helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString())
-    return {name: found[plain] for name, plain in outputs.items() if plain in found}
+    inferred = _ask_onnxruntime(onnx.helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString())
+    return {name: inferred[plain] for name, plain in outputs.items() if plain in inferred}
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +79,9 @@ def _ask_onnxruntime(model: bytes) -> Types:
         return {}
     return {
         # It gives an unknown rank as it gives a scalar, so neither is taken for a shape.
-        item.name: onnx.helper.make_tensor_type_proto(int(ir.DataType[item.type[7:-1].upper()]), item.shape or None)
-        for item in outputs
-        if item.type.startswith("tensor(")
+        output.name: onnx.helper.make_tensor_type_proto(
+            int(ir.DataType[output.type[7:-1].upper()]), output.shape or None
+        )
+        for output in outputs
+        if output.type.startswith("tensor(")
     }

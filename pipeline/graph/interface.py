@@ -1,4 +1,4 @@
-"""Changes to what a graph takes and gives. None happens unless the user asks."""
+"""Changes what a graph takes and gives. None happens unless the user asks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pipeline.graph.images import ImageInput
 
 
 def expose(model: ir.Model, names: Sequence[str]) -> ir.Model:
-    """A copy whose outputs are these main-graph tensors, without the nodes that they do not need."""
+    """Returns a copy whose outputs are these main-graph tensors, without the nodes that they do not need."""
     copy = model.clone()
     values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
     copy.graph.outputs.clear()
@@ -43,8 +43,8 @@ def cut_out(model: ir.Model, names: set[str]) -> bool:
     results = [value for node in nodes for value in node.outputs if value.uses() or value.is_graph_output()]
     inferred = onnx.shape_inference.infer_shapes(skeleton(model)).graph
     known = {
-        item.name: ir.serde.deserialize_type_proto_for_shape(item.type)
-        for item in (*inferred.value_info, *inferred.output)
+        typed.name: ir.serde.deserialize_type_proto_for_shape(typed.type)
+        for typed in (*inferred.value_info, *inferred.output)
     }
     if not nodes or any(value.type is None or known.get(str(value.name)) is None for value in results):
         return False

@@ -28,7 +28,10 @@ _FIXED_BYTES = {1: 8, 5: 4}  # by wire type; 0 is a varint, and 2 has its length
 
 
 def read(path: Path) -> ir.Model:
-    """Large weights are read from the file each time that they are used. A damaged file raises ValueError."""
+    """Reads a model, and leaves its large weights in the file.
+
+    Large weights are read from the file each time that they are used. A damaged file raises ValueError.
+    """
     spans: list[slice] = []
 
     def cut(span: slice) -> bytes:
@@ -40,21 +43,22 @@ def read(path: Path) -> ir.Model:
         pieces = _rebuilt(data, slice(0, len(data)), _TO_WEIGHTS, cut)
         proto = onnx.ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
         large = []
-        for item, span in zip(_raw(proto), spans, strict=True):
-            if span.stop - span.start > SMALL_BYTES and item.data_location != item.EXTERNAL:
-                large.append((item, span))
+        for tensor_proto, span in zip(_raw(proto), spans, strict=True):
+            if span.stop - span.start > SMALL_BYTES and tensor_proto.data_location != tensor_proto.EXTERNAL:
+                large.append((tensor_proto, span))
             else:
-                item.raw_data = data[span]
+                tensor_proto.raw_data = data[span]
     model = tensors.deserialize(proto, path.parent)
-    for item, span in large:
-        value = model.graph.initializers[item.name]
+    for tensor_proto, span in large:
+        value = model.graph.initializers[tensor_proto.name]
         assert value.const_value is not None
-        value.const_value = _lazy(value.const_value, functools.partial(_fetch, path, stamp, span, item))
-        value.const_value.meta["names_its_location"] = item.HasField("data_location")
+        value.const_value = _lazy(value.const_value, functools.partial(_fetch, path, stamp, span, tensor_proto))
+        value.const_value.meta["names_its_location"] = tensor_proto.HasField("data_location")
     return model
 
 
 def write(model: ir.Model, path: Path) -> None:
+    """Writes a model as one file, with one large tensor in memory at a time."""
     hollow, large = model.clone(), {}
     for name, value in hollow.graph.initializers.items():
         tensor = value.const_value
@@ -62,10 +66,10 @@ def write(model: ir.Model, path: Path) -> None:
         if tensor is not None and not is_packed and tensor.nbytes > SMALL_BYTES:
             large[name], value.const_value = tensor, _lazy(tensor, lambda: ir.tensor(np.empty(0)))
     proto = ir.serde.serialize_model(ir.external_data.load_to_model(hollow))
-    for item in _raw(proto):
-        if item.name in large and large[item.name].meta.get("names_its_location"):
-            item.data_location = item.DEFAULT
-    data, names = proto.SerializeToString(), (item.name for item in _raw(proto))
+    for tensor_proto in _raw(proto):
+        if tensor_proto.name in large and large[tensor_proto.name].meta.get("names_its_location"):
+            tensor_proto.data_location = tensor_proto.DEFAULT
+    data, names = proto.SerializeToString(), (tensor_proto.name for tensor_proto in _raw(proto))
     pieces = _rebuilt(data, slice(0, len(data)), _TO_WEIGHTS, lambda span: large.get(next(names), data[span]))
     with files.replacing(path) as temporary, temporary.open("wb") as file:  # the weights may come from `path` itself
         for piece in pieces:
@@ -89,7 +93,7 @@ def map_only_while_used(model: ir.Model) -> None:
 
 
 def _raw(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
-    return [item for item in proto.graph.initializer if item.HasField("raw_data")]
+    return [tensor for tensor in proto.graph.initializer if tensor.HasField("raw_data")]
 
 
 def _lazy(like: ir.TensorProtocol, make: Callable[[], ir.TensorProtocol]) -> ir.TensorProtocol:
@@ -102,20 +106,20 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _fetch(path: Path, stamp: tuple[int, int], span: slice, item: onnx.TensorProto) -> ir.TensorProtocol:
+def _fetch(path: Path, stamp: tuple[int, int], span: slice, tensor_proto: onnx.TensorProto) -> ir.TensorProtocol:
     if not path.exists() or _stamp(path) != stamp:
         raise InputError(f"'{path}' changed while it was in use.", "run again once it is no longer being written.")
-    dtype = ir.DataType(item.data_type)
+    dtype = ir.DataType(tensor_proto.data_type)
     data = np.fromfile(path, np.uint8, span.stop - span.start, offset=span.start)
     if dtype.bitwidth < 8:
-        return ir.PackedTensor(data, dtype, shape=ir.Shape(item.dims))
-    return ir.Tensor(data.view(dtype.numpy()).reshape(item.dims), dtype)
+        return ir.PackedTensor(data, dtype, shape=ir.Shape(tensor_proto.dims))
+    return ir.Tensor(data.view(dtype.numpy()).reshape(tensor_proto.dims), dtype)
 
 
 def _rebuilt(
     data: bytes | mmap.mmap, message: slice, route: Sequence[int], replace: Callable[[slice], Piece]
 ) -> list[Piece]:
-    """A message in pieces, with each field at the end of the route replaced and the lengths around it corrected."""
+    """Returns a message in pieces, with each field at the route's end replaced and the lengths corrected."""
     if not route:
         return [replace(message)]
     pieces: list[Piece] = []

@@ -1,4 +1,4 @@
-"""ONNX files in and out, with errors that name what is wrong with a file."""
+"""Reads and writes ONNX files, with errors that name what is wrong with a file."""
 
 from __future__ import annotations
 
@@ -86,6 +86,8 @@ def save(model: ir.Model, path: Path, inline_limit_bytes: int = INLINE_LIMIT_BYT
 
 
 def dimensions(value: ir.Value, loose: frozenset[str] = frozenset()) -> tuple[int | str, ...]:
+    """Returns a value's declared shape, with a name or UNNAMED for each dynamic size."""
+
     def one(size: int | ir.SymbolicDim) -> int | str:
         if isinstance(size, int):
             return size if size >= 0 else UNNAMED
@@ -96,12 +98,13 @@ def dimensions(value: ir.Value, loose: frozenset[str] = frozenset()) -> tuple[in
 
 
 def loose_names(model: ir.Model) -> frozenset[str]:
-    """Names that an exporter gave to several axes of one input. TensorRT would force those to be equal."""
+    """Returns the names that an exporter gave to several axes of one input. TensorRT would force those to be equal."""
     shapes = [dimensions(value) for value in model.graph.inputs]
     return frozenset(size for shape in shapes for size in shape if isinstance(size, str) and shape.count(size) > 1)
 
 
 def precision_of(model: ir.Model) -> str:
+    """Returns the narrowest precision that the graph computes in."""
     types = {value.dtype for value in all_values(model.graph)} | {tensor.dtype for tensor in all_tensors(model)}
     types |= {DT(node.attributes.get_int("to", 0)) for node in all_nodes(model.graph) if node.op_type == "Cast"}
     if any(node.op_type == "DequantizeLinear" for node in all_nodes(model.graph)):
@@ -110,6 +113,7 @@ def precision_of(model: ir.Model) -> str:
 
 
 def describe(model: ir.Model) -> ModelInfo:
+    """Summarizes the model's interface and size in plain types."""
     loose = loose_names(model)
 
     def tensor(value: ir.Value) -> TensorInfo:
@@ -121,7 +125,9 @@ def describe(model: ir.Model) -> ModelInfo:
         opset=model.opset_imports.get("", 0),
         ir_version=model.ir_version,
         nodes=sum(1 for _ in all_nodes(model.graph)),
-        parameters=sum(x.size for x in all_tensors(model) if x.dtype.is_floating_point() or x.size > 64),
+        parameters=sum(
+            weight.size for weight in all_tensors(model) if weight.dtype.is_floating_point() or weight.size > 64
+        ),
         precision=precision_of(model),
         external_files=external_files(model),
     )

@@ -37,10 +37,12 @@ log = logging.getLogger(__name__)
 
 
 def load_normalized(path: Path) -> ir.Model:
+    """Reads a model and normalizes it."""
     return normalize(load.load(path))
 
 
 def normalize(model: ir.Model) -> ir.Model:
+    """Normalizes the model in place, and returns it."""
     graph = model.graph
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 4)  # older versions want weights listed as inputs
@@ -82,11 +84,13 @@ def _name_everything(model: ir.Model) -> None:
 def _gather_constants(model: ir.Model) -> None:
     editor = Editor(model)
     for graph in all_graphs(model.graph):
-        found = [] if graph is model.graph else [(value, value.const_value) for value in graph.initializers.values()]
+        constants = (
+            [] if graph is model.graph else [(value, value.const_value) for value in graph.initializers.values()]
+        )
         for node in graph:
             if node.op_type == "Constant":
-                found.append((node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0])))
-        for value, tensor in found:
+                constants.append((node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0])))
+        for value, tensor in constants:
             assert tensor is not None
             name, is_output = value.name, value.is_graph_output()
             editor.replace(value, gathered := editor.constant(tensor, f"{name}_const"))
@@ -110,9 +114,9 @@ def _free_dimensions(model: ir.Model) -> None:
 def _typed(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
     yield from graph.value_info
     for node in graph.node:
-        for item in node.attribute:
-            if item.HasField("g"):
-                yield from (*item.g.input, *item.g.output, *_typed(item.g))
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from (*attribute.g.input, *attribute.g.output, *_typed(attribute.g))
 
 
 def infer_types(model: ir.Model) -> None:
@@ -137,7 +141,10 @@ def infer_types(model: ir.Model) -> None:
 
 
 def _infer_the_rest(graph: ir.Graph, opsets: dict[str, int]) -> None:
-    """onnx stops at an operator that it does not know, and leaves everything after it without a type."""
+    """Infers the missing types node by node.
+
+    onnx stops at an operator that it does not know, and leaves everything after it without a type.
+    """
     for node in graph:
         for body in subgraphs(node):
             _copy_types(reversed(body.inputs), reversed(node.inputs))
@@ -163,7 +170,7 @@ def _copy_types(targets: Iterable[ir.Value], sources: Iterable[ir.Value | None])
 
 
 def at_opset(model: ir.Model, opset: int, purpose: str) -> ir.Model:
-    """The model at this opset or a later one."""
+    """Returns the model at this opset or a later one."""
     current = model.opset_imports.get("", 0)
     if current >= opset:
         return model

@@ -25,7 +25,7 @@ CheckTime = Callable[[float], None]  # takes the seconds that a node has run, an
 
 @dataclass(frozen=True)
 class Substitute:
-    """A node that onnxruntime could not run, and what ran it."""
+    """Names a node that onnxruntime could not run, and what ran it."""
 
     node: str
     op: str
@@ -33,11 +33,14 @@ class Substitute:
 
 
 class NoSubstituteError(Exception):
-    pass
+    """Nothing can run a node that onnxruntime refuses."""
 
 
 class Piecewise:
-    """The pieces are found in the first call, by halving, since only then are the types at their borders known."""
+    """Runs a model in pieces when it is called.
+
+    The pieces are found in the first call, by halving, since only then are the types at their borders known.
+    """
 
     def __init__(self, model: ir.Model, try_open: Callable[[ir.Model], Step | None], check_time: CheckTime) -> None:
         self.substitutes: list[Substitute] = []
@@ -46,12 +49,12 @@ class Piecewise:
 
     def __call__(self, feeds: Mapping[str, np.ndarray]) -> Values:
         graph = self._model.graph
-        values = {str(item.name): np.asarray(feeds[str(item.name)], _numpy_type(item)) for item in graph.inputs}
+        values = {str(value.name): np.asarray(feeds[str(value.name)], _numpy_type(value)) for value in graph.inputs}
         for step in self._steps:
             values |= step(values)
         if not self._steps:
             self._steps = self._plan(list(graph), values)
-        return {str(item.name): values.get(str(item.name), constant(item)) for item in graph.outputs}
+        return {str(value.name): values.get(str(value.name), constant(value)) for value in graph.outputs}
 
     def _plan(self, nodes: list[ir.Node], values: Values) -> list[Step]:
         """Runs the nodes, and returns the steps that did."""
@@ -71,7 +74,7 @@ class Piecewise:
         return [step]
 
     def _piece(self, nodes: Sequence[ir.Node], values: Values) -> ir.Model:
-        inner = [item for node in nodes for graph in subgraphs(node) for item in all_nodes(graph)]
+        inner = [member for node in nodes for graph in subgraphs(node) for member in all_nodes(graph)]
         inside, outer = {*nodes, *inner}, self._model.graph
         read = dict.fromkeys(
             value
@@ -79,19 +82,19 @@ class Piecewise:
             for value in node.inputs
             if value is not None and value.graph is outer and value.producer() not in inside
         )
-        made = [value for node in nodes for value in node.outputs]
+        produced = [value for node in nodes for value in node.outputs]
         view = ir.GraphView(
             [value for value in read if value.const_value is None],
-            [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())],
+            [value for value in produced if value.is_graph_output() or not inside.issuperset(value.consumers())],
             nodes=nodes,
             initializers=[value for value in read if value.const_value is not None],
             name="piece",
         )
         graph = view.clone()
         for value in graph.inputs:
-            if isinstance(given := values[str(value.name)], np.ndarray):
-                value.type = ir.TensorType(ir.DataType.from_numpy(given.dtype))
-                value.shape = ir.Shape([None] * given.ndim)
+            if isinstance(array := values[str(value.name)], np.ndarray):
+                value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+                value.shape = ir.Shape([None] * array.ndim)
         graph.opset_imports.update(self._model.opset_imports | _oldest_opset(self._model, [*nodes, *inner]))
         return ir.Model(graph, ir_version=_IR_VERSION)
 
@@ -101,7 +104,7 @@ def _numpy_type(value: ir.Value) -> np.dtype | None:
 
 
 def _oldest_opset(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[str, int]:
-    """The first in which these nodes mean what they do in the model's, which onnxruntime may not know yet."""
+    """Returns the first opset in which these nodes mean the same, as onnxruntime may not know the model's."""
     opset = model.opset_imports.get("", 1)
     known = [node.op_type for node in nodes if not node.domain and onnx.defs.has(node.op_type, opset)]
     return {"": max(min(opset, 13), *(onnx.defs.get_schema(op, opset).since_version for op in known), 1)}
@@ -131,7 +134,7 @@ def _evaluated(check_time: CheckTime, piece: ir.Model, values: Values) -> Values
     evaluator = TimedEvaluator(ir.serde.serialize_model(ir.external_data.load_to_model(piece)))
     with np.errstate(all="ignore"):
         results = evaluator.run(None, {name: values[name] for name in evaluator.input_names})
-    arrays = [item if isinstance(item, list) else np.asarray(item) for item in results]
+    arrays = [result if isinstance(result, list) else np.asarray(result) for result in results]
     return dict(zip(evaluator.output_names, arrays, strict=True))
 
 

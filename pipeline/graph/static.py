@@ -1,4 +1,4 @@
-"""Shapes, and the values of small tensors, for given input shapes, in one pass and without running the model.
+"""Works out shapes and the values of small tensors from input shapes, in one pass and without running the model.
 
 onnx's whole-graph inference loses track wherever a graph computes a shape, as transformers do in every layer.
 """
@@ -24,6 +24,8 @@ _NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "QuantizeLinear"
 
 @dataclass(frozen=True)
 class Fact:
+    """Holds a tensor's type and shape, and its data if that is small and known."""
+
     dtype: ir.DataType
     shape: Shape
     value: np.ndarray | None = None
@@ -41,6 +43,8 @@ Facts = dict[ir.Value, Fact]
 
 
 class ReshapeError(InputError):
+    """A Reshape would change the number of elements at these shapes."""
+
     def __init__(self, node: str, source: Shape, result: Shape) -> None:
         super().__init__(
             f"Reshape '{node}' would turn {format_shape(source)} into {format_shape(result)}.", "check the shapes."
@@ -49,7 +53,7 @@ class ReshapeError(InputError):
 
 
 def propagate(model: ir.Model, point: dict[str, Shape], shape_tensors: frozenset[str] = frozenset()) -> Facts:
-    """What is certain about the main graph's values. Those that depend on data or on subgraphs are left out."""
+    """Returns what is certain about the main graph's values. Those that depend on data or on subgraphs are left out."""
     facts: Facts = {}
     for value in model.graph.initializers.values():
         tensor = value.const_value
@@ -69,7 +73,7 @@ def propagate(model: ir.Model, point: dict[str, Shape], shape_tensors: frozenset
 
 
 def step(node: ir.Node, facts: Facts, opsets: dict[str, int]) -> Facts:
-    """What follows for one node's outputs, given facts about all its inputs."""
+    """Returns what follows for one node's outputs from facts about all its inputs."""
     known = {str(value.name): facts[value] for value in node.inputs if value is not None}
     if node.op_type in SHAPE_OPS:
         (source,) = known.values()
@@ -104,7 +108,7 @@ def _check_volume(node: ir.Node, source: Fact, result: Fact) -> None:
 
 
 def evaluate(node: ir.Node, inputs: dict[str, np.ndarray], opsets: dict[str, int]) -> list[np.ndarray]:
-    """The node's outputs for constant inputs; empty where it is random, quantizes, or cannot be computed here."""
+    """Computes the node's outputs from constants; none if it is random, quantizes, or cannot be computed here."""
     if node.domain or node.op_type.startswith(_NOT_FOLDED) or subgraphs(node):
         return []
     from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs never need it
@@ -114,6 +118,6 @@ def evaluate(node: ir.Node, inputs: dict[str, np.ndarray], opsets: dict[str, int
     graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "fold", declared, outputs)
     try:
         with np.errstate(all="ignore"):
-            return [np.asarray(item) for item in ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, inputs)]
+            return [np.asarray(result) for result in ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, inputs)]
     except Exception:  # the evaluator raises whatever numpy does; the node then simply stays in the graph
         return []

@@ -63,17 +63,24 @@ def _distinct_values(model: ir.Model, switch: ir.Value, origins: dict[ir.Value, 
     assert switch.dtype
     sources = set().union(*origins.values())
     nodes = [node for node in all_nodes(model.graph) if not sources.isdisjoint(node.outputs)]
-    small = {x: constant(x) for x in sources if x.const_value is not None and x.const_value.size <= _MOST_SETTINGS}
+    small = {
+        source: constant(source)
+        for source in sources
+        if source.const_value is not None and source.const_value.size <= _MOST_SETTINGS
+    }
     constants = {value: array for value, array in small.items() if array is not None and array.dtype != object}
-    numbers = sorted({float(x) for array in constants.values() for x in array.flat if abs(x) < 2**31})
+    numbers = sorted({float(element) for array in constants.values() for element in array.flat if abs(element) < 2**31})
     by_outcome: dict[tuple[bool, ...], float] = {}
-    for number in (*numbers, *(x + 1 for x in numbers), *(x - 1 for x in numbers), 0.0, 1.0):
+    for number in (*numbers, *(base + 1 for base in numbers), *(base - 1 for base in numbers), 0.0, 1.0):
         known = constants | {switch: np.full([1] * len(switch.shape or ()), number).astype(switch.dtype.numpy())}
         for node in nodes:
             if all(value is None or value in known for value in node.inputs):
                 operands = {str(value.name): known[value] for value in node.inputs if value is not None}
                 known.update(zip(node.outputs, static.evaluate(node, operands, model.opset_imports), strict=False))
-        by_outcome.setdefault(tuple(bool(known[x].all()) for x in origins if x in known), float(known[switch].item()))
+        by_outcome.setdefault(
+            tuple(bool(known[condition].all()) for condition in origins if condition in known),
+            float(known[switch].item()),
+        )
     return list(by_outcome.values())
 
 

@@ -1,4 +1,4 @@
-"""Cutting a model in two: the part that TensorRT builds, and the tail that runs elsewhere."""
+"""Cuts a model in two: the part that TensorRT builds, and the tail that runs elsewhere."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ def _with_inner(node: ir.Node) -> list[ir.Node]:
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
-    return [value for item in _with_inner(node) for value in item.inputs if value is not None]
+    return [value for member in _with_inner(node) for value in member.inputs if value is not None]
 
 
 def cut_before(model: ir.Model, refused: Collection[str]) -> list[str]:
-    """The outputs of the largest model without these nodes or what follows them; none if nothing would be left."""
+    """Returns the outputs of the largest model without these nodes or what follows them, if anything is left."""
     computed: set[ir.Value] = set()  # from the inputs, by nodes that stay
     tail: dict[ir.Node, None] = {}
     for node in model.graph:
         reads = _reads(node)
-        if any(item.name in refused for item in _with_inner(node)) or any(x.producer() in tail for x in reads):
+        if any(member.name in refused for member in _with_inner(node)) or any(
+            operand.producer() in tail for operand in reads
+        ):
             tail[node] = None
         elif any(value in computed or value in model.graph.inputs for value in reads):
             computed.update(node.outputs)
-    wanted = (*model.graph.outputs, *(value for node in tail for value in _reads(node)))
-    cut = list(dict.fromkeys(value for value in wanted if value in computed))
+    needed = (*model.graph.outputs, *(value for node in tail for value in _reads(node)))
+    cut = list(dict.fromkeys(value for value in needed if value in computed))
     return [str(value.name) for value in cut] if tail and floats(cut) else []
 
 
@@ -37,27 +39,27 @@ def declare_shapes(model: ir.Model, names: Collection[str]) -> None:
     """Give these inner tensors the shapes that onnx infers, so that they can be inputs or outputs."""
     inferred = onnx.shape_inference.infer_shapes(skeleton(model), data_prop=True).graph.value_info
     values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    for item in inferred:
-        if item.name in names:
-            values[item.name].shape = ir.serde.deserialize_type_proto_for_shape(item.type)
+    for typed in inferred:
+        if typed.name in names:
+            values[typed.name].shape = ir.serde.deserialize_type_proto_for_shape(typed.type)
 
 
 def remainder(model: ir.Model, cut: Sequence[str]) -> ir.Model | None:
-    """What makes the model's other outputs from these tensors; None if no other output needs one of them."""
+    """Returns the model that makes the other outputs from these tensors, or None if none needs them."""
     rest = model.clone()
     graph, editor = rest.graph, Editor(rest)
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     others = [value for value in graph.outputs if value.name not in cut]
     graph.outputs.clear()
     graph.outputs.extend(others)
-    given = []
+    new_inputs = []
     for name in (name for name in cut if values[name].producer()):
         old = values[name]
         old.name = editor.name(f"{name}_cut")
-        given.append(ir.val(name, type=old.type, shape=old.shape))
-        editor.replace(old, given[-1])
+        new_inputs.append(ir.val(name, type=old.type, shape=old.shape))
+        editor.replace(old, new_inputs[-1])
     prune(rest)
-    read = [value for value in (*given, *graph.inputs) if value.uses()]
+    read = [value for value in (*new_inputs, *graph.inputs) if value.uses()]
     graph.inputs.clear()
     graph.inputs.extend(read)
-    return rest if any(value.uses() for value in given) else None
+    return rest if any(value.uses() for value in new_inputs) else None

@@ -28,7 +28,7 @@ _CONTAINERS = {
 
 @dataclass(frozen=True)
 class _SparseTensor:
-    """A sparse tensor's stored parts, and the dense tensor that takes its place in the model."""
+    """Holds a sparse tensor's stored parts, and the dense tensor that takes its place in the model."""
 
     values: ir.TensorProtocol
     indices: ir.TensorProtocol

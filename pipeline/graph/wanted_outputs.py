@@ -42,6 +42,7 @@ def _matching(names: Sequence[str], glob: str) -> list[str]:
 
 
 def is_numeric(value: ir.Value) -> bool:
+    """Tells whether a value is a tensor of numbers or booleans."""
     return isinstance(value.type, ir.TensorType) and value.dtype not in (DT.STRING, DT.UNDEFINED)
 
 

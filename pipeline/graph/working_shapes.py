@@ -30,6 +30,8 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Div")
 
 @dataclass(frozen=True)
 class Proposal:
+    """Holds shapes for every input, and the same as sizes by name."""
+
     point: Point
     sizes: dict[str, int]  # of the named dimensions
     sums: dict[str, str]  # those of them that are the sum of others
@@ -84,7 +86,11 @@ def _guesses(model: ir.Model, inputs: Sequence[TensorInfo], known: Point) -> Ite
         for added in [sums, {}] if sums else [{}]:
             sizes = first | change | fixed
             sizes |= {label: sum(int(sizes.get(term, term)) for term in terms) for label, terms in added.items()}
-            point = {x.name: tuple(sizes[n] if isinstance(n, str) else n for n in x.shape) for x in inputs if x in data}
+            point = {
+                tensor.name: tuple(sizes[n] if isinstance(n, str) else n for n in tensor.shape)
+                for tensor in inputs
+                if tensor in data
+            }
             if all(name in known or math.prod(shape) <= _MOST_ELEMENTS for name, shape in point.items()):
                 spelled = {label: " + ".join(terms) for label, terms in added.items()}
                 yield from (Proposal(point | values | known, sizes, spelled) for values in _values(inputs, point))
@@ -100,7 +106,10 @@ def _changes(labels: Sequence[str], sizes: Sequence[int]) -> Iterator[dict[str, 
 
 
 def _batch_labels(inputs: Sequence[TensorInfo]) -> list[str]:
-    plain = [dataclasses.replace(x, shape=tuple(UNNAMED if _is_unnamed(n) else n for n in x.shape)) for x in inputs]
+    plain = [
+        dataclasses.replace(tensor, shape=tuple(UNNAMED if _is_unnamed(n) else n for n in tensor.shape))
+        for tensor in inputs
+    ]
     axes = shapes.batch_axes(plain)
     return [str(tensor.shape[axes[tensor.name]]) for tensor in inputs if tensor.name in axes]
 
@@ -114,18 +123,28 @@ def _first_sizes(inputs: Sequence[TensorInfo], fixed: dict[str, int]) -> tuple[d
 
     def open_labels(tensors: Sequence[TensorInfo]) -> list[str]:
         batch = _batch_labels(inputs)
-        return list(dict.fromkeys(n for x in tensors for n in x.shape if isinstance(n, str) and n not in batch))
+        return list(
+            dict.fromkeys(n for tensor in tensors for n in tensor.shape if isinstance(n, str) and n not in batch)
+        )
 
     def is_image(tensor: TensorInfo) -> bool:
         return synthetic.channel_axis([fixed.get(str(size), size) for size in tensor.shape]) is not None
 
     masks = [tensor for tensor in inputs if "mask" in tensor.name.lower()]
-    tokens = open_labels([x for x in inputs if x not in masks and "int" in x.dtype and len(x.shape) == 2])[:1]
-    caches = [x for x in inputs if tokens and x not in masks and "float" in x.dtype and len(x.shape) > 2]
+    tokens = open_labels(
+        [tensor for tensor in inputs if tensor not in masks and "int" in tensor.dtype and len(tensor.shape) == 2]
+    )[:1]
+    caches = [
+        tensor
+        for tensor in inputs
+        if tokens and tensor not in masks and "float" in tensor.dtype and len(tensor.shape) > 2
+    ]
     caches.sort(key=lambda tensor: not any(word in tensor.name.lower() for word in ("past", "cache")))
     cached = [label for label in open_labels(caches) if label not in (*tokens, *open_labels(masks))][:1]
     sizes = dict.fromkeys(open_labels(inputs), _LENGTH)
-    sizes |= dict.fromkeys(open_labels([x for x in inputs if is_image(x) and x not in caches]), _IMAGE_SIDE)
+    sizes |= dict.fromkeys(
+        open_labels([tensor for tensor in inputs if is_image(tensor) and tensor not in caches]), _IMAGE_SIDE
+    )
     sizes |= dict.fromkeys(cached, _CACHED)
     others = open_labels([tensor for tensor in inputs if tensor not in masks])
     sums = {label: [*cached, *tokens] for label in open_labels(masks) if cached and label not in others}
@@ -138,7 +157,11 @@ def _first_sizes(inputs: Sequence[TensorInfo], fixed: dict[str, int]) -> tuple[d
 
 def _values(inputs: Sequence[TensorInfo], point: Point) -> Iterator[Point]:
     """Yields values for the shape tensors: the last sizes of each other input, and then ones."""
-    counts = {x.name: x.shape[0] if x.shape and isinstance(x.shape[0], int) else 1 for x in inputs if x.is_shape_tensor}
+    counts = {
+        tensor.name: tensor.shape[0] if tensor.shape and isinstance(tensor.shape[0], int) else 1
+        for tensor in inputs
+        if tensor.is_shape_tensor
+    }
     for shape in point.values():
         if counts and len(shape) >= max(counts.values()):
             yield {name: shape[len(shape) - count :] for name, count in counts.items()}
@@ -154,12 +177,15 @@ def _fixed_by_weights(model: ir.Model, inputs: Sequence[TensorInfo]) -> dict[str
         graph = onnx.shape_inference.infer_shapes(skeleton(labelled)).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return {}
-    labels = {x.name: [n.dim_param for n in x.type.tensor_type.shape.dim] for x in (*graph.input, *graph.value_info)}
-    wanted, sizes = {label for tensor in inputs for label in tensor.shape}, dict[str, int]()
+    labels = {
+        typed.name: [n.dim_param for n in typed.type.tensor_type.shape.dim]
+        for typed in (*graph.input, *graph.value_info)
+    }
+    input_labels, sizes = {label for tensor in inputs for label in tensor.shape}, dict[str, int]()
     for node in model.graph:
         for value, axis, size in _required_sizes(node):
             axes = labels.get(str(value.name), [])
-            if -len(axes) <= axis < len(axes) and axes[axis] in wanted:
+            if -len(axes) <= axis < len(axes) and axes[axis] in input_labels:
                 sizes.setdefault(axes[axis], size)
     return sizes
 

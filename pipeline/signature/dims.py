@@ -1,4 +1,4 @@
-"""Profiles that give sizes by the names of dimensions, so that one line covers any number of inputs."""
+"""Reads profiles that give sizes by the names of dimensions, so that one line covers any number of inputs."""
 
 from __future__ import annotations
 
@@ -14,21 +14,30 @@ _FORM = "a size, [min, opt, max], or a sum of other names for each name under di
 
 @dataclass(frozen=True)
 class Dims:
+    """Holds the sizes that a profile gives under `dims`."""
+
     sizes: dict[str, Shape | str]  # min, opt and max; or a sum of names and numbers
 
     @staticmethod
     def read(value: Mapping[object, object]) -> Dims:
-        return Dims({str(name): _read_size(item) for name, item in value.items()})
+        """Reads the `dims` of a profile. A bad size raises ValueError."""
+        return Dims({str(name): _read_size(size) for name, size in value.items()})
 
     def for_inputs(self, inputs: Sequence[TensorInfo]) -> dict[str, Shape]:
-        """Min, opt and max of each named dimension that is given, or whose own name is a sum of given ones."""
-        names = list(dict.fromkeys(x for item in inputs for x in item.shape if isinstance(x, str) and x != UNNAMED))
+        """Returns min, opt and max of each named dimension that has a size, or whose name is a sum of such."""
+        names = list(
+            dict.fromkeys(
+                label for tensor in inputs for label in tensor.shape if isinstance(label, str) and label != UNNAMED
+            )
+        )
         terms = {term for text in (*names, *self.sizes.values()) if isinstance(text, str) for term in _terms(text)}
         for name in self.sizes.keys() - {*names, *terms}:
             fix = choices(name, names) if names else "its inputs name none, so give their shapes instead."
             raise InputError(f"dims: the model has no dimension '{name}'.", fix)
         known = (
-            name for name in names if name in self.sizes or all(x in self.sizes or x.isdecimal() for x in _terms(name))
+            name
+            for name in names
+            if name in self.sizes or all(term in self.sizes or term.isdecimal() for term in _terms(name))
         )
         return {name: self._size(name, ()) if name in self.sizes else self._sum(name, ()) for name in known}
 
@@ -54,7 +63,7 @@ def _terms(text: str) -> list[str]:
 def _read_size(value: object) -> Shape | str:
     if isinstance(value, Mapping) and set(value) == {"min", "opt", "max"}:
         value = [value["min"], value["opt"], value["max"]]
-    parts = [str(item).strip() for item in (value if isinstance(value, list | tuple) else [value])]
+    parts = [str(entry).strip() for entry in (value if isinstance(value, list | tuple) else [value])]
     if len(parts) in (1, 3) and all(re.fullmatch(r"\d{1,18}", part) for part in parts):
         return tuple(map(int, parts * (3 // len(parts))))
     if isinstance(value, str) and all(_terms(value)) and not value.lstrip().startswith("-"):

@@ -1,4 +1,4 @@
-"""What is known about a model, in plain types, so that reading it back needs no ONNX import."""
+"""Describes a model in plain types, so that reading it back needs no ONNX import."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ UNNAMED = "?"
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """Describes one input or output of a model."""
+
     name: str
     dtype: str
     shape: tuple[int | str, ...]  # a dynamic dimension is its name, or UNNAMED
@@ -32,7 +34,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Branch:
-    """Values for the inputs that pick a branch, and the shapes within the profiles at which the model then runs."""
+    """Holds values for the inputs that pick a branch, and the shapes at which the model then runs."""
 
     values: dict[str, float]
     points: tuple[dict[str, Shape], ...]
@@ -44,7 +46,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Interface:
-    """How the engine's inputs and outputs are to differ from the file's."""
+    """Says how the engine's inputs and outputs are to differ from the file's."""
 
     outputs: tuple[str, ...] = ()  # all if empty
     constants: dict[str, object] = field(default_factory=dict)
@@ -54,6 +56,8 @@ class Interface:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """Summarizes a model's interface, size and precision."""
+
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     opset: int

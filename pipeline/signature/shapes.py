@@ -1,4 +1,4 @@
-"""Optimization profiles: reading them, and checking them against a model's inputs."""
+"""Reads optimization profiles, and checks them against a model's inputs."""
 
 from __future__ import annotations
 
@@ -20,13 +20,14 @@ _PROFILE_FORM = "a list of profiles such as [{x: {min: 1x3x8x8, opt: 4x3x8x8, ma
 
 @dataclass(frozen=True)
 class Span:
-    """An input's range of shapes; for a shape tensor, its range of values."""
+    """Holds an input's range of shapes, or a shape tensor's range of values."""
 
     min: Shape
     opt: Shape
     max: Shape
 
     def holds(self, shape: Sequence[int]) -> bool:
+        """Tells whether a shape is within the range."""
         return len(shape) == len(self.min) and all(
             low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
         )
@@ -38,7 +39,7 @@ Point = dict[str, Shape]  # one shape for each input; for a shape tensor, its va
 
 @dataclass(frozen=True)
 class Named:
-    """A profile by the names of dimensions. Inputs that it lists keep their own shapes."""
+    """Holds a profile that gives sizes by the names of dimensions. Inputs that it lists keep their own shapes."""
 
     dims: Dims
     inputs: Profile
@@ -56,7 +57,11 @@ class MissingShapesError(InputError):
             problem = "is a shape tensor: its values decide other shapes, and the profile gives no values for it"
         else:
             problem = f"has dynamic dimensions {format_shape(tensor.shape)} and no optimization profile"
-        forms = [f"{x.name}:{'VALUES' if x.is_shape_tensor else 'SHAPE'}" for x in inputs if x.dynamic or x is tensor]
+        forms = [
+            f"{other.name}:{'VALUES' if other.is_shape_tensor else 'SHAPE'}"
+            for other in inputs
+            if other.dynamic or other is tensor
+        ]
         setting = {"dims": {"NAME": "SIZE"}} if len(forms) > MOST_LISTED else forms[0] if len(forms) == 1 else forms
         paste = shell_quote(override("shapes", setting))
         super().__init__(f"input '{tensor.name}' {problem}.", self.fix_with(paste))
@@ -66,59 +71,63 @@ class MissingShapesError(InputError):
 
     def fix_with(self, paste: str) -> str:
         """Returns the fix that offers this override."""
-        own = "values" if self._wants_values else "sizes"
-        fix = f"add {paste} with your own {own}, or set model.profiles in the model's YAML."
+        noun = "values" if self._wants_values else "sizes"
+        fix = f"add {paste} with your own {noun}, or set model.profiles in the model's YAML."
         if self._wants_values:
             fix += " Values in a verify.data .npz serve too, and model.constants fixes them."
         return fix
 
 
-def by_input(inputs: Sequence[TensorInfo], given: Given) -> Profile:
-    """A batch dimension that has no size is 1."""
-    if not isinstance(given, Named):
-        return given
-    sizes, axes, spans = given.dims.for_inputs(inputs), batch_axes(inputs), {}
-    for tensor in (item for item in inputs if item.dynamic and not item.is_shape_tensor):
+def by_input(inputs: Sequence[TensorInfo], requested: Given) -> Profile:
+    """Spells a profile out input by input. A batch dimension that has no size is 1."""
+    if not isinstance(requested, Named):
+        return requested
+    sizes, axes, spans = requested.dims.for_inputs(inputs), batch_axes(inputs), {}
+    for tensor in (candidate for candidate in inputs if candidate.dynamic and not candidate.is_shape_tensor):
         columns = [(size,) * 3 if isinstance(size, int) else sizes.get(size, ()) for size in tensor.shape]
         if tensor.name in axes and not columns[axis := axes[tensor.name]]:
             columns[axis] = (1, 1, 1)
         if all(columns):
             spans[tensor.name] = Span(*zip(*columns, strict=True))
-        elif tensor.name not in given.inputs and not tensor.unread:
+        elif tensor.name not in requested.inputs and not tensor.unread:
             name = tensor.shape[columns.index(())]
             raise InputError(
                 f"dims gives no size for '{name}' of input '{tensor.name}', which is {format_shape(tensor.shape)}.",
                 "give that input's shape beside dims." if name == UNNAMED else f"add '{name}' to dims.",
             )
-    return spans | given.inputs
+    return spans | requested.inputs
 
 
 def corner(profile: Profile, which: str) -> Point:
+    """Returns a profile's min, opt or max."""
     return {name: getattr(span, which) for name, span in profile.items()}
 
 
 def holds(profile: Profile, point: Mapping[str, Sequence[int]]) -> bool:
+    """Tells whether a profile allows these shapes."""
     return all(span.holds(point[name]) for name, span in profile.items())
 
 
 def is_fixed(profile: Profile) -> bool:
+    """Tells whether a profile allows only one shape for each input."""
     return all(span.min == span.max for span in profile.values())
 
 
 def missing_opt_profiles(profiles: Sequence[Profile]) -> list[Profile]:
-    """A fixed profile for each opt that has none."""
-    wanted = [{name: Span(*[span.opt] * 3) for name, span in profile.items()} for profile in profiles]
-    return [item for index, item in enumerate(wanted) if item not in (*profiles, *wanted[:index])]
+    """Returns a fixed profile for each opt that has none."""
+    at_opt = [{name: Span(*[span.opt] * 3) for name, span in profile.items()} for profile in profiles]
+    return [profile for index, profile in enumerate(at_opt) if profile not in (*profiles, *at_opt[:index])]
 
 
 def describe(point: Mapping[str, Sequence[int]]) -> str:
+    """Formats shapes as `shapes=` takes them."""
     return ", ".join(f"{name}:{format_shape(shape)}" for name, shape in point.items())
 
 
 def _read_span(value: Any) -> Span:
     if not isinstance(value, Mapping):
         return Span(*[parse_shape(value)] * 3)
-    entries = {str(key).lower(): item for key, item in value.items()}
+    entries = {str(key).lower(): shape for key, shape in value.items()}
     if set(entries) == {"values"}:
         return _read_span(entries["values"])
     if set(entries) != set(CORNERS):
@@ -127,23 +136,24 @@ def _read_span(value: Any) -> Span:
 
 
 def read_profile(value: Any) -> Given:
-    """A profile by input, `{x: {min: ...}}`, by corner, `{min: {x: ...}}`, or by name, `{dims: {batch: 1}}`."""
+    """Reads a profile by input, `{x: {min: ...}}`, by corner, `{min: {x: ...}}`, or by name, `{dims: {n: 1}}`."""
     if not isinstance(value, Mapping):
         raise ValueError(_PROFILE_FORM)
     if isinstance(dims := value.get("dims"), Mapping) and set(dims) not in ({*CORNERS}, {"values"}):
-        return Named(Dims.read(dims), {str(name): _read_span(item) for name, item in value.items() if name != "dims"})
-    if set(value) == set(CORNERS) and all(isinstance(item, Mapping) for item in value.values()):
-        names = dict.fromkeys(name for item in value.values() for name in item)
+        return Named(Dims.read(dims), {str(name): _read_span(entry) for name, entry in value.items() if name != "dims"})
+    if set(value) == set(CORNERS) and all(isinstance(entry, Mapping) for entry in value.values()):
+        names = dict.fromkeys(name for entry in value.values() for name in entry)
         value = {name: {which: value[which][name] for which in CORNERS if name in value[which]} for name in names}
-    return {str(name): _read_span(item) for name, item in value.items()}
+    return {str(name): _read_span(entry) for name, entry in value.items()}
 
 
 def read_shapes(value: Any) -> Given:
+    """Reads `shapes=`, which is `name:1x3x8x8`, a list of those, or a profile."""
     if isinstance(value, Mapping):
         return read_profile(value)
     profile = {}
-    for item in value if isinstance(value, list | tuple) else str(value).split(","):
-        name, _, shape = str(item).strip().rpartition(":")
+    for entry in value if isinstance(value, list | tuple) else str(value).split(","):
+        name, _, shape = str(entry).strip().rpartition(":")
         if not name or name.strip("'\"") in profile:
             raise ValueError("name:1x3x8x8, or a list with each input once: [ids:1x128,mask:1x128]")
         profile[name.strip("'\"")] = _read_span(shape)
@@ -151,6 +161,7 @@ def read_shapes(value: Any) -> Given:
 
 
 def read_batch(value: Any) -> Shape:
+    """Reads `batch=` as its min, opt and max."""
     form = "a positive number, or [min,opt,max] in rising order"
     try:
         sizes = parse_shape(value)
@@ -163,7 +174,7 @@ def read_batch(value: Any) -> Shape:
 
 
 def batch_axes(inputs: Sequence[TensorInfo]) -> dict[str, int]:
-    """Each input's dynamic batch axis: the one named like a batch, or else a dynamic first axis."""
+    """Returns each input's dynamic batch axis: the one named like a batch, or else a dynamic first axis."""
     named = {
         tensor.name: axis
         for tensor in inputs
@@ -179,11 +190,12 @@ def batch_axes(inputs: Sequence[TensorInfo]) -> dict[str, int]:
 
 
 def with_size(shape: Sequence[Any], axis: int, size: int) -> Shape:
+    """Returns the shape with another size on one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def batch_size(inputs: Sequence[TensorInfo], point: Point) -> int:
-    """Samples in one query."""
+    """Returns the number of samples in one query."""
     for name, axis in batch_axes(inputs).items():
         return point[name][axis]
     leading = {point[tensor.name][0] for tensor in inputs if len(tensor.shape) > 1}
@@ -211,7 +223,7 @@ def zeros_stand_for_unknown(info: ModelInfo, profiles: Sequence[Given], batch: S
 def resolve(
     inputs: Sequence[TensorInfo], profiles: Sequence[Given], batch: Shape | None
 ) -> tuple[tuple[Profile, ...], bool]:
-    """Complete, checked profiles that cover every input, and whether the batch was defaulted to 1."""
+    """Returns complete, checked profiles that cover every input, and whether the batch was defaulted to 1."""
     axes = batch_axes(inputs)
     if batch and not axes and any(tensor.shape[:1] * 3 != batch for tensor in inputs if len(tensor.shape) > 1):
         raise _static_batch(inputs)
@@ -219,32 +231,39 @@ def resolve(
         raise _static_batch(inputs)
     resolved: list[Profile] = []
     defaulted = False
-    for given in [by_input(inputs, item) for item in profiles] or [{}]:
-        _check_names(inputs, given)
-        _check_complete(inputs, given, axes)
-        defaulted |= batch is None and any(name not in given for name in axes)
+    for requested in [by_input(inputs, entry) for entry in profiles] or [{}]:
+        _check_names(inputs, requested)
+        _check_complete(inputs, requested, axes)
+        defaulted |= batch is None and any(name not in requested for name in axes)
         profile = {
-            tensor.name: _span(tensor, given.get(tensor.name), axes.get(tensor.name), batch) for tensor in inputs
+            tensor.name: _span(tensor, requested.get(tensor.name), axes.get(tensor.name), batch) for tensor in inputs
         }
-        profile |= _unread_spans(inputs, given, profile)
+        profile |= _unread_spans(inputs, requested, profile)
         _check_shared_names(inputs, profile)
         if profile not in resolved:
             resolved.append(profile)
     return tuple(resolved), defaulted
 
 
-def _unread_spans(inputs: Sequence[TensorInfo], given: Profile, profile: Profile) -> Profile:
-    """TensorRT holds dimensions of one name equal, in an input that nothing reads too."""
-    free = [item for item in inputs if item.unread and item.name not in given]
+def _unread_spans(inputs: Sequence[TensorInfo], requested: Profile, profile: Profile) -> Profile:
+    """Returns ranges for the inputs that nothing reads.
+
+    TensorRT holds dimensions of one name equal, in an input that nothing reads too.
+    """
+    free = [tensor for tensor in inputs if tensor.unread and tensor.name not in requested]
 
     def columns(tensor: TensorInfo) -> list[tuple[int | str, Shape]]:
         span = profile[tensor.name]
         return list(zip(tensor.shape, zip(span.min, span.opt, span.max, strict=True), strict=False))
 
-    named = dict(pair for item in inputs if item not in free and not item.is_shape_tensor for pair in columns(item))
+    named = dict(
+        pair for tensor in inputs if tensor not in free and not tensor.is_shape_tensor for pair in columns(tensor)
+    )
     named.pop(UNNAMED, None)
-    sized = {x.name: [named.get(label, own) for label, own in columns(x)] for x in free if x.dynamic}
-    return {name: Span(*zip(*found, strict=True)) for name, found in sized.items()}
+    sized = {
+        tensor.name: [named.get(label, sizes) for label, sizes in columns(tensor)] for tensor in free if tensor.dynamic
+    }
+    return {name: Span(*zip(*axes, strict=True)) for name, axes in sized.items()}
 
 
 def _static_batch(inputs: Sequence[TensorInfo]) -> InputError:
@@ -255,9 +274,9 @@ def _static_batch(inputs: Sequence[TensorInfo]) -> InputError:
     )
 
 
-def _check_names(inputs: Sequence[TensorInfo], given: Profile) -> None:
+def _check_names(inputs: Sequence[TensorInfo], requested: Profile) -> None:
     names = [tensor.name for tensor in inputs]
-    for name in given:
+    for name in requested:
         if name not in names:
             raise InputError(f"the model has no input '{name}'.", choices(name, names))
 
@@ -272,11 +291,11 @@ def _check_complete(inputs: Sequence[TensorInfo], profile: Profile, axes: Mappin
             raise MissingShapesError(tensor, inputs, corner(profile, "opt"))
 
 
-def _span(tensor: TensorInfo, given: Span | None, axis: int | None, batch: Shape | None) -> Span:
-    if given is None:
+def _span(tensor: TensorInfo, requested: Span | None, axis: int | None, batch: Shape | None) -> Span:
+    if requested is None:
         corners = [tuple(1 if isinstance(size, str) else size for size in tensor.shape)] * 3
     else:
-        corners = [given.min, given.opt, given.max]
+        corners = [requested.min, requested.opt, requested.max]
     for shape in corners:
         _check_shape(tensor, shape, axis)
     if batch and axis is not None and not tensor.is_shape_tensor:
@@ -324,5 +343,6 @@ def _check_shared_names(inputs: Sequence[TensorInfo], profile: Profile) -> None:
 
 
 def all_corners(profiles: Sequence[Profile]) -> list[Point]:
+    """Returns each distinct min, opt and max of the profiles."""
     points = [corner(profile, which) for profile in profiles for which in CORNERS]
     return [point for index, point in enumerate(points) if point not in points[:index]]

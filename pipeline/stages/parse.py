@@ -1,4 +1,4 @@
-"""Parse: find the model, check it and its profiles, and lower what TensorRT's parser refuses."""
+"""Finds the model, checks it and its profiles, and lowers what TensorRT's parser refuses."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from pipeline.stages.result import Result
 
 @dataclass(frozen=True)
 class Spec:
+    """Holds the settings that the parse stage depends on."""
+
     model: Model
     profiles: tuple[Given, ...]
     batch: Shape | None
@@ -36,22 +38,27 @@ class Spec:
 
     @staticmethod
     def of(settings: Settings) -> Spec:
-        given = (settings.shapes,) if settings.shapes else settings.model.profiles
+        """Takes the stage's settings from the job's."""
+        requested = (settings.shapes,) if settings.shapes else settings.model.profiles
         pixels, data = settings.casting.uint8_inputs, settings.verify.data or settings.calibration.data
-        return Spec(settings.model, given, settings.batch, pixels, settings.lowering, data, settings.engine)
+        return Spec(settings.model, requested, settings.batch, pixels, settings.lowering, data, settings.engine)
 
     @property
     def interface(self) -> Interface:
+        """Returns the changes that were asked of the model's inputs and outputs."""
         return Interface(self.model.outputs, self.model.constants or {}, self.model.free_batch, self.free_zeros)
 
 
 @dataclass(frozen=True)
 class Parsed(Result[ParseFacts]):
+    """Holds the stage's record, and the model as later stages see it."""
+
     source: Source
     peak_bytes: int
 
 
 def run(spec: Spec, context: Context) -> Parsed:
+    """Runs the parse stage."""
     path, sha256 = model_file.fetch(spec.model, context.store, context.progress)
     file, parser = OnnxFile.at(path, sha256, {}), _parser(spec, context)
     inspected = inspection.inspect(inspection.InspectionSpec(file, spec.interface, parser), context)
@@ -110,18 +117,18 @@ def _parser(spec: Spec, context: Context) -> inspection.Parser | None:
 
 
 def _source(spec: Spec, file: OnnxFile, info: ModelInfo, context: Context) -> Source:
-    given = spec.profiles
-    if spec.engine and not given and context.host.gpu:
+    requested = spec.profiles
+    if spec.engine and not requested and context.host.gpu:
         from pipeline.artifacts import running
 
-        found = running.profiles_of(Plan(supplied.plan_of(spec.engine, context.store), ""), context)
-        given = tuple(frames.model_profile(item, info.inputs, spec.model.preprocess) for item in found)
+        in_engine = running.profiles_of(Plan(supplied.plan_of(spec.engine, context.store), ""), context)
+        requested = tuple(frames.model_profile(profile, info.inputs, spec.model.preprocess) for profile in in_engine)
     if spec.engine:  # the parser was not asked
         info = dataclasses.replace(
-            info, inputs=profiles.marked(info.inputs, profiles.given_as_values(info.inputs, given))
+            info, inputs=profiles.marked(info.inputs, profiles.given_as_values(info.inputs, requested))
         )
     try:
-        resolved, defaulted = profiles.resolve(info.inputs, given, spec.batch, spec.data, context)
+        resolved, defaulted = profiles.resolve(info.inputs, requested, spec.batch, spec.data, context)
     except shapes.MissingShapesError as error:
         from pipeline.artifacts import shape_offer
         from pipeline.graph.adapting import adapt
@@ -139,8 +146,13 @@ def _source(spec: Spec, file: OnnxFile, info: ModelInfo, context: Context) -> So
 def _lowered(
     spec: Spec, file: OnnxFile, info: ModelInfo, parser: inspection.Parser | None, context: Context
 ) -> tuple[Source, tuple[LoweredNode, ...]]:
-    """Only a graph that parses shows its shape tensors, and their values may change how it is lowered."""
-    guessed = profiles.given_as_values(info.inputs, spec.profiles) | {x.name for x in info.inputs if x.is_shape_tensor}
+    """Lowers the model, and does so again if that reveals more shape tensors.
+
+    Only a graph that parses shows its shape tensors, and their values may change how it is lowered.
+    """
+    guessed = profiles.given_as_values(info.inputs, spec.profiles) | {
+        tensor.name for tensor in info.inputs if tensor.is_shape_tensor
+    }
     source = _source(spec, file, dataclasses.replace(info, inputs=profiles.marked(info.inputs, guessed)), context)
     graph, changes = lowered.obtain(lowered.LoweredSpec(source, spec.lowering, parser), context)
     if (shape_tensors := set(changes.shape_tensors)) - source.shape_tensors:

@@ -1,4 +1,4 @@
-"""What the pipeline asks of engines inside its TensorRT process. They stay loaded from one call to the next."""
+"""Runs engines inside the TensorRT process. They stay loaded from one call to the next."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _profiles_layers = limited("timing the engine's layers", lambda *arguments: HOUR
 
 @_loads
 def load(target: Target, plan: Path, runtime_cache: bytes | None) -> bool:
-    """Returns whether the runtime cache was taken."""
+    """Loads an engine, and returns whether the runtime cache was taken."""
     if plan in _engines:
         return runtime_cache is not None  # it is the one that was taken or written when the engine was loaded
     # With no limit on graphs, every shape is checked and timed as it runs at its best.
@@ -45,16 +45,18 @@ def load(target: Target, plan: Path, runtime_cache: bytes | None) -> bool:
 
 
 def unload(plan: Path) -> None:
+    """Frees an engine, if it is loaded."""
     if plan in _engines:
         _engines.pop(plan).close()
 
 
 def profiles(plan: Path) -> list[Profile]:
+    """Returns a loaded engine's optimization profiles."""
     return list(_engines[plan].profiles)
 
 
 def _typed(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """TensorRT changes some types, such as float64, so the engine's own are used."""
+    """Casts the feeds to the engine's types, since TensorRT changes some, such as float64."""
     if missing := [name for name in _engines[plan].inputs if name not in feeds]:
         raise InputError(
             f"the engine has inputs that the model lacks: {', '.join(missing)}.",
@@ -65,7 +67,7 @@ def _typed(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 
 @_runs
 def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.ndarray]]:
-    """Outputs by profile: from the one that a call picks, and from each other whose min, opt or max these shapes are.
+    """Returns outputs by profile: from the one that a call picks, and from each whose min, opt or max this is.
 
     Each is the second run's result, since from then on a CUDA graph is what runs.
     """
@@ -83,7 +85,7 @@ def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.n
 
 @limited("timing the engine", _timing_limit_s, _HANGS)
 def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu: devices.Gpu | None) -> timer.Timing:
-    """With `gpu`, its clocks and memory use are read too."""
+    """Times the engine. With `gpu`, its clocks and memory use are read too."""
     engine = _engines[plan]
     if gpu is None:
         return timer.measure(engine, _typed(plan, feeds), options)
@@ -94,11 +96,13 @@ def measure(plan: Path, feeds: Mapping[str, np.ndarray], options: Benchmark, gpu
 
 @_profiles_layers
 def layers(plan: Path, feeds: Mapping[str, np.ndarray]) -> inspector.Layers:
+    """Times each layer of the engine."""
     return inspector.profile_layers(_engines[plan], _typed(plan, feeds))
 
 
 @_profiles_layers
 def trace(plan: Path, feeds: Mapping[str, np.ndarray], tactics: Mapping[str, str], cuda_graph: bool) -> KernelProfile:
+    """Times each kernel of the engine with CUPTI."""
     return kernels.trace(_engines[plan], _typed(plan, feeds), tactics, cuda_graph)
 
 
@@ -111,6 +115,6 @@ def compile_kernels(plan: Path, feeds: Mapping[str, np.ndarray]) -> None:
 
 
 def runtime_cache(plan: Path) -> tuple[bytes | None, float | None]:
-    """The cache as it is now, and how long the first context took to create."""
+    """Returns the cache as it is now, and how long the first context took to create."""
     session = _engines[plan].session
     return session.runtime_cache(), session.first_context_s
