@@ -1,1 +1,4 @@
-"""Measurements against peers. docs/benchmarks.md has the commands and the figures."""
+"""Measures the pipeline against other tools.
+
+docs/benchmarks.md has the commands and the figures.
+"""

@@ -1,4 +1,4 @@
-"""What needs no GPU: python -m benchmarks.cpu"""
+"""Measures what needs no GPU: python -m benchmarks.cpu"""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ def _chain(path: Path, layers: int, width: int, seed: int = 0) -> Path:
     return path
 
 
-def main_command(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def main_command(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures the time, memory and engine size of one run from an empty store."""
+
     def run(precision: str) -> tuple[float, float, int]:
         folder = scratch / precision
         cost = footprint(
@@ -65,12 +67,18 @@ def main_command(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     yield Row("Its engine", "the fp32 engine", half[2] / MIB, full[2] / MIB, "MiB")
 
 
-def reuse(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def reuse(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Times a run that reuses its engine, beside Polygraphy building one."""
     onnx.save(zoo.generate("yolov5", 1), model := scratch / "yolov5s.onnx")
-    ours = (f"model.onnx={model}", "stages=[parse,build]", f"engines_dir={scratch}", f"hydra.run.dir={scratch / 'run'}")
+    overrides = (
+        f"model.onnx={model}",
+        "stages=[parse,build]",
+        f"engines_dir={scratch}",
+        f"hydra.run.dir={scratch / 'run'}",
+    )
     ms = harness.interleave(
         {
-            "ours": lambda: harness.python(*PIPELINE, *ours),
+            "ours": lambda: harness.python(*PIPELINE, *overrides),
             "theirs": lambda: harness.polygraphy("convert", model, "--convert-to", "trt", "-o", scratch / "their.plan"),
         },
         calls=1,
@@ -79,7 +87,8 @@ def reuse(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     yield Row("A rerun that reuses the YOLOv5s engine", "`polygraphy convert`", ms["ours"], ms["theirs"])
 
 
-def conversion(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def conversion(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures how conversion to fp16 scales with nodes and with weights."""
     sizes = {"few": (250, 32), "many": (2500, 32), "light": (40, 512), "heavy": (40, 1619)}
     paths = {name: _chain(scratch / f"{name}.onnx", *size) for name, size in sizes.items()}
     times: dict[str, list[float]] = {name: [] for name in paths}
@@ -96,7 +105,8 @@ def conversion(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     yield Row("Its peak memory above the imports'", "4 times the file", peaks["heavy"] - idle, 4 * file_mib, "MiB")
 
 
-def logs(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def logs(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures how `explain` scales with the size of a log."""
     lines = "[01/01/2025-00:00:00] [V] [TRT] Tactic: 0x000000000000003c Time: 0.0123\n" * 9
     lines += "[01/01/2025-00:00:00] [W] [TRT] Skipping tactic 3 due to insufficient memory on requested size of 9385\n"
     costs = []
@@ -107,7 +117,9 @@ def logs(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     yield Row("Its peak memory", "the budget", costs[1][1], 200, "MiB")
 
 
-def sweeps(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def sweeps(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures how a sweep scales with workers and with jobs."""
+
     def sweep(name: str, *overrides: str) -> tuple[float, float]:
         return footprint(
             *PIPELINE, "-m", *overrides, f"engines_dir={scratch / name}", f"hydra.sweep.dir={scratch / name}"

@@ -1,4 +1,4 @@
-"""Seeded ways to damage a model or its outputs, and how much of the task's answer each one changed.
+"""Damages a model or its outputs by seed, and measures how much of the task's answer changed.
 
 That share is worked out here from each model's published way of use, with none of the pipeline's measures.
 """
@@ -21,10 +21,13 @@ _VISIBLE_DB = 28.0
 
 
 def damage_weights(source: Path, target: Path, rng: Rng) -> str:
-    """As a wrong kernel, layout or scale would spoil one layer. Returns what was done."""
+    """Spoils one layer's weights, as a wrong kernel, layout or scale would.
+
+    Returns what was done.
+    """
     model = onnx.load(source)
     used = {name for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul") for name in node.input[1:2]}
-    layers = [item for item in model.graph.initializer if item.name in used]
+    layers = [tensor for tensor in model.graph.initializer if tensor.name in used]
     layer = layers[rng.integers(len(layers))]
     weights = numpy_helper.to_array(layer)
     kept = (rng.random(len(weights)) > 0.3).reshape(-1, *[1] * (weights.ndim - 1))
@@ -81,7 +84,7 @@ def _lose_best_query(outputs: Arrays, rng: Rng) -> None:
 
 
 def _lose_part_of_the_person(outputs: Arrays, rng: Rng) -> None:
-    """The top or the left 9% of the mask, by the least change to the scores that does it."""
+    """Removes the top or the left 9% of the mask, by the least change to the scores that does it."""
     scores = outputs["segment:0"][0]
     scores = scores.transpose(1, 0, 2) if rng.random() < 0.5 else scores
     rows, columns = (where[: round(0.09 * len(where))] for where in np.nonzero(scores.argmax(axis=2)))
@@ -139,21 +142,21 @@ SPOILS: dict[str, dict[str, Spoil]] = {
 
 
 def changed_share(model: str, expected: Sequence[Arrays], actual: Sequence[Arrays]) -> float:
-    """Of classes, tokens, objects or images; for masks, 1 less the mean IoU."""
+    """Returns the share of classes, tokens, objects or images that changed; for masks, 1 less the mean IoU."""
     compare = _ORACLES[model]
     changed, total = np.sum([compare(*pair) for pair in zip(expected, actual, strict=True)], axis=0)
     return float(changed / total) if total else 0.0
 
 
 def _best_class(expected: Arrays, actual: Arrays) -> tuple[float, float]:
-    wanted, got = (side["logits"].reshape(-1, side["logits"].shape[-1]) for side in (expected, actual))
-    lead = wanted.max(axis=1) - wanted[np.arange(len(wanted)), got.argmax(axis=1)]
-    return float((lead > _CLEAR_LEAD).sum()), len(wanted)
+    reference, checked = (side["logits"].reshape(-1, side["logits"].shape[-1]) for side in (expected, actual))
+    lead = reference.max(axis=1) - reference[np.arange(len(reference)), checked.argmax(axis=1)]
+    return float((lead > _CLEAR_LEAD).sum()), len(reference)
 
 
 def _person(expected: Arrays, actual: Arrays) -> tuple[float, float]:
-    wanted, got = (side["segment:0"].argmax(axis=3) == 1 for side in (expected, actual))
-    return float((wanted ^ got).sum() / max(1, (wanted | got).sum())), 1
+    reference, checked = (side["segment:0"].argmax(axis=3) == 1 for side in (expected, actual))
+    return float((reference ^ checked).sum() / max(1, (reference | checked).sum())), 1
 
 
 def _picture(expected: Arrays, actual: Arrays) -> tuple[float, float]:
@@ -172,7 +175,7 @@ def _iou(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 def _objects(
     decode: Callable[[Arrays], tuple[np.ndarray, np.ndarray]], sure: float
 ) -> Callable[..., tuple[float, float]]:
-    """An object has changed if it is sure on one side, and the other has nothing there that is half as sure."""
+    """Returns a function that counts objects that are sure on one side, and not half as sure on the other."""
 
     def compare(expected: Arrays, actual: Arrays) -> tuple[float, float]:
         sides, changed, total = (decode(expected), decode(actual)), 0, 0

@@ -1,9 +1,10 @@
-"""Ours beside Polygraphy, bare CUDA and PyTorch, interleaved on one GPU: python -m benchmarks.gpu --yolo FILE"""
+"""Times the pipeline beside Polygraphy, bare CUDA and PyTorch on one GPU: python -m benchmarks.gpu --yolo FILE"""
 
 from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import importlib.util
 import itertools
 import math
@@ -29,8 +30,10 @@ QUICK = ("benchmark.duration_s=0.5", "benchmark.batch_curve=false")
 PARSE_TO_VERIFY = "stages=[parse,build,verify]"
 
 
-def _run(given: argparse.Namespace, name: str, *overrides: str) -> pipeline.Run:
-    run = pipeline.run(*overrides, f"engines_dir={given.out / 'engines'}", "require_gpu=true", folder=given.out / name)
+def _run(arguments: argparse.Namespace, name: str, *overrides: str) -> pipeline.Run:
+    run = pipeline.run(
+        *overrides, f"engines_dir={arguments.out / 'engines'}", "require_gpu=true", folder=arguments.out / name
+    )
     if run.exit_code:
         raise RuntimeError(run.record["error"])
     return run
@@ -54,8 +57,9 @@ def _compute_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> float:
     return _parts_ms(engine, feeds)["compute_ms"]
 
 
-def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    run, calls = _run(given, "yolov5n", f"model.onnx={given.yolo}", "precision=fp16"), 200
+def runtime(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Times each way to call an engine, beside Polygraphy and a bare CUDA-graph loop."""
+    run, calls = _run(arguments, "yolov5n", f"model.onnx={arguments.yolo}", "precision=fp16"), 200
     assert run.engine
     with (
         pipeline.open_engine(run.folder) as engine,
@@ -64,8 +68,8 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         name, array = _images(engine)
         pinned, bare = engine.pinned_inputs(), peers.Bare(engine, array)
         pinned[name][...] = array
-        for key, theirs in runner.infer({name: array}).items():
-            np.testing.assert_allclose(engine(array)[key], theirs, rtol=0.02, atol=0.02)
+        for key, peer_output in runner.infer({name: array}).items():
+            np.testing.assert_allclose(engine(array)[key], peer_output, rtol=0.02, atol=0.02)
         turns: list[dict[str, float]] = []
         ms = interleave(
             {
@@ -103,16 +107,17 @@ def runtime(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     )
 
 
-def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def superres(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Times the tuned superres model beside its plain build and PyTorch."""
     # Tuned and verified at batch 1, where the GPU is already full, since a CPU takes minutes to verify batch 8.
     model: tuple[str, ...] = ("model=superres", "precision=fp16")
     calls = 20
-    found = _run(given, "superres-search", *model, "tune=true", f"tuning.budget_s={given.budget}", *QUICK).record[
-        "tuning"
-    ]
+    tuning = _run(
+        arguments, "superres-search", *model, "tune=true", f"tuning.budget_s={arguments.budget}", *QUICK
+    ).record["tuning"]
     model += ("batch=8", "stages=[build,benchmark]", "benchmark.duration_s=1")
-    plain_run = _run(given, "superres-plain", *model)
-    tuned_run = _run(given, "superres-tuned", *model, *(override(*change) for change in found["changes"].items()))
+    plain_run = _run(arguments, "superres-plain", *model)
+    tuned_run = _run(arguments, "superres-tuned", *model, *(override(*change) for change in tuning["changes"].items()))
     with pipeline.open_engine(plain_run.folder) as plain, pipeline.open_engine(tuned_run.folder) as tuned:
         name, array = _images(plain)
         bare, feeds = peers.Bare(plain, array), {name: array}
@@ -128,10 +133,10 @@ def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
             replay(1)
             np.testing.assert_allclose(result(), next(iter(tuned(array).values())), atol=0.1)
             contenders["torch"] = lambda: replay(calls)
-        ms = interleave(contenders, calls) | {key: statistics.median(found) for key, found in compute.items()}
+        ms = interleave(contenders, calls) | {key: statistics.median(times_ms) for key, times_ms in compute.items()}
         bare.close()
     work = "superres 8x256x256x3 fp16, tuned"
-    yield Row(f"{work}, compute", "the plain build", ms["tuned"], ms["plain"], details=found)
+    yield Row(f"{work}, compute", "the plain build", ms["tuned"], ms["plain"], details=tuning)
     yield Row(
         f"{work}, streamed, host to host",
         "pageable synchronous copies on the plain build",
@@ -143,7 +148,7 @@ def superres(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
 
 
 def _products(path: Path, rows: int, *widths: int) -> str:
-    """The override for a stack of matrix products with a Relu between each two."""
+    """Returns the override for a stack of matrix products with a Relu between each two."""
     rng, last = np.random.default_rng(0), len(widths) - 1
     layers = " ".join(f"r{i} = Relu(y{i - 1}) y{i} = MatMul(r{i}, w{i})" for i in range(2, last + 1))
     model = onnx.parser.parse_model(
@@ -157,8 +162,8 @@ def _products(path: Path, rows: int, *widths: int) -> str:
     return override("model.onnx", str(path))
 
 
-def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    """Moves of the tuner that no built-in model calls for at batch 1."""
+def options(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Times the tuning options that no built-in model calls for at batch 1."""
     head = _products(scratch / "head.onnx", 128, 256, 30522)  # BERT's vocabulary, which is no multiple of 8
     np.save(scratch / "rows.npy", np.random.default_rng(0).random((4096, 1024), np.float32))
     stack = (
@@ -167,7 +172,7 @@ def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     )
     gpu = environment.find_host("auto", None, None).gpu
     quantized = ("int8", "fp8") if gpu and capabilities.has_precision(gpu.compute_capability, "fp8") else ("int8",)
-    for index, (work, model, move) in enumerate(
+    for index, (work, model, option) in enumerate(
         (
             ("dual_input, batch 8 of 1 to 16", ("model=dual_input", "batch=[1,8,16]"), "builder.opt_profile=true"),
             ("A 128x256 by 256x30522 product", (head,), "tuning.rewrites=[pad_products]"),
@@ -175,36 +180,37 @@ def options(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         )
     ):
         runs = [
-            _run(given, f"option{index}-{name}", *model, "precision=fp16", PARSE_TO_VERIFY, *more)
-            for name, more in (("plain", ()), ("changed", (move,)))
+            _run(arguments, f"option{index}-{name}", *model, "precision=fp16", PARSE_TO_VERIFY, *more)
+            for name, more in (("plain", ()), ("changed", (option,)))
         ]
         with pipeline.open_engine(runs[0].folder) as plain, pipeline.open_engine(runs[1].folder) as changed:
             feeds, rng = plain.pinned_inputs(), np.random.default_rng(0)
             for array in feeds.values():
                 array[...] = rng.random(array.shape, np.float32)
             turns = [(_compute_ms(changed, feeds), _compute_ms(plain, feeds)) for _ in range(7)]
-        ours, theirs = np.median(turns, axis=0).tolist()
-        yield Row(f"{work}, with `{move}`, compute", "the plain fp16 build", ours, theirs)
+        changed_ms, plain_ms = np.median(turns, axis=0).tolist()
+        yield Row(f"{work}, with `{option}`, compute", "the plain fp16 build", changed_ms, plain_ms)
 
 
-def whole_run(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def whole_run(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Times building and verifying YOLOv5n, beside `polygraphy run`."""
     times: dict[str, list[float]] = collections.defaultdict(list)
-    for turn in range(given.rounds):
+    for turn in range(arguments.rounds):
         # Polygraphy's default tolerance fails this correct engine, so it is given one that passes.
-        theirs = ("run", given.yolo, "--trt", "--onnxrt", "--atol", "10", "--rtol", "0.1")
-        times["polygraphy"].append(harness.seconds(lambda theirs=theirs: harness.polygraphy(*theirs)))  # type: ignore[misc]
+        peer_command = ("run", arguments.yolo, "--trt", "--onnxrt", "--atol", "10", "--rtol", "0.1")
+        times["polygraphy"].append(harness.seconds(functools.partial(harness.polygraphy, *peer_command)))
         for state in ("cold", "again"):
             folder = scratch / f"{state}{turn}"
-            ours = (
-                f"model.onnx={given.yolo}",
+            overrides = (
+                f"model.onnx={arguments.yolo}",
                 PARSE_TO_VERIFY,
                 f"engines_dir={scratch / str(turn)}",
                 f"hydra.run.dir={folder}",
             )
-            times[state].append(harness.seconds(lambda ours=ours: harness.python("-m", "pipeline", *ours)))  # type: ignore[misc]
+            times[state].append(harness.seconds(functools.partial(harness.python, "-m", "pipeline", *overrides)))
             cache = files.read_json(folder / "run.json")["stages"]["verify"]["engine"].get("runtime_cache")
             times[f"context {state}"] += [cache["context_s"]] if cache else []
-    median = {name: statistics.median(found) for name, found in times.items() if found}
+    median = {name: statistics.median(seconds) for name, seconds in times.items() if seconds}
     for state in ("cold", "again"):
         yield Row(
             f"Build and verify YOLOv5n, {state}",
@@ -234,10 +240,11 @@ def _growth_mib(call: Callable[[np.ndarray], object], images: list[np.ndarray]) 
     return (_host_mib() - before) / len(images)
 
 
-def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def memory(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures how host and device memory grow over many calls with changing shapes."""
     profile = r"model.profiles=[{input\:0:{min:1x8x8x3,opt:1x32x32x3,max:4x64x64x3}}]"
     run = _run(
-        given,
+        arguments,
         "changing-shapes",
         "model=superres",
         "model.width=0.125",
@@ -250,7 +257,7 @@ def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     work = f"10,000 more calls over {len(images)} shapes"
 
     def soak(engine: pipeline.Engine, call: Callable[[np.ndarray], object], among: list[np.ndarray]) -> Any:
-        """MiB of host and of device memory in use, after 1,000 calls and after 10,000 more."""
+        """Returns the MiB of host and of device memory in use, after 1,000 calls and after 10,000 more."""
         rng, marks = np.random.default_rng(0), []
         for calls in (1_000, 10_000):
             for index in rng.integers(len(among), size=calls):
@@ -267,8 +274,8 @@ def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         yield Row(f"Host memory after {work}", "after the first 1,000", host[1], host[0], "MiB")
         yield Row(f"Device memory after {work}", "after the first 1,000", device[1], device[0], "MiB")
         bare, among = peers.Bare(engine, images[-1]), images[16:32]
-        theirs = _growth_mib(bare.resized, among)
-        yield Row("Host memory for each shape not seen before", "a bare TensorRT context", for_a_shape, theirs, "MiB")
+        bare_mib = _growth_mib(bare.resized, among)
+        yield Row("Host memory for each shape not seen before", "a bare TensorRT context", for_a_shape, bare_mib, "MiB")
         bare_host, _ = soak(engine, bare.resized, among)
         bare.close()
         gains = (host[1] - host[0], bare_host[1] - bare_host[0])
@@ -280,7 +287,8 @@ def memory(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
             )
 
 
-def sweep(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def sweep(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Compares the compute times of a parallel sweep with those of a serial one."""
     jobs = (
         "-m",
         "model=superres,dual_input",
@@ -292,9 +300,9 @@ def sweep(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
     compute = {}
     for name, launcher in (("parallel", ["+launcher=parallel"]), ("serial", [])):
         harness.python(
-            "-m", "pipeline", *jobs, *launcher, f"engines_dir={scratch}", f"hydra.sweep.dir={given.out / name}"
+            "-m", "pipeline", *jobs, *launcher, f"engines_dir={scratch}", f"hydra.sweep.dir={arguments.out / name}"
         )
-        compute[name] = [row["compute_ms"] for row in files.read_json(given.out / name / "summary.json")["jobs"]]
+        compute[name] = [row["compute_ms"] for row in files.read_json(arguments.out / name / "summary.json")["jobs"]]
     worst = max(
         zip(compute["parallel"], compute["serial"], strict=True), key=lambda pair: abs(math.log(pair[0] / pair[1]))
     )

@@ -1,4 +1,4 @@
-"""Damage that spoils one small part of an output and leaves its average sound, as low precision does.
+"""Damages one small part of an output and leaves its average sound, as low precision does.
 
 Each function makes seeded outputs of a source model, a healthy copy that has only a precision's rounding error, and a
 damaged copy. The healthy one must pass and the damaged one must fail. No task is declared, so each is guessed.
@@ -36,16 +36,24 @@ class Scenario:
     feeds: Arrays = field(default_factory=dict)
 
     def check(self, actual: np.ndarray, precision: str) -> Check:
+        """Returns the verdict on these outputs, under a precision's limits."""
         batches = [slice(start, start + _BATCH) for start in range(0, len(self.expected), _BATCH)]
         cases = [
-            Case(f"batch {index}", {}, {name: x[at] for name, x in self.feeds.items()}, True, _BATCH, _BATCH)
+            Case(
+                f"batch {index}",
+                {},
+                {name: array[at] for name, array in self.feeds.items()},
+                real=True,
+                samples=_BATCH,
+                fresh=_BATCH,
+            )
             for index, at in enumerate(batches)
         ]
         expected, results = (
             [{self.name: side[at].astype(np.float32)} for at in batches] for side in (self.expected, actual)
         )
         measures = rules.recognise(cases, expected, {self.name: self.ending})
-        return rules.Rules(measures, TOLERANCES[precision]).check(cases, expected, ({0: x} for x in results))
+        return rules.Rules(measures, TOLERANCES[precision]).check(cases, expected, ({0: batch} for batch in results))
 
 
 def _rounded(array: np.ndarray, error: float, rng: Rng) -> np.ndarray:
@@ -58,6 +66,7 @@ def _logits(labels: np.ndarray, classes: int, rng: Rng) -> np.ndarray:
 
 
 def rare_class(error: float, rng: Rng) -> Scenario:
+    """Makes a classifier that loses every sample of a rare class."""
     labels = rng.integers(1, classes := rng.choice([2, 5, 40]), 256)
     labels[rare := rng.choice(256, 6, replace=False)] = 0
     logits = _logits(labels, classes, rng)
@@ -68,17 +77,23 @@ def rare_class(error: float, rng: Rng) -> Scenario:
 
 
 def rare_flag(error: float, rng: Rng) -> Scenario:
+    """Makes a multi-label classifier that never sets a rare flag."""
     logits = rng.normal(0, 3, (256, 8))
     logits[:, 0], logits[:, 7] = rng.normal(3, 0.3, 256), rng.normal(-4, 1, 256)
     logits[rng.choice(256, 6, replace=False), 7] = 0.6
     damaged = logits.copy()
     damaged[:, 7] = np.minimum(damaged[:, 7], -0.1)
-    expected, healthy, damaged = (1 / (1 + np.exp(-x)) for x in (logits, _rounded(logits, error / 2, rng), damaged))
+    expected, healthy, damaged = (
+        1 / (1 + np.exp(-side)) for side in (logits, _rounded(logits, error / 2, rng), damaged)
+    )
     return Scenario(expected, healthy, damaged, Ending("Sigmoid"))
 
 
 def small_column(error: float, rng: Rng) -> Scenario:
-    """A regression head looks like a classifier whose largest column always wins."""
+    """Makes a regression head whose smallest column is wrong.
+
+    A regression head looks like a classifier whose largest column always wins.
+    """
     units = np.array([1000, 10 ** rng.uniform(-4, 1), 50][: rng.integers(2, 4)])
     values = rng.normal(1, 0.3, (64, len(units)))
     damaged = values.copy()
@@ -87,7 +102,10 @@ def small_column(error: float, rng: Rng) -> Scenario:
 
 
 def small_flow_component(error: float, rng: Rng) -> Scenario:
-    """Optical flow looks like a mask of two classes. The camera pans, so the first component always wins."""
+    """Makes optical flow whose small component has the wrong sign.
+
+    Optical flow looks like a mask of two classes. The camera pans, so the first component always wins.
+    """
     flow, units = rng.normal(1, 0.2, (16, 2, 32, 32)), np.array([30, 0.5])[:, None, None]
     damaged = flow * np.array([1, -1])[:, None, None]
     feeds: Arrays = {"frame": np.zeros((16, 3, 32, 32), np.float32)}
@@ -96,42 +114,52 @@ def small_flow_component(error: float, rng: Rng) -> Scenario:
 
 
 def thin_class(error: float, rng: Rng) -> Scenario:
-    """Every pixel of a lane marking lies on a border."""
+    """Makes a segmentation that loses a class one pixel wide.
+
+    Every pixel of a lane marking lies on a border.
+    """
     classes = np.zeros((16, 64, 64), int)
     classes[:, 32:] = 1
     damaged = classes.copy()
     classes[np.arange(16), 40:60, rng.integers(0, 64, 16)] = 2
-    scores, damaged = (np.moveaxis(np.eye(3)[x], -1, 1) * 0.5 + 3 for x in (classes, damaged))
+    scores, damaged = (np.moveaxis(np.eye(3)[side], -1, 1) * 0.5 + 3 for side in (classes, damaged))
     return Scenario(scores, _rounded(scores, error / 3, rng), damaged, Ending("Conv"), "segmentation")
 
 
 def rare_object(error: float, rng: Rng) -> Scenario:
+    """Makes a detector that loses the objects of a rare class."""
     rows = rng.random((48, 64, 7)) * [600, 600, 60, 60, 0.02, 0.02, 0.02]
     for anchor in range(4):
         rows[:, anchor] = [100 + 120 * anchor, 200, 60, 80, 0.8, 0, 0]
     rows[rng.choice(48, 5, replace=False), 9] = [300, 400, 50, 50, 0, 0, 0.6]
     damaged = rows * [1, 1, 1, 1, 1, 1, 0.4]
     healthy = rows * (1 + error / 4 * rng.standard_normal(rows.shape))
-    sides = (x.transpose(0, 2, 1) for x in (rows, healthy, damaged))
+    sides = (side.transpose(0, 2, 1) for side in (rows, healthy, damaged))
     return Scenario(next(sides), next(sides), next(sides), Ending("Concat"))
 
 
 def answer_beside_padding(error: float, rng: Rng) -> Scenario:
-    """The padding scores highest, and is noise; a question-answering model's users never read it."""
+    """Makes a question-answering model whose answer moves by one token.
+
+    The padding scores highest, and is noise; a question-answering model's users never read it.
+    """
     lengths = rng.integers(8, 24, 64)
     is_text, starts = np.arange(32) < lengths[:, None], rng.integers(0, 7, 64)
     logits = _logits(starts, 32, rng) / 4 - 6
     damaged = logits.copy()
     damaged[np.arange(64), starts + 1] = logits.max(axis=1) + 0.1
     padding, other_padding = rng.normal(5, 2, (2, 64, 32))
-    expected, damaged = (np.where(is_text, x, padding) for x in (logits, damaged))
+    expected, damaged = (np.where(is_text, side, padding) for side in (logits, damaged))
     healthy = np.where(is_text, _rounded(logits, error / 6, rng), other_padding)
     feeds: Arrays = {"attention_mask": is_text.astype(np.int64)}
-    return Scenario(expected, healthy, damaged, Ending("MatMul"), "start_logits", feeds)
+    return Scenario(expected, healthy, damaged, Ending("MatMul"), name="start_logits", feeds=feeds)
 
 
 def answer_beside_minus_infinity(error: float, rng: Rng) -> Scenario:
-    """Some classes are forbidden, and all other scores are negative."""
+    """Makes a classifier with masked classes whose answer changes.
+
+    Some classes are forbidden, and all other scores are negative.
+    """
     labels = rng.integers(10, 49, 64)
     logits = _logits(labels, 50, rng) / 4 - 6
     damaged = logits.copy()

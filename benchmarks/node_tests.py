@@ -1,4 +1,4 @@
-"""ONNX's own operator tests, in the form in which an exporter would have written them."""
+"""Provides oNNX's own operator tests, in the form in which an exporter would have written them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _MOST_PARAMETER_ELEMENTS = 10
 
 @dataclass(frozen=True)
 class NodeTest:
+    """Holds one operator test's model, inputs and expected outputs."""
+
     name: str
     op: str
     model: bytes
@@ -27,12 +29,15 @@ class NodeTest:
     expected: dict[str, np.ndarray]
 
     def mismatch(self, outputs: dict[str, np.ndarray]) -> str | None:
-        """Integers must be equal. Floats get the tests' own relative limit, and a floor for sums that cancel."""
+        """Describes the first output that differs from what the test expects, or returns None.
+
+        Integers must be equal. Floats get the tests' own relative limit, and a floor for sums that cancel.
+        """
         for name, expected in self.expected.items():
             actual = outputs.get(name)
             if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-                found = "missing" if actual is None else f"{actual.dtype} {actual.shape}"
-                return f"'{name}' is {found}, not {expected.dtype} {expected.shape}"
+                description = "missing" if actual is None else f"{actual.dtype} {actual.shape}"
+                return f"'{name}' is {description}, not {expected.dtype} {expected.shape}"
             same = actual == expected
             if expected.dtype.kind == "f":
                 scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
@@ -45,13 +50,13 @@ class NodeTest:
 
 
 def collect(per_operator: int | None = None) -> list[NodeTest]:
-    """The first tests by name of each standard operator, among those with fixed results in TensorRT's own types."""
+    """Returns the first tests by name of each standard operator, of those with fixed results in TensorRT's types."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = [_converted(case) for case in collect_testcases(None) if _is_eligible(case)]
-    groups = itertools.groupby(sorted(found, key=lambda test: (test.op, test.name)), lambda test: test.op)
+        tests = [_converted(case) for case in collect_testcases(None) if _is_eligible(case)]
+    groups = itertools.groupby(sorted(tests, key=lambda test: (test.op, test.name)), lambda test: test.op)
     return [test for _, group in groups for test in itertools.islice(group, per_operator)]
 
 
@@ -64,13 +69,13 @@ def _is_eligible(case: Any) -> bool:
 
 
 def _converted(case: Any) -> NodeTest:
-    """The tests feed even axes and sizes as inputs. Every short list but the first input becomes a constant."""
+    """Makes a constant of every short list but the first input, since the tests feed even axes and sizes."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     graph = model.graph
     feeds, expected = (
         {
-            value.name: onnx.numpy_helper.to_array(item) if isinstance(item, TensorProto) else np.asarray(item)
-            for value, item in zip(values, arrays, strict=True)
+            value.name: onnx.numpy_helper.to_array(data) if isinstance(data, TensorProto) else np.asarray(data)
+            for value, data in zip(values, arrays, strict=True)
         }
         for values, arrays in zip((graph.input, graph.output), case.data_sets[0], strict=True)
     )

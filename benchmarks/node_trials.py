@@ -1,4 +1,4 @@
-"""One of ONNX's operator tests, tried in a child process, since TensorRT crashes on some."""
+"""Tries one of ONNX's operator tests. This runs in a child process, since TensorRT crashes on some."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from pipeline.trt import parser as onnx_parser
 
 @dataclass(frozen=True)
 class Attempt:
+    """Records how one way of building a test ended."""
+
     plan: Path | None  # or the folder of the run that built it, which also has its compiled kernels
     cause: str = ""
     passed_verification: bool = False
@@ -35,7 +37,10 @@ class Attempt:
 
 
 def on_onnxruntime(test: NodeTest) -> Literal["refuses", "differs", "matches"]:
-    """It is the pipeline's reference, and for a few tests it does not give what ONNX expects."""
+    """Says whether onnxruntime passes the test.
+
+    It is the pipeline's reference, and for a few tests it does not give what ONNX expects.
+    """
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
@@ -47,7 +52,7 @@ def on_onnxruntime(test: NodeTest) -> Literal["refuses", "differs", "matches"]:
 
 
 class _KeptChild(Child):
-    """Starting CUDA takes most of a small run's time, so the runs of one trial process share their TensorRT process."""
+    """Keeps one TensorRT process for all runs of a trial process, since starting CUDA takes most of a small run."""
 
     def retire(self) -> None:
         pass
@@ -57,7 +62,10 @@ _TENSORRT = _KeptChild("TensorRT")
 
 
 def through_pipeline(test: NodeTest, folder: Path) -> Attempt:
-    """As a user would, with the test's inputs as the data to verify on. It never sees the expected outputs."""
+    """Runs the pipeline as a user would, with the test's inputs as the data to verify on.
+
+    It never sees the expected outputs.
+    """
     # Runs take turns on a GPU through a lock in this folder, to protect timings. Nothing is timed here.
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
     (folder / "model.onnx").write_bytes(test.model)
@@ -76,7 +84,7 @@ def through_pipeline(test: NodeTest, folder: Path) -> Attempt:
 
 
 def plain_build(test: NodeTest, target: library.Target, plan: Path) -> Attempt:
-    """TensorRT's parser and builder on the file as it is, without TF32, and with a profile for any shape tensor."""
+    """Builds the file as it is with TensorRT alone, without TF32, and with a profile for any shape tensor."""
     lib = library.load(target)
     lib.messages.clear()
     builder = lib.trt.Builder(lib.logger)
@@ -100,11 +108,14 @@ def plain_build(test: NodeTest, target: library.Target, plan: Path) -> Attempt:
 
 
 def lowered_build(test: NodeTest, target: library.Target, plan: Path) -> set[str]:
-    """The same after its node has been lowered. Returns the kinds of lowering that did it."""
+    """Builds the test after its node has been lowered.
+
+    Returns the kinds of lowering that did it.
+    """
 
     def refusals(model: ir.Model) -> list[str]:
         load.save(model, path := plan.with_suffix(".onnx"))
-        return [item.node for item in onnx_parser.check(target, path).refusals]
+        return [refusal.node for refusal in onnx_parser.check(target, path).refusals]
 
     model = normalize(ir.from_proto(onnx.ModelProto.FromString(test.model)))
     points = [{name: array.shape for name, array in test.feeds.items()}]
@@ -112,10 +123,11 @@ def lowered_build(test: NodeTest, target: library.Target, plan: Path) -> set[str
     if outcome.remaining:
         raise BuildError(outcome.remaining[0].reason)
     plain_build(dataclasses.replace(test, model=ir.to_proto(outcome.model).SerializeToString()), target, plan)
-    return {item.kind for item in outcome.lowered}
+    return {lowered.kind for lowered in outcome.lowered}
 
 
 def engine_mismatch(test: NodeTest, plan: Path) -> str | None:
+    """Runs an engine on the test's inputs, and describes the first output that is wrong."""
     with pipeline.open_engine(plan, cuda_graphs=False) as engine:
         outputs = engine({name: array for name, array in test.feeds.items() if name in engine.inputs})
         return test.mismatch({name: np.array(array) for name, array in outputs.items()})

@@ -44,7 +44,7 @@ These are lowered when TensorRT refuses them.
 """
 
 
-def _fate(test: NodeTest, child: Child, plan: Path) -> tuple[str, set[str]]:
+def _build_outcome(test: NodeTest, child: Child, plan: Path) -> tuple[str, set[str]]:
     target = library.Target(capabilities.RTX)
     with contextlib.suppress(PipelineError):
         child.call(node_trials.plain_build, test, target, plan, timeout_s=120)
@@ -55,11 +55,11 @@ def _fate(test: NodeTest, child: Child, plan: Path) -> tuple[str, set[str]]:
 
 
 def _kinds_by_operator() -> dict[str, set[str]]:
-    found = collections.defaultdict(set)
+    by_operator = collections.defaultdict(set)
     for kind in KINDS:
         for op in set(kind.rules) - {ANY} if kind is not no_replacement.KIND else ():
-            found[op].add(kind.name)
-    return found
+            by_operator[op].add(kind.name)
+    return by_operator
 
 
 def _row(op: str, fates: collections.Counter[str], kinds: set[str]) -> str:
@@ -70,11 +70,12 @@ def _row(op: str, fates: collections.Counter[str], kinds: set[str]) -> str:
 
 
 def main() -> None:
+    """Builds every test, and writes the page."""
     fates: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     kinds = _kinds_by_operator()
     with files.scratch_folder() as folder, contextlib.closing(Child("TensorRT")) as child:
         for test in node_tests.collect():
-            fate, used = _fate(test, child, folder / "engine.plan")
+            fate, used = _build_outcome(test, child, folder / "engine.plan")
             fates[test.op][fate] += 1
             kinds[test.op] |= used
             if fate == "refused":

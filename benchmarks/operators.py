@@ -1,4 +1,6 @@
-"""ONNX's operator tests, two an operator: the pipeline beside plain TensorRT. `python -m benchmarks.operators`.
+"""Runs two of ONNX's tests for each operator, beside plain TensorRT: python -m benchmarks.operators
+
+`python -m benchmarks.operators`.
 
 With a GPU, a case counts only if its engine gives the outputs that the test expects. With none, builds are counted.
 """
@@ -31,6 +33,8 @@ _TIME_LIMIT_S = 90
 
 @dataclass(frozen=True)
 class Outcome:
+    """Records how one test went with the pipeline and with plain TensorRT."""
+
     name: str
     op: str
     onnxruntime: str
@@ -60,20 +64,20 @@ def _mismatch(child: Child, test: NodeTest, plan: Path | None) -> str | None:
 def _try(test: NodeTest, child: Child, target: Target, folder: Path) -> Outcome:
     started, has_gpu = time.perf_counter(), target.device is not None
     folder.mkdir(parents=True)
-    ours = _attempt(child, node_trials.through_pipeline, test, folder)
-    ours_wrong = _mismatch(child, test, ours.plan) if has_gpu else None
+    attempt = _attempt(child, node_trials.through_pipeline, test, folder)
+    mismatch = _mismatch(child, test, attempt.plan) if has_gpu else None
     plain = _attempt(child, node_trials.plain_build, test, target, folder / "plain.plan")
     plain_wrong = _mismatch(child, test, plain.plan) if has_gpu else None
     return Outcome(
-        test.name,
-        test.op,
-        node_trials.on_onnxruntime(test),
-        ours.lowered,
-        "; ".join(filter(None, [ours.cause, ours_wrong])) or None,
-        plain.cause or plain_wrong,
-        ours.passed_verification and bool(ours_wrong),
-        bool(plain_wrong),
-        round(time.perf_counter() - started, 1),
+        name=test.name,
+        op=test.op,
+        onnxruntime=node_trials.on_onnxruntime(test),
+        lowered=attempt.lowered,
+        ours="; ".join(filter(None, [attempt.cause, mismatch])) or None,
+        plain=plain.cause or plain_wrong,
+        ours_wrongly=attempt.passed_verification and bool(mismatch),
+        plain_wrongly=bool(plain_wrong),
+        seconds=round(time.perf_counter() - started, 1),
     )
 
 
@@ -100,31 +104,32 @@ def _totals(outcomes: list[Outcome], *, has_gpu: bool) -> dict[str, int]:
     verb = "match" if has_gpu else "build"
     totals = {
         "cases": len(outcomes),
-        f"ours_{verb}": sum(item.ours is None for item in outcomes),
-        f"plain_{verb}": sum(item.plain is None for item in outcomes),
-        "only_plain": sum(item.plain is None and item.ours is not None for item in outcomes),
+        f"ours_{verb}": sum(outcome.ours is None for outcome in outcomes),
+        f"plain_{verb}": sum(outcome.plain is None for outcome in outcomes),
+        "only_plain": sum(outcome.plain is None and outcome.ours is not None for outcome in outcomes),
     }
     wrong = {
-        "ours_pass_wrongly": sum(item.ours_wrongly for item in outcomes),
-        "plain_build_wrongly": sum(item.plain_wrongly for item in outcomes),
+        "ours_pass_wrongly": sum(outcome.ours_wrongly for outcome in outcomes),
+        "plain_build_wrongly": sum(outcome.plain_wrongly for outcome in outcomes),
     }
     return totals | wrong if has_gpu else totals
 
 
 def main() -> None:
+    """Tries the chosen tests, and writes and prints the totals."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the operators to try")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1)
     parser.add_argument("--out", type=Path, default=Path("outputs") / "benchmark-operators")
-    given, started = parser.parse_args(), time.perf_counter()
+    arguments, started = parser.parse_args(), time.perf_counter()
     os.environ["OMP_NUM_THREADS"] = "1"
     host = environment.find_host(
         "auto", None, lambda backend, gpu: call_once("TensorRT", builder.probe, Target(backend.name, gpu.index))
     )
-    tests = [test for test in node_tests.collect(2) if re.search(given.only, test.op)]
-    outcomes = _try_all(tests, Target(host.backend.name, host.gpu.index if host.gpu else None), given.jobs)
+    tests = [test for test in node_tests.collect(2) if re.search(arguments.only, test.op)]
+    outcomes = _try_all(tests, Target(host.backend.name, host.gpu.index if host.gpu else None), arguments.jobs)
     groups = {"all": outcomes} | {
-        f"onnxruntime {fate}": [item for item in outcomes if item.onnxruntime == fate]
+        f"onnxruntime {fate}": [outcome for outcome in outcomes if outcome.onnxruntime == fate]
         for fate in ("matches", "differs", "refuses")
     }
     summary = {
@@ -134,7 +139,7 @@ def main() -> None:
         **{name: _totals(group, has_gpu=host.gpu is not None) for name, group in groups.items()},
     }
     files.write_json(
-        given.out / "results.json", {"format": 1, "environment": host.describe(), **summary, "cases": outcomes}
+        arguments.out / "results.json", {"format": 1, "environment": host.describe(), **summary, "cases": outcomes}
     )
     print(*(f"{name}: {value}" for name, value in summary.items()), sep="\n")
 

@@ -1,4 +1,4 @@
-"""The other ways to run a model: Polygraphy, a bare CUDA-graph loop, plain copies, and PyTorch."""
+"""Runs a model in other ways: with Polygraphy, a bare CUDA-graph loop, plain copies, and PyTorch."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from pipeline.cuda.bindings_layer import checked
 
 
 def polygraphy_runner(plan: Path, backend: str) -> Any:
+    """Returns Polygraphy's runner for a plan."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(backend == "tensorrt_rtx"))
     from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 
@@ -23,7 +24,7 @@ def polygraphy_runner(plan: Path, backend: str) -> Any:
 
 
 class Bare:
-    """TensorRT and CUDA called directly, on the engine that we loaded, for a model with one input."""
+    """Calls TensorRT and CUDA directly, on an engine with one input that the pipeline loaded."""
 
     def __init__(self, engine: pipeline.Engine, array: np.ndarray) -> None:
         self.context = engine.session.engine.create_execution_context()
@@ -32,20 +33,22 @@ class Bare:
         self.context.set_input_shape(name, array.shape)
         self.name, self.input = name, array
         self.outputs = [
-            np.empty(tuple(self.context.get_tensor_shape(key)), item.dtype) for key, item in engine.outputs.items()
+            np.empty(tuple(self.context.get_tensor_shape(key)), tensor.dtype) for key, tensor in engine.outputs.items()
         ]
-        self.pointers = [checked(driver.cuMemAlloc(item.nbytes)) for item in (array, *self.outputs)]
+        self.pointers = [checked(driver.cuMemAlloc(tensor.nbytes)) for tensor in (array, *self.outputs)]
         for key, pointer in zip((name, *engine.outputs), self.pointers, strict=True):
             self.context.set_tensor_address(key, int(pointer))
         self.pageable()
         self.graph: Any = None
 
     def close(self) -> None:
+        """Frees the context and the device memory."""
         self.context = None  # it must go before its engine
         for pointer in self.pointers:
             driver.cuMemFree(pointer)
 
     def pageable(self) -> None:
+        """Runs once, with synchronous copies from and to pageable memory."""
         checked(driver.cuMemcpyHtoD(self.pointers[0], self.input.ctypes.data, self.input.nbytes))
         self.context.execute_async_v3(int(self.stream))
         checked(driver.cuStreamSynchronize(self.stream))
@@ -53,12 +56,13 @@ class Bare:
             checked(driver.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes))
 
     def resized(self, array: np.ndarray) -> None:
-        """Run once at a shape that is no larger than the first."""
+        """Runs once at a shape that is no larger than the first."""
         self.context.set_input_shape(self.name, array.shape)
         self.context.execute_async_v3(int(self.stream))
         checked(driver.cuStreamSynchronize(self.stream))
 
     def replay(self, calls: int) -> None:
+        """Replays a captured CUDA graph this many times, with no copies."""
         if self.graph is None:
             checked(driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
             self.context.execute_async_v3(int(self.stream))
@@ -69,15 +73,20 @@ class Bare:
 
 
 def torch_superres(path: Path, images: np.ndarray) -> tuple[Callable[[int], None], Callable[[], np.ndarray]]:
-    """The same layers and weights on cuDNN: fp16, channels-last, in a CUDA graph. Returns replay and result."""
+    """Runs the same layers and weights on cuDNN: fp16, channels-last, in a CUDA graph.
+
+    Returns replay and result.
+    """
     import torch
     from torch.nn import functional
 
     torch.backends.cudnn.benchmark = True
     graph = onnx.load(path).graph
-    arrays = {item.name: onnx.numpy_helper.to_array(item) for item in graph.initializer}
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     layers: list[list[Any]] = []
-    for node in (item for item in graph.node if item.op_type in ("Conv", "ConvTranspose", "DepthToSpace")):
+    for node in (
+        candidate for candidate in graph.node if candidate.op_type in ("Conv", "ConvTranspose", "DepthToSpace")
+    ):
         if node.op_type == "DepthToSpace":
             shuffled = layers[-1]
             # PyTorch's pixel shuffle takes its channels in the other order.

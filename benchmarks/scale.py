@@ -1,4 +1,4 @@
-"""Large models, by weights and by nodes: python -m benchmarks.scale"""
+"""Measures the cost of large models, by weights and by nodes: python -m benchmarks.scale"""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ TIMED = """
 import json, pathlib, runpy, sys, time
 import onnxruntime
 
-theirs = []
+onnxruntime_s = []
 def timed(method):
     def call(*arguments, **options):
         started = time.process_time()
         try:
             return method(*arguments, **options)
         finally:
-            theirs.append(time.process_time() - started)
+            onnxruntime_s.append(time.process_time() - started)
     return call
 
 for name in ("__init__", "run"):
@@ -36,13 +36,16 @@ result = pathlib.Path(sys.argv.pop(1))
 try:
     runpy.run_module("pipeline", run_name="__main__")
 finally:
-    result.write_text(json.dumps({"ours": time.process_time() - sum(theirs), "onnxruntime": sum(theirs)}))
+    result.write_text(json.dumps({"ours": time.process_time() - sum(onnxruntime_s), "onnxruntime": sum(onnxruntime_s)}))
 """
 _BLOCK_NODES = 8
 
 
 def blocks(path: Path, count: int, width: int) -> Path:
-    """Unnamed nodes as exporters write them: weights, shared and inline constants, a computed shape, a residual."""
+    """Writes a model of `count` blocks.
+
+    Unnamed nodes as exporters write them: weights, shared and inline constants, a computed shape, a residual.
+    """
     rng, nodes = np.random.default_rng(0), []
     weights = [onnx.numpy_helper.from_array(np.array(0.5, np.float32), "half")]
     for n in range(count):
@@ -70,23 +73,25 @@ def _command(model: Path, precision: str) -> list[str]:
     return [f"precision={precision}", *(f"{key}={path.as_posix()}" for key, path in places.items())]
 
 
-def weights(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def weights(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures the peak memory of building a 1.5 GB model."""
     model = blocks(scratch / "heavy.onnx", 90, 2048)
-    seconds, peak_mib = harness.footprint("-m", "pipeline", *_command(model, given.precision))
-    work = f"Peak memory of a 1.5 GB model in {given.precision}, from an empty store, with TensorRT's process"
-    yield Row(work, "3 times the file", peak_mib, 3 * model.stat().st_size / MIB, "MiB", {"seconds": seconds})
+    seconds, peak_mib = harness.footprint("-m", "pipeline", *_command(model, arguments.precision))
+    work = f"Peak memory of a 1.5 GB model in {arguments.precision}, from an empty store, with TensorRT's process"
+    yield Row(work, "3 times the file", peak_mib, 3 * model.stat().st_size / MIB, "MiB", details={"seconds": seconds})
 
 
-def nodes(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    stages = [] if given.build else ["stages=[parse,verify]"]
+def nodes(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures how the pipeline's CPU time grows with the number of nodes."""
+    stages = [] if arguments.build else ["stages=[parse,verify]"]
     costs = {}
     for count in (_BLOCK_NODES, 2_000, 20_000):
         model = blocks(scratch / f"nodes{count}.onnx", count // _BLOCK_NODES, 32)
-        harness.python("-c", TIMED, scratch / "seconds.json", *_command(model, given.precision), *stages)
+        harness.python("-c", TIMED, scratch / "seconds.json", *_command(model, arguments.precision), *stages)
         costs[count] = files.read_json(scratch / "seconds.json")
     start, few, many = (cost["ours"] for cost in costs.values())
     work = "Our own CPU time for 20,000 nodes"
-    yield Row(work, "10 times that for 2,000", many, 10 * few, "s", costs)
+    yield Row(work, "10 times that for 2,000", many, 10 * few, "s", details=costs)
     yield Row("The same, less start-up on both sides", "10 times that for 2,000", many - start, 10 * (few - start), "s")
 
 

@@ -1,4 +1,4 @@
-"""How the store and `status` scale: python -m benchmarks.store. Times are CPU seconds."""
+"""Measures in CPU seconds how the store and `status` scale: python -m benchmarks.store"""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ hydra: {mode: MULTIRUN, sweeper: {params: {model: 'glob(net*)', builder.compute_
 
 
 def _cpu_s(*arguments: object) -> float:
-    """Of one command, start-up included."""
+    """Returns the CPU seconds of one command, start-up included."""
     before = psutil.Process().cpu_times()
     harness.python("-m", "pipeline", *arguments)
     after = psutil.Process().cpu_times()
@@ -43,17 +43,19 @@ def _bundle_of(count: int, folder: Path) -> Path:
     return path
 
 
-def importing(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    counts = (1, given.entries // 4, given.entries)
+def importing(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Measures how importing a bundle scales with its entries."""
+    counts = (1, arguments.entries // 4, arguments.entries)
     start_s, quarter_s, whole_s = (
         _cpu_s("cache", "import", _bundle_of(count, scratch), f"engines_dir={scratch / f'to{count}'}")
         for count in counts
     )
-    work = f"Import {given.entries} entries, after start-up"
+    work = f"Import {arguments.entries} entries, after start-up"
     yield Row(work, f"Four imports of {counts[1]}", whole_s - start_s, 4 * (quarter_s - start_s), "s")
 
 
-def status(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def status(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Times `status` on 20 exports."""
     for number in range(10):
         files.write_bytes(
             path := scratch / f"net{number}.onnx", zoo.generate("dual_input", 0.01 * (number + 1)).SerializeToString()
@@ -81,9 +83,9 @@ def status(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         ),
     }
     rounds = [{name: _cpu_s(*words) for name, words in commands.items()} for _ in range(7)]
-    ours, *others = (statistics.median(found[name] for found in rounds) for name in commands)
-    for against, theirs in zip(list(commands)[1:], others, strict=True):
-        yield Row("`status` of 20 targets", against, ours, theirs, "s")
+    all_s, *others = (statistics.median(seconds[name] for seconds in rounds) for name in commands)
+    for against, other_s in zip(list(commands)[1:], others, strict=True):
+        yield Row("`status` of 20 targets", against, all_s, other_s, "s")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Trained models and real data for the accuracy benchmarks: `python -m benchmarks.trained [NAME ...]`.
+"""Provides trained models and real data for the accuracy benchmarks: `python -m benchmarks.trained [NAME ...]`.
 
-Everything is kept in $PIPELINE_MODELS, outside the project. Three models come from Hugging Face and are exported
-once, which needs torch and transformers; the others are copied from $PIPELINE_SHARED/models. The photographs are
-those that scikit-image, scikit-learn and Matplotlib ship. They are few, so each set is made of seeded crops and
-flips: the calibration and held-out sets share photographs, but no crop, and they share no text.
+Everything is kept in $PIPELINE_MODELS, outside the project. Three models come from Hugging Face and are exported once,
+which needs torch and transformers; the others are copied from $PIPELINE_SHARED/models. The photographs are those that
+scikit-image, scikit-learn and Matplotlib ship. They are few, so each set is made of seeded crops and flips: the
+calibration and held-out sets share photographs, but no crop, and they share no text.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ _IMAGENET = Preprocess(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 @dataclass(frozen=True)
 class Trained:
+    """Describes a trained model, and the data that suits it."""
+
     name: str
     task: str
     make: Callable[[Path], object]
@@ -54,6 +56,7 @@ class Trained:
 
     @property
     def onnx(self) -> Path:
+        """Returns the model's ONNX file, which is made on first use."""
         path = FOLDER / f"{self.name}.onnx"
         if not path.exists():
             with files.replacing(path) as temporary:
@@ -61,7 +64,7 @@ class Trained:
         return path
 
     def data(self, split: str) -> Path:
-        """What `calibration.data` and `verify.data` take. `split` is a key of SAMPLES."""
+        """Returns what `calibration.data` and `verify.data` take. `split` is a key of SAMPLES."""
         path = FOLDER / self.subject / (f"{split}.npy" if self.subject == "text" else split)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +74,7 @@ class Trained:
         return path
 
     def overrides(self) -> list[str]:
-        """The model, its shape and its preprocessing, for a command line."""
+        """Returns the model, its shape and its preprocessing, for a command line."""
         chosen = {
             "resize": self.preprocess.resize,
             "mean": list(self.preprocess.mean),
@@ -84,7 +87,7 @@ class Trained:
         ]
 
     def feeds(self, split: str, count: int) -> Iterator[dict[str, np.ndarray]]:
-        """The first samples of a set, each as a batch of one."""
+        """Yields the first samples of a set, each as a batch of one."""
         from pipeline.graph.images import ImageInput
         from pipeline.signature.info import TensorInfo
 
@@ -118,7 +121,7 @@ def _package_file(name: str) -> Path | None:
 
 
 def _write_text(path: Path, split: str) -> None:
-    """The opening tokens of paragraphs of Python's language reference, which every Python carries."""
+    """Writes the opening tokens of paragraphs of Python's language reference, which every Python carries."""
     from pydoc_data.topics import topics
 
     from huggingface_hub import hf_hub_download
@@ -143,7 +146,7 @@ def _copy(name: str) -> Callable[[Path], object]:
 
 
 def _yolov5n(path: Path) -> None:
-    """The published file is in fp16. Widened, it is a float model to convert like any other."""
+    """Writes YOLOv5n in fp32. The published file is in fp16, and once widened it converts like any other."""
     import onnx_ir as ir
 
     from pipeline.graph.edit import DT
@@ -165,8 +168,8 @@ def _export(network: Any, path: Path, name: str, example: np.ndarray, outputs: l
             self.network = network
 
         def forward(self, value: Any) -> Any:
-            found = self.network(value, **fixed)
-            return tuple(found[output] for output in outputs)
+            results = self.network(value, **fixed)
+            return tuple(results[output] for output in outputs)
 
     axes = {tensor: {0: "batch"} for tensor in (name, *outputs)}
     names = {"input_names": [name], "output_names": outputs, "dynamic_axes": axes}
@@ -192,15 +195,18 @@ def _distilgpt2(path: Path) -> None:
 
 
 def _detr(path: Path) -> None:
-    """Its checkpoint names timm's ResNet, which needs torchvision. Transformers' own has the same weights."""
+    """Exports DETR.
+
+    Its checkpoint names timm's ResNet, which needs torchvision. Transformers' own has the same weights.
+    """
     from huggingface_hub import hf_hub_download
 
     renames: dict[str, Any] = {
         r"model\.conv1": "model.embedder.embedder.convolution",
         r"model\.bn1": "model.embedder.embedder.normalization",
-        r"layer(\d)\.(\d)": lambda found: f"encoder.stages.{int(found[1]) - 1}.layers.{found[2]}",
-        r"\.conv(\d)": lambda found: f".layer.{int(found[1]) - 1}.convolution",
-        r"\.bn(\d)": lambda found: f".layer.{int(found[1]) - 1}.normalization",
+        r"layer(\d)\.(\d)": lambda match: f"encoder.stages.{int(match[1]) - 1}.layers.{match[2]}",
+        r"\.conv(\d)": lambda match: f".layer.{int(match[1]) - 1}.convolution",
+        r"\.bn(\d)": lambda match: f".layer.{int(match[1]) - 1}.normalization",
         r"downsample\.0": "shortcut.convolution",
         r"downsample\.1": "shortcut.normalization",
     }
@@ -224,18 +230,60 @@ _LETTERBOX = Preprocess(resize="letterbox")
 MODELS = {
     model.name: model
     for model in (
-        Trained("resnet50", "classes", _resnet50, "pixel_values", (1, 3, 224, 224), "scenes", _IMAGENET),
-        Trained("yolov5n", "detections", _yolov5n, "images", (1, 3, 640, 640), "objects", _LETTERBOX),
-        Trained("ultraface", "detections", _copy("ultraface_rfb320.onnx"), "input", (1, 3, 240, 320), "people", _FACES),
-        Trained("detr", "detections", _detr, "pixel_values", (1, 3, 320, 320), "objects", _IMAGENET),
-        Trained("mediapipe", "masks", _copy("mediapipe.onnx"), "input_1:0", (1, 144, 256, 3), "people"),
-        Trained("super_resolution", "images", _copy("super_resolution.onnx"), "input", (1, 1, 224, 224), "scenes"),
-        Trained("distilgpt2", "tokens", _distilgpt2, "input_ids", (1, TOKENS), "text"),
+        Trained(
+            "resnet50",
+            "classes",
+            _resnet50,
+            input="pixel_values",
+            shape=(1, 3, 224, 224),
+            subject="scenes",
+            preprocess=_IMAGENET,
+        ),
+        Trained(
+            "yolov5n",
+            "detections",
+            _yolov5n,
+            input="images",
+            shape=(1, 3, 640, 640),
+            subject="objects",
+            preprocess=_LETTERBOX,
+        ),
+        Trained(
+            "ultraface",
+            "detections",
+            _copy("ultraface_rfb320.onnx"),
+            input="input",
+            shape=(1, 3, 240, 320),
+            subject="people",
+            preprocess=_FACES,
+        ),
+        Trained(
+            "detr",
+            "detections",
+            _detr,
+            input="pixel_values",
+            shape=(1, 3, 320, 320),
+            subject="objects",
+            preprocess=_IMAGENET,
+        ),
+        Trained(
+            "mediapipe", "masks", _copy("mediapipe.onnx"), input="input_1:0", shape=(1, 144, 256, 3), subject="people"
+        ),
+        Trained(
+            "super_resolution",
+            "images",
+            _copy("super_resolution.onnx"),
+            input="input",
+            shape=(1, 1, 224, 224),
+            subject="scenes",
+        ),
+        Trained("distilgpt2", "tokens", _distilgpt2, input="input_ids", shape=(1, TOKENS), subject="text"),
     )
 }
 
 
 def main() -> None:
+    """Prepares the chosen models and their data, and prints the overrides for each."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(MODELS)}; all by default")
     for name in parser.parse_args().names or MODELS:

@@ -1,4 +1,4 @@
-"""Tuned fp16 engines beside plain ones, on a GPU: python -m benchmarks.tuning
+"""Times tuned fp16 engines beside plain ones, on a GPU: python -m benchmarks.tuning
 
 Each ratio is that of the tuner's last race, in which the two take turns in one process. The run folders hold the trials
 and the tuned engines' kernels. The architectures need torch, torchvision and transformers.
@@ -28,19 +28,19 @@ _SETTINGS = (
 )
 
 
-def _tune(name: str, model: Sequence[str], scratch: Path, given: argparse.Namespace) -> list[Row]:
-    """With a store of its own, so that nothing is reused or remembered from another model."""
-    places = (override("engines_dir", str(scratch / name)), override("hydra.run.dir", str(given.out / name)))
-    done = harness.python("-m", "pipeline", *model, *_SETTINGS, *places, *given.set, check=False)
+def _tune(name: str, model: Sequence[str], scratch: Path, arguments: argparse.Namespace) -> list[Row]:
+    """Tunes one model in a store of its own, so that nothing is reused or remembered from another."""
+    places = (override("engines_dir", str(scratch / name)), override("hydra.run.dir", str(arguments.out / name)))
+    done = harness.python("-m", "pipeline", *model, *_SETTINGS, *places, *arguments.set, check=False)
     if done.returncode:
         raise RuntimeError(f"{name} exited with {done.returncode}:\n{done.stdout[-1000:]}{done.stderr[-1000:]}")
-    record = files.read_json(given.out / name / "run.json")
+    record = files.read_json(arguments.out / name / "run.json")
     tuning, ms = record["tuning"], record["stages"]["benchmark"]["compute_ms"]["median"]
     ended = "finished" if tuning["finished"] else "cut short"
     return [
         Row(f"{name}, tuned, compute", "the plain fp16 build", ms, ms * tuning["speedup"], details=tuning),
         Row(
-            f"{name}, the search ({ended}, {given.jobs} at once)",
+            f"{name}, the search ({ended}, {arguments.jobs} at once)",
             "its default budget",
             tuning["seconds"],
             Tuning.budget_s,
@@ -49,10 +49,10 @@ def _tune(name: str, model: Sequence[str], scratch: Path, given: argparse.Namesp
     ]
 
 
-def _table(models: Mapping[str, Sequence[str]], scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def _table(models: Mapping[str, Sequence[str]], scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     speedups, failures = [], []
-    with ThreadPoolExecutor(given.jobs) as pool:
-        for future in as_completed([pool.submit(_tune, *item, scratch, given) for item in models.items()]):
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        for future in as_completed([pool.submit(_tune, *model, scratch, arguments) for model in models.items()]):
             if error := future.exception():  # the other models' figures are still wanted
                 failures.append(str(error))
                 continue
@@ -70,25 +70,32 @@ def _table(models: Mapping[str, Sequence[str]], scratch: Path, given: argparse.N
         )
 
 
-def _chosen(names: Sequence[str], given: argparse.Namespace) -> list[str]:
-    return [name for name in given.models or names if name in names]
+def _chosen(names: Sequence[str], arguments: argparse.Namespace) -> list[str]:
+    return [name for name in arguments.models or names if name in names]
 
 
-def _exported(names: Sequence[str], scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    paths = architectures.export_all(_chosen(names, given), given.onnx or scratch / "onnx", small=given.small)
-    return _table({name: [override("model.onnx", str(path))] for name, path in paths.items()}, scratch, given)
+def _exported(names: Sequence[str], scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    paths = architectures.export_all(
+        _chosen(names, arguments), arguments.onnx or scratch / "onnx", small=arguments.small
+    )
+    return _table({name: [override("model.onnx", str(path))] for name, path in paths.items()}, scratch, arguments)
 
 
-def common(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    return _exported(architectures.COMMON, scratch, given)
+def common(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Tunes the common architectures."""
+    return _exported(architectures.COMMON, scratch, arguments)
 
 
-def others(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    return _exported(architectures.OTHERS, scratch, given)
+def others(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Tunes the other architectures."""
+    return _exported(architectures.OTHERS, scratch, arguments)
 
 
-def builtin(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    return _table({name: [f"model={name}", "batch=1"] for name in _chosen(list(zoo.GENERATORS), given)}, scratch, given)
+def builtin(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Tunes the built-in models."""
+    return _table(
+        {name: [f"model={name}", "batch=1"] for name in _chosen(list(zoo.GENERATORS), arguments)}, scratch, arguments
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whether verdicts are right in both directions: python -m benchmarks.verdicts [--engines]
+"""Checks that verdicts are right in both directions: python -m benchmarks.verdicts [--engines]
 
 `healthy` runs the pipeline in fp16 at its default limits, with repair off, and none may fail. `damaged` spoils weights
 and outputs by seed, and none that changed the task's answer may pass. `narrow` spoils one class, flag or channel of
@@ -46,6 +46,8 @@ _WORKS = ("healthy", "damaged", "narrow")
 
 @dataclass(frozen=True)
 class Outcome:
+    """Records one verdict, and whether it was wrong."""
+
     work: str
     model: str
     what: str
@@ -69,7 +71,7 @@ def _run(folder: Path, *overrides: str) -> dict[str, Any]:
 
 
 def _verdict(record: dict[str, Any], *, engines: bool) -> tuple[str, str]:
-    """A check's status and its words. A run that never came to the check is neither passed nor failed."""
+    """Returns a check's status and its words. A run that never came to the check is neither passed nor failed."""
     check = record["stages"]["verify"].get("engine" if engines else "graph") or {}
     figures = f"; max error {check['max_error']:.2g}, RMS {check['rms_error']:.2g}" if "rms_error" in check else ""
     words = check.get("reason") or check.get("summary") or record.get("error")
@@ -82,6 +84,7 @@ def _on_real_data(name: str, batches: int) -> list[str]:
 
 
 def healthy(name: str, is_trained: bool, options: argparse.Namespace) -> list[Outcome]:
+    """Verifies a sound model in fp16, which must pass."""
     if is_trained:
         overrides = _on_real_data(name, options.samples or 2 * _samples(name))
     else:
@@ -100,6 +103,7 @@ def healthy(name: str, is_trained: bool, options: argparse.Namespace) -> list[Ou
 
 
 def narrow(index: int, options: argparse.Namespace) -> list[Outcome]:
+    """Checks one scenario of narrow damage over many seeds."""
     make, outcomes = narrow_damage.SCENARIOS[index], []
     for (precision, error), seed in itertools.product(narrow_damage.ROUNDING.items(), range(_NARROW_SEEDS)):
         scenario = make(error, np.random.default_rng(seed))
@@ -113,7 +117,7 @@ def narrow(index: int, options: argparse.Namespace) -> list[Outcome]:
 
 def _outputs(path: Path, feeds: Sequence[Arrays]) -> list[Arrays]:
     with cpu.open_file(path) as run:
-        return [run(item) for item in feeds]
+        return [run(sample) for sample in feeds]
 
 
 def _damages(name: str, feeds: Sequence[Arrays], expected: Sequence[Arrays]) -> Iterator[tuple[str, list[Arrays]]]:
@@ -130,15 +134,20 @@ def _damages(name: str, feeds: Sequence[Arrays], expected: Sequence[Arrays]) -> 
 
 
 def damaged(name: str, options: argparse.Namespace) -> list[Outcome]:
-    """The damaged outputs go straight to the rules, under fp16's limits and under int8's."""
+    """Checks damaged outputs directly with the rules, under fp16's limits and under int8's."""
     model = trained.MODELS[name]
     feeds = list(model.feeds("held_out", _samples(name)))
-    cases, expected = [Case(f"sample {n}", {}, item, True) for n, item in enumerate(feeds)], _outputs(model.onnx, feeds)
+    cases, expected = (
+        [Case(f"sample {n}", {}, sample, True) for n, sample in enumerate(feeds)],
+        _outputs(model.onnx, feeds),
+    )
     measures, outcomes = rules.recognise(cases, expected, endings(load_normalized(model.onnx))), []
     for what, actual in _damages(name, feeds, expected):
         share = damage.changed_share(name, expected, actual)
         for precision in (key for key, least in _CHANGED.items() if share >= least):
-            check = rules.Rules(measures, TOLERANCES[precision]).check(cases, expected, ({0: x} for x in actual))
+            check = rules.Rules(measures, TOLERANCES[precision]).check(
+                cases, expected, ({0: outputs} for outputs in actual)
+            )
             says = f"{share:.0%} changed: {check.reason or check.summary}"
             work = f"damaged, at {precision}'s limits"
             outcomes.append(_outcome(work, name, what, (check.status, says), should="failed"))
@@ -146,14 +155,14 @@ def damaged(name: str, options: argparse.Namespace) -> list[Outcome]:
 
 
 def damaged_engine(name: str, seed: int, options: argparse.Namespace) -> list[Outcome]:
-    """An engine that was built from damaged weights is given as `engine=` for the sound model."""
+    """Builds an engine from damaged weights, and verifies it as `engine=` against the sound model."""
     model = trained.MODELS[name]
     with files.scratch_folder() as folder:
         what = damage.damage_weights(model.onnx, path := folder / "m.onnx", np.random.default_rng(seed))
         feeds = list(model.feeds("held_out", _samples(name)))
         if (share := damage.changed_share(name, _outputs(model.onnx, feeds), _outputs(path, feeds))) < _CHANGED["fp16"]:
             return []
-        np.save(data := folder / "data.npy", np.concatenate([item[model.input] for item in feeds]))
+        np.save(data := folder / "data.npy", np.concatenate([sample[model.input] for sample in feeds]))
         on_data = (*model.overrides(), f"verify.data={data.as_posix()}", f"verify.batches={len(feeds)}")
         built = _run(folder / "a", *on_data, f"model.onnx={path.as_posix()}", "stages=[parse,build]")
         plan = Path(built["stages"]["build"]["engine"]).as_posix()
@@ -162,7 +171,7 @@ def damaged_engine(name: str, seed: int, options: argparse.Namespace) -> list[Ou
 
 
 def cpu_seconds(checkout: Path, overrides: Sequence[str]) -> float:
-    """Of a whole command that verifies from an empty store, with its children."""
+    """Returns the CPU seconds of a whole command that verifies from an empty store, with its children."""
     with files.scratch_folder() as folder:
         command = [sys.executable, "-m", "pipeline", *overrides, "precision=fp16", "stages=[verify]"]
         before = os.times()
@@ -172,7 +181,7 @@ def cpu_seconds(checkout: Path, overrides: Sequence[str]) -> float:
 
 
 def _many_images(folder: Path) -> list[str]:
-    """As many files as ImageNet's validation set, in as many folders."""
+    """Writes as many files as ImageNet's validation set, in as many folders."""
     noise = np.random.default_rng(0).integers(0, 256, (320, 320, 3), np.uint8)
     Image.fromarray(noise).save(image := io.BytesIO(), "JPEG")
     for label in range(1000):
@@ -188,8 +197,10 @@ def _compare_speed(other: Path) -> None:
     with files.scratch_folder() as folder:
         works = {name: _on_real_data(name, 8) for name in SMALL} | {"mediapipe, of 50,000 images": _many_images(folder)}
         for name, overrides in works.items():
-            ours, theirs = np.min([[cpu_seconds(item, overrides) for item in checkouts] for _ in range(7)], axis=0)
-            print(f"| {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True)
+            this_s, other_s = np.min(
+                [[cpu_seconds(checkout, overrides) for checkout in checkouts] for _ in range(7)], axis=0
+            )
+            print(f"| {name} | {this_s:.2f} | {other_s:.2f} | {this_s / other_s:.2f} |", flush=True)
 
 
 def _jobs(options: argparse.Namespace) -> list[tuple[Any, ...]]:
@@ -218,6 +229,7 @@ def _print_table(outcomes: Sequence[Outcome]) -> None:
 
 
 def main() -> int:
+    """Runs the chosen checks, and returns 1 if any verdict was wrong."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=_WORKS, default=_WORKS)
     parser.add_argument("--models", nargs="*", choices=list(trained.MODELS), help="of the trained models, only these")

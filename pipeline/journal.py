@@ -42,22 +42,35 @@ class _LogFormatter(logging.Formatter):
 
 
 class Journal:
+    """Records a run's stages, notes and outcome in its folder."""
+
     def __init__(self, folder: RunFolder, values: Values, *, watched: bool = False) -> None:
-        """A sweep watches its jobs through PROGRESS."""
+        """Starts the record. With `watched`, progress is also written to a file that a sweep reads."""
         self.folder, self._watched, self._started = folder, watched, time.monotonic()
         self._running: str | None = None
         self._context: Context | None = None
         self._attempt_notes: list[Note] = []
-        machine, steps = describe_machine(), (PENDING, PENDING, PENDING, PENDING)
         self.record = Record(
-            pipeline.__version__, files.now(), "incomplete", 0, 0, machine, without_secrets(values), (), *steps
+            pipeline=pipeline.__version__,
+            started=files.now(),
+            status="incomplete",
+            exit_code=0,
+            seconds=0,
+            environment=describe_machine(),
+            config=without_secrets(values),
+            notes=(),
+            parse=PENDING,
+            build=PENDING,
+            verify=PENDING,
+            benchmark=PENDING,
         )
 
     def follow(self, context: Context) -> None:
-        """Record its host, and from now on its notes."""
+        """Records the context's host, and from now on its notes."""
         self._context, self.record = context, replace(self.record, environment=context.host.describe())
 
     def note(self, text: str, level: Literal["note", "warning"] = "note") -> None:
+        """Adds a note or a warning to the record."""
         if self._context:
             self._context.note(text, level)
         else:
@@ -70,7 +83,7 @@ class Journal:
             self.record = replace(self.record, notes=tuple(context.notes))
 
     def recover(self) -> bool:
-        """Take over from a run whose process was lost. False if it had not reached a stage."""
+        """Takes over from a run whose process was lost. Returns False if it had not reached a stage."""
         if not (path := self.folder.path / PROGRESS).exists():
             return False
         data = files.read_json(path)
@@ -78,10 +91,11 @@ class Journal:
         return True
 
     def update(self, **fields: object) -> None:
+        """Replaces fields of the record."""
         self.record = replace(self.record, **fields)
 
     def step(self, name: str, run: Callable[..., R], *arguments: object) -> R:
-        """Run a stage."""
+        """Runs a stage."""
         notes = self._context.notes if self._context else []
         known = len(notes)
         result = self.amend(name, run, *arguments)
@@ -90,14 +104,17 @@ class Journal:
         return result
 
     def next_attempt(self) -> None:
-        """What the stages said of the last attempt no longer holds. What the searches said of it does."""
+        """Drops the stages' notes and the verdict of the last attempt, and keeps the searches' notes."""
         assert self._context
         self._context.notes[:] = [note for note in self._context.notes if note not in self._attempt_notes]
         self._attempt_notes = []
         self.update(verify=replace(PENDING, seconds=self.record.verify.seconds))
 
     def amend(self, name: str, run: Callable[..., R], *arguments: object) -> R:
-        """Run a search, whose result takes the step's place. Its time adds to that of the step's earlier tries."""
+        """Runs a search, whose result takes the step's place.
+
+        Its time adds to that of the step's earlier tries.
+        """
         self._running, started = name, time.monotonic()
         if self._watched:
             progress = stored.as_json(self.record) | {"running": name, "pid": os.getpid()}
@@ -117,6 +134,7 @@ class Journal:
         return result
 
     def finish(self, error: BaseException | None) -> Record:
+        """Sets the run's status, writes its record and reports, and returns the record."""
         self._take_notes()
         record = _ended(self.record, error, self._running, self.folder.path)
         record = replace(record, seconds=round(time.monotonic() - self._started, 3))
@@ -139,6 +157,7 @@ class Journal:
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
+        """Sends the log to the run's folder while the block runs."""
         handler = logging.FileHandler(self.folder.claim(LOG), encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(_LogFormatter("[%(asctime)s] %(message)s"))
         handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported elsewhere

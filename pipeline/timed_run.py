@@ -1,4 +1,4 @@
-"""A single run, held to `job_timeout_s`. Only ending a process stops it for certain, so it then gets its own."""
+"""Holds a single run to `job_timeout_s`, in a process of its own, since only ending one stops it for certain."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from pipeline.record.run import Record
 
 
 def run(values: Values, folder: Path, progress: Progress = lambda *update: None) -> Record:
+    """Runs one job, within its time limit if it has one, and returns its record."""
     limit_s = None
     with contextlib.suppress(InputError):  # the runner reports it, with a record
         limit_s = values.get("job_timeout_s") is not None and Config(values).settings.job_timeout_s
@@ -34,11 +35,12 @@ def _watched(values: Values, folder: Path) -> Record:
 
 
 def too_long(limit_s: float) -> BuildError:
+    """Returns the error for a job that passed its time limit."""
     return BuildError(f"the job passed its time limit of {limit_s:g} s.", "raise job_timeout_s.")
 
 
 def close_lost(values: Values, folder: Path, error: BaseException) -> Record:
-    """Write the record of a run whose process could not write its own."""
+    """Writes the record of a run whose process could not write its own."""
     journal = Journal(RunFolder(folder), values)
     if not journal.recover():
         journal.folder.clear(values)

@@ -1,1 +1,1 @@
-"""Everything that a run derives and stores. Each kind has one frozen spec, from which its key follows."""
+"""Derives and stores what a run needs. Each kind of result has one frozen spec, from which its key follows."""

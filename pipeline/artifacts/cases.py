@@ -62,46 +62,49 @@ class Samples:
 
     @staticmethod
     def of(settings: Settings, source: Source, peak_bytes: int, context: Context) -> Samples:
-        wanted, quantized = settings.verify, settings.precision in QUANTIZED
+        """Returns the samples that the settings ask to verify on."""
+        verify, quantized = settings.verify, settings.precision in QUANTIZED
         calibrated_on = settings.calibration.data if quantized else None
-        path, held_out = wanted.inputs or calibrated_on, bool(calibrated_on and not wanted.inputs)
+        path, held_out = verify.inputs or calibrated_on, bool(calibrated_on and not verify.inputs)
         if held_out:
             context.note("verify.data is not set, so half of calibration.data is held out to verify on.")
         elif path and path == calibrated_on:
             context.warn("verify.data is calibration.data, so the model is verified on what it was calibrated on.")
-        least = _SAMPLES_FOR_A_SCORE if wanted.labels or wanted.metric else _SAMPLES_FOR_A_BUDGET if quantized else 0
-        data = context.data_at(path, wanted.labels) if path else None
+        least_samples = (
+            _SAMPLES_FOR_A_SCORE if verify.labels or verify.metric else _SAMPLES_FOR_A_BUDGET if quantized else 0
+        )
+        data = context.data_at(path, verify.labels) if path else None
         labels = None
-        if wanted.labels:
-            labels = data if wanted.labels.is_dir() else Data.of_file(wanted.labels)
-        other = calibrated_on if calibrated_on != path else None
+        if verify.labels:
+            labels = data if verify.labels.is_dir() else Data.of_file(verify.labels)
+        calibration_path = calibrated_on if calibrated_on != path else None
         return Samples(
             source,
             data,
-            batches=wanted.batches or _BATCHES,
-            seed=wanted.seed,
+            batches=verify.batches or _BATCHES,
+            seed=verify.seed,
             peak_bytes=peak_bytes,
             context=context,
-            least_samples=least if data and not wanted.batches else 0,
-            more_if_fast=not wanted.batches,
+            least_samples=least_samples if data and not verify.batches else 0,
+            more_if_fast=not verify.batches,
             labels=labels,
             half="held_out" if held_out else None,
-            calibration=functools.partial(context.data_at, other, None) if other else None,
+            calibration=functools.partial(context.data_at, calibration_path, None) if calibration_path else None,
         )
 
     @property
     def held_out(self) -> bool:
-        """Whether calibration must leave half of its data to verification."""
+        """Returns whether calibration must leave half of its data to verification."""
         return self.half is not None
 
     @property
     def cases(self) -> list[Case]:
-        """The drawn samples first, then the picked and the stretched ones, then the profiles' other shapes."""
+        """Returns the drawn samples first, then the picked and the stretched ones, then the profiles' other shapes."""
         return self._selection[0]
 
     @property
     def coverage(self) -> Coverage | None:
-        """How much of the data the cases hold; None without data."""
+        """Returns how much of the data the cases hold, or None without data."""
         return self._selection[1]
 
     def for_search(self) -> Samples | None:
@@ -127,23 +130,35 @@ class Samples:
         from pipeline.graph.images import image_inputs
 
         check_fits("running the model on the CPU at the profile's max", self.peak_bytes)
-        fed, real, reader, coverage = pixels.as_fed(self.source), list["Case"](), None, None
-        images = image_inputs(fed.info.inputs, fed.opt, fed.preprocess)
+        model, real, reader, coverage = pixels.as_fed(self.source), list["Case"](), None, None
+        images = image_inputs(model.info.inputs, model.opt, model.preprocess)
         if self.data:
-            taken = frozenset(x for case in self.after.cases for x in case.origins) if self.after else frozenset()
+            taken = (
+                frozenset(origin for case in self.after.cases for origin in case.origins) if self.after else frozenset()
+            )
             reader = Reader(
-                self.data.listing, fed.info.inputs, fed.opt, fed.preprocess, self._warn, seed=self.seed, excluded=taken
+                self.data.listing,
+                model.info.inputs,
+                model.opt,
+                model.preprocess,
+                self._warn,
+                seed=self.seed,
+                excluded=taken,
             )
             real, coverage = self._from_data(self.data, reader)
             if self.half:
                 real += cases.stretched_cases([case for case in real if not case.picked], images, self.seed)
-        declared = {name: x for name, x in images.items() if fed.preprocess.declares_range or name in fed.pixel_inputs}
-        tiny = self.peak_bytes + 4 * fed.info.parameters <= _TINY_BYTES
-        rows = _SYNTHETIC_ROWS if tiny and any(len(tensor.shape) == 2 for tensor in fed.info.outputs) else 0
-        invented = cases.SyntheticInputs(fed.info.inputs, declared, self.seed, least_samples=rows)
-        made = cases.with_corners(real, fed.profiles, invented, reader)
-        made = on_every_branch(made, fed.info.inputs, self.source.branches, self.seed)
-        return [pixels.with_frames(self.source, case) for case in made], coverage
+        declared = {
+            name: image
+            for name, image in images.items()
+            if model.preprocess.declares_range or name in model.pixel_inputs
+        }
+        tiny = self.peak_bytes + 4 * model.info.parameters <= _TINY_BYTES
+        rows = _SYNTHETIC_ROWS if tiny and any(len(tensor.shape) == 2 for tensor in model.info.outputs) else 0
+        invented = cases.SyntheticInputs(model.info.inputs, declared, self.seed, least_samples=rows)
+        all_cases = cases.with_corners(real, model.profiles, invented, reader)
+        all_cases = on_every_branch(all_cases, model.info.inputs, self.source.branches, self.seed)
+        return [pixels.with_frames(self.source, case) for case in all_cases], coverage
 
     def _from_data(self, data: Data, whole: Reader) -> tuple[list[Case], Coverage]:
         """Draws a fair sample, and adds the extreme and the rare samples that it missed."""
@@ -151,13 +166,13 @@ class Samples:
         from pipeline.checks import cases
         from pipeline.checks.data_files import in_turn
 
-        fed, reader = pixels.as_fed(self.source), replace(whole, half=self.half)
+        model, reader = pixels.as_fed(self.source), replace(whole, half=self.half)
         scan, size = scans.scan(data, reader, self.context), reader.batch_size or 1
         work = self._work_of_a_batch(scan, size) if self.more_if_fast and scan.samples > self.batches * size else None
         cheap = min(_MOST_CHECKED_BATCHES, _WORK_OF_THE_CHECK // work) if work else 0
-        draw = cases.Draw(self.batches, self.least_samples, cases.output_bytes(fed.info, fed.opt), cheap)
-        if not (drawn := cases.drawn_cases(reader, fed.profiles, draw)):
-            drawn = cases.drawn_cases(whole, fed.profiles, draw)
+        draw = cases.Draw(self.batches, self.least_samples, cases.output_bytes(model.info, model.opt), cheap)
+        if not (drawn := cases.drawn_cases(reader, model.profiles, draw)):
+            drawn = cases.drawn_cases(whole, model.profiles, draw)
             self._warn("calibration.data has one sample, so the model is verified on what it was calibrated on.")
         seen = {origin for case in drawn for origin in case.origins}
         candidates, surveyed = [scan.extremes], 0
@@ -169,15 +184,15 @@ class Samples:
                 survey = scans.survey(self.source, data, replace(reader, excluded=frozenset()), batches, self.context)
                 candidates, surveyed = [*candidates, survey.places], survey.surveyed
         taken = seen | reader.excluded
-        missed = [[x for x in scans.origins(data, places) if x not in taken] for places in candidates]
+        missed = [[origin for origin in scans.origins(data, places) if origin not in taken] for places in candidates]
         room = -(-max(_LEAST_PICKED, len(seen) // 2) // size) * size  # whole batches
-        wanted: list[Origin] = list(itertools.islice(dict.fromkeys(in_turn(missed)), room))
-        own = reader.in_half(wanted)
+        chosen: list[Origin] = list(itertools.islice(dict.fromkeys(in_turn(missed)), room))
+        in_this_half = reader.in_half(chosen)
         # Reading the damaged files is what warns of them.
-        picked = cases.picked_cases(reader, fed.profiles, [*own, *scans.origins(data, scan.damaged)])
+        picked = cases.picked_cases(reader, model.profiles, [*in_this_half, *scans.origins(data, scan.damaged)])
         # A search must not see the verdict's samples.
-        outside = [origin for origin in wanted if origin not in own and self.half == "held_out"]
-        others = cases.picked_cases(reader, fed.profiles, outside)
+        outside = [origin for origin in chosen if origin not in in_this_half and self.half == "held_out"]
+        others = cases.picked_cases(reader, model.profiles, outside)
         added = len({origin for case in picked + others for origin in case.origins})
         # An extreme sample of the other half must not overflow either, but it is no evidence, as calibration saw it.
         picked += [replace(case, fresh=0, origins=()) for case in others]

@@ -1,4 +1,4 @@
-"""Prepared graphs and their costs, through the store: a repeated run does not even import onnx.
+"""Stores prepared graphs and their costs, so that a repeated run does not even import onnx.
 
 Many specs give the same graph, so a graph is stored under its content, and a small entry for each spec names it.
 """
@@ -25,6 +25,8 @@ FILE = "model.onnx"
 
 @dataclass(frozen=True)
 class Prepared:
+    """Holds what the store keeps about the graph that one spec gives."""
+
     graph: str  # the key of its entry, which is its digest
     conversion: Conversion
     inputs: tuple[TensorInfo, ...]
@@ -34,6 +36,8 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Graph:
+    """Refers to a prepared graph in the store."""
+
     digest: str
     path: Path = field(compare=False)
     spec: GraphSpec = field(compare=False)
@@ -41,11 +45,15 @@ class Graph:
     checked: bool = field(compare=False)  # against its checksum
 
     def readable(self, context: Context) -> Path:
+        """Returns the graph's file, after checking it against its checksum."""
         return self.path if self.checked else obtain(self.spec, context).path
 
 
 def obtain(spec: GraphSpec, context: Context, *, unread: bool = False) -> Graph:
-    """With `unread` a stored graph's checksum is not checked, so ask `readable` for the file."""
+    """Returns the prepared graph for a spec, from the store or by converting the model.
+
+    With `unread` a stored graph's checksum is not checked, so ask `readable` for the file.
+    """
     store = context.store
     while True:
         stored = keys.obtain(store, "conversions", spec, Prepared, lambda folder: _prepare(spec, folder, context))
@@ -92,13 +100,15 @@ def _prepare(spec: GraphSpec, scratch: Path, context: Context) -> Prepared:
 
 @dataclass(frozen=True)
 class CostsSpec:
+    """Holds what decides a graph's costs, and so their key in the store."""
+
     graph: Graph
     point: Point
 
 
 @dataclass(frozen=True)
 class Costs:
-    """costs.json"""
+    """Holds the cost of each node of a graph, as costs.json stores it."""
 
     format: int
     nodes: list[Any]  # graph.cost.NodeCost, in plain types once it is stored
@@ -107,7 +117,7 @@ class Costs:
 
 
 def costs(graph: Graph, point: Point, context: Context) -> Costs:
-    """Each node's arithmetic and traffic, at these shapes of the source's inputs."""
+    """Returns each node's arithmetic and traffic, at these shapes of the source's inputs."""
     source = graph.spec.base.source
     spec = CostsSpec(graph, pixels.engine_point(source, point))
 

@@ -1,4 +1,7 @@
-"""Pictures of a check's worst samples. They are stored beside its verdict, so a repeated run draws nothing."""
+"""Draws pictures of a check's worst samples.
+
+They are stored beside its verdict, so a repeated run draws nothing.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +36,15 @@ _MOST_REMEMBERED_BYTES = 256 * MIB
 
 
 class Judging(Protocol):
-    """What is needed of the judge that made a check."""
+    """Describes what drawing needs of the comparator that made a check."""
 
     @property
-    def reference(self) -> Reference: ...
+    def reference(self) -> Reference:
+        """Returns the source model's outputs."""
 
     @property
-    def rules(self) -> Rules: ...
+    def rules(self) -> Rules:
+        """Returns the rules of the verdict."""
 
 
 class RememberedOutputs:
@@ -59,37 +64,42 @@ class RememberedOutputs:
             yield outputs
 
     def of_case(self, index: int) -> ByProfile:
+        """Returns one case's outputs, and runs it again if they were not kept."""
         return self._kept.get(index) or self._execute(self._feeds[index])
 
 
 @dataclass(frozen=True)
 class GallerySpec:
+    """Holds what decides the pictures of a check, and so their key in the store."""
+
     reference: Reference
     subject: str  # the digest of the graph or of the plan
     outcome: str  # a digest of the check, which differs if the same plan gives other results on another GPU
 
 
-def draw(judge: Judging, subject: str, check: Check, outputs: Callable[[int], ByProfile], context: Context) -> None:
+def draw(
+    comparator: Judging, subject: str, check: Check, outputs: Callable[[int], ByProfile], context: Context
+) -> None:
     """Stores pictures of the check's worst samples, unless the store has them. `outputs` gives one case's."""
 
     def make(folder: Path) -> Gallery:
-        files.write_json(folder / FILE, Gallery(tuple(_worst_samples(judge, check, outputs))), compact=True)
+        files.write_json(folder / FILE, Gallery(tuple(_worst_samples(comparator, check, outputs))), compact=True)
         return Gallery(())  # the manifest stays small
 
     if any(row.task in _DRAWN_TASKS for row in check.outputs):
-        keys.obtain(context.store, "checks", _spec(judge, subject, check), Gallery, make)
+        keys.obtain(context.store, "checks", _spec(comparator, subject, check), Gallery, make)
 
 
-def run_files(judge: Judging, subject: str, check: Check, context: Context) -> dict[str, bytes]:
+def run_files(comparator: Judging, subject: str, check: Check, context: Context) -> dict[str, bytes]:
     """Returns the file for the run's folder, if pictures were drawn for this check."""
     if not any(row.task in _DRAWN_TASKS for row in check.outputs):
         return {}
-    entry = context.store.get("checks", keys.key_of(_spec(judge, subject, check)))
+    entry = context.store.get("checks", keys.key_of(_spec(comparator, subject, check)))
     return {FILE: (entry.folder / FILE).read_bytes() if entry else files.as_json(Gallery(()))}
 
 
-def _spec(judge: Judging, subject: str, check: Check) -> GallerySpec:
-    return GallerySpec(judge.reference, subject, files.fingerprint([check.outputs, _worst_cases(check)]))
+def _spec(comparator: Judging, subject: str, check: Check) -> GallerySpec:
+    return GallerySpec(comparator.reference, subject, files.fingerprint([check.outputs, _worst_cases(check)]))
 
 
 def _worst_cases(check: Check) -> list[int]:
@@ -97,17 +107,17 @@ def _worst_cases(check: Check) -> list[int]:
     return [index for index in cases if index is not None][:_MOST_SAMPLES]
 
 
-def _worst_samples(judge: Judging, check: Check, outputs: Callable[[int], ByProfile]) -> Iterator[DrawnSample]:
+def _worst_samples(comparator: Judging, check: Check, outputs: Callable[[int], ByProfile]) -> Iterator[DrawnSample]:
     from pipeline.checks import drawing
 
-    reference, failed = judge.reference, {row.name for row in check.outputs if row.status == "failed"}
-    drawable = [measure for measure in judge.rules.measures if measure.task in _DRAWN_TASKS]
+    reference, failed = comparator.reference, {row.name for row in check.outputs if row.status == "failed"}
+    drawable = [measure for measure in comparator.rules.measures if measure.task in _DRAWN_TASKS]
     measure = min(drawable, key=lambda measure: failed.isdisjoint(measure.outputs))
     worst: dict[tuple[int, int], Pair] = {}  # by case and sample, over an engine's profiles
     for index in _worst_cases(check):
         case, expected = reference.cases[index], widened(reference.expected(index))
         for actual in outputs(index).values():
-            pairs = drawing.pairs(measure, expected, widened(actual), judge.rules.tolerance)
+            pairs = drawing.pairs(measure, expected, widened(actual), comparator.rules.tolerance)
             try:
                 for sample, pair in enumerate(itertools.islice(pairs, min(case.fresh or case.samples, _MOST_COMPARED))):
                     worst[index, sample] = max(pair, worst.get((index, sample), pair), key=lambda side: side.damage)
@@ -120,7 +130,15 @@ def _worst_samples(judge: Judging, check: Check, outputs: Callable[[int], ByProf
         in_frame = bool(case.frames and reference.spec.samples.source.framing.detector)
         channels = (steps.frame_channels or steps.channels) if in_frame else steps.channels
         scene = drawing.scene_of(case.frames if in_frame else case.feeds, sample, bgr=channels == "bgr")
-        yield DrawnSample(_title(case, sample), measure.outputs[0], pair.result, *pair.draw(scene))
+        source, checked, difference = pair.draw(scene)
+        yield DrawnSample(
+            title=_title(case, sample),
+            output=measure.outputs[0],
+            result=pair.result,
+            source=source,
+            checked=checked,
+            difference=difference,
+        )
 
 
 def _title(case: Case, sample: int) -> str:

@@ -1,4 +1,7 @@
-"""The source model's outputs on onnxruntime, which every check compares against. Jobs share them through the store."""
+"""Computes the source model's outputs on onnxruntime, which every check compares against.
+
+Jobs share them through the store.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +24,15 @@ from pipeline.trt.environment import package_version
 
 @dataclass(frozen=True)
 class ReferenceSpec:
+    """Holds what decides the reference outputs, and so their key in the store."""
+
     samples: Samples
     onnxruntime: str | None
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What the source model shows of its task, and of how much a match with its outputs proves."""
+    """Holds what the source model shows of its task, and of how much a match with its outputs proves."""
 
     endings: dict[str, Ending]
     weak: tuple[str, ...]
@@ -38,6 +43,8 @@ class Findings:
 
 @dataclass(frozen=True)
 class Reference:
+    """Holds the cases, and refers to the source model's stored outputs for them."""
+
     spec: ReferenceSpec
     cases: list[Case] = field(compare=False)
     feeds: list[Arrays] = field(compare=False)  # as the prepared graph and the engine take them
@@ -46,23 +53,28 @@ class Reference:
 
     @property
     def outputs(self) -> list[str]:
+        """Returns the names of the outputs that an engine must give."""
         return list(self.spec.samples.source.framing.outputs) or _outputs(self.spec.samples)
 
     def expected(self, case: int) -> Arrays:
+        """Returns the outputs that an engine should give for one case, after any postprocessing."""
         names = enumerate(_outputs(self.spec.samples))
-        own = {name: np.load(self.folder / f"{case}-{index}.npy") for index, name in names}
-        return frames.finished(self.spec.samples.source, own)
+        source_outputs = {name: np.load(self.folder / f"{case}-{index}.npy") for index, name in names}
+        return frames.finished(self.spec.samples.source, source_outputs)
 
 
 def _outputs(samples: Samples) -> list[str]:
-    return list(samples.source.outputs) or [item.name for item in samples.source.info.outputs]
+    return list(samples.source.outputs) or [tensor.name for tensor in samples.source.info.outputs]
 
 
 def obtain(samples: Samples, context: Context) -> Reference:
+    """Returns the reference for these samples, from the store or by running the source model."""
     spec = ReferenceSpec(samples, package_version("onnxruntime"))
     pairs = [pixels.paired_feeds(samples.source, case.feeds, case.frames) for case in samples.cases]
     cases = [dataclasses.replace(case, feeds=pair[0]) for case, pair in zip(samples.cases, pairs, strict=True)]
-    stored = keys.obtain(context.store, "references", spec, Findings, lambda to: _run(samples, cases, to, context))
+    stored = keys.obtain(
+        context.store, "references", spec, Findings, lambda folder: _run(samples, cases, folder, context)
+    )
     return Reference(spec, cases, [pair[1] for pair in pairs], stored.entry.folder, stored.value)
 
 

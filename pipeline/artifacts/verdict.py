@@ -1,4 +1,7 @@
-"""Whether a graph's or an engine's outputs match the reference. Importing this loads numpy."""
+"""Decides whether a graph's or an engine's outputs match the reference.
+
+Importing this loads numpy.
+"""
 
 from __future__ import annotations
 
@@ -53,25 +56,29 @@ def tolerance_for(settings: Verify, precision: str) -> Tolerance:
 
 @dataclass(frozen=True)
 class Labels:
+    """Identifies the file or folder of ground truth by its digest."""
+
     digest: str
     path: Path = field(compare=False)
     witness: Witness = field(compare=False)
 
     @staticmethod
     def at(path: Path, data: Path) -> Labels:
+        """Returns the labels at this path, for the data at `data`."""
+
         def digest() -> str:
-            """Of folders, what matters is their names and where the data is among them."""
+            """Returns the file's digest, or for folders that of their names and of where the data is among them."""
             if path.is_dir():
                 return files.fingerprint([labels.class_folders(path), data.parts[len(path.parts) :]])
             return files.sha256_of(path)
 
-        witness = Witness(path, [path], digest)
-        return Labels(witness.digest, path, witness)
+        guard = Witness(path, [path], digest)
+        return Labels(guard.digest, path, guard)
 
 
 @dataclass(frozen=True)
 class Purpose:
-    """What the user said of what the model is for."""
+    """Holds what the user declared about the model's task."""
 
     task: str | dict[str, str] | None = None
     labels: Labels | None = None
@@ -79,13 +86,14 @@ class Purpose:
 
     @staticmethod
     def of(settings: Verify) -> Purpose:
-        given = Labels.at(settings.labels, settings.inputs) if settings.labels and settings.inputs else None
-        return Purpose(settings.task, given, settings.metric)
+        """Reads the task, the labels and the metric from the settings."""
+        labels_file = Labels.at(settings.labels, settings.inputs) if settings.labels and settings.inputs else None
+        return Purpose(settings.task, labels_file, settings.metric)
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Everything that decides a verdict, apart from what is judged."""
+    """Compares outputs with the reference, and holds everything else that decides a verdict."""
 
     reference: Reference
     tolerance: Tolerance
@@ -93,16 +101,19 @@ class Judge:
 
     @functools.cached_property
     def rules(self) -> Rules:
+        """Returns the metrics, limits and scorers for this model's outputs."""
         reference, purpose = self.reference, self.purpose
-        asked = (*self.tolerance.asked, *["labels"] * bool(purpose.labels and not purpose.metric))
+        asked = (*self.tolerance.asked, "labels") if purpose.labels and not purpose.metric else self.tolerance.asked
         known = measure_for(reference.spec.samples.source.framing, purpose.task)
-        measures = recognise(reference.cases, self._expected(), reference.findings.endings, purpose.task, asked, known)
+        measures = recognise(
+            reference.cases, self._expected(), reference.findings.endings, purpose.task, asked=asked, known=known
+        )
         truth, scorer = self._ground_truth(purpose.labels.path, measures) if purpose.labels else (None, None)
-        own = Metric.load(purpose.metric, truth) if purpose.metric else None
-        return Rules(measures, self.tolerance, tuple(filter(None, (scorer, own))))
+        user_metric = Metric.load(purpose.metric, truth) if purpose.metric else None
+        return Rules(measures, self.tolerance, tuple(filter(None, (scorer, user_metric))))
 
     def check(self, results: Iterable[ByProfile], *, stop_early: bool = False) -> Check:
-        """Compare the results of each case in turn."""
+        """Compares the results of each case in turn."""
         return self.rules.check(self.reference.cases, self._expected(), results, stop_early=stop_early)
 
     def _expected(self) -> Iterator[Arrays]:
@@ -131,11 +142,15 @@ def simulated(model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
 
 @dataclass(frozen=True)
 class GraphCheckSpec:
+    """Holds what decides the check of a graph, and so its key in the store."""
+
     judge: Judge
     graph: Graph
 
 
 def check_graph(spec: GraphCheckSpec, context: Context) -> Check:
+    """Checks a prepared graph against the reference on the CPU, or returns the stored result."""
+
     def make(folder: Path | None = None) -> Check:
         from pipeline.artifacts import pictures
         from pipeline.graph.normalize import load_normalized
@@ -155,7 +170,7 @@ def check_graph(spec: GraphCheckSpec, context: Context) -> Check:
 
 
 def record(plan: Plan, facts: VerifyFacts, context: Context) -> None:
-    """Beside the engine, where exports and other hosts find it."""
+    """Stores the verdict beside the engine, where exports and other hosts find it."""
     if plan.entry is None:
         return
     gpu = context.host.gpu.name if context.host.gpu else None

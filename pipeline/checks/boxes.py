@@ -1,4 +1,4 @@
-"""Boxes as corners: their overlap, and the objects that a detector's candidates stand for."""
+"""Handles boxes given as corners: their overlap, and the objects that a detector's candidates stand for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MOST_CANDIDATES = 3000
 
 @dataclass(frozen=True)
 class Boxes:
-    """One image's candidates, a row for each box and class, surest first."""
+    """Holds one image's candidates, a row for each box and class, surest first."""
 
     corners: np.ndarray
     scores: np.ndarray
@@ -20,11 +20,12 @@ class Boxes:
 
     @staticmethod
     def of(corners: np.ndarray, scores: np.ndarray, labels: np.ndarray, cut: float = 0.0) -> Boxes:
+        """Returns the candidates in order of falling score."""
         return Boxes(corners, scores, labels.astype(np.int64), cut).take(np.argsort(-scores, kind="stable"))
 
     @staticmethod
     def above(corners: np.ndarray, scores: np.ndarray, least: float) -> Boxes:
-        """From a score for each box and class."""
+        """Returns the candidates that score `least` or more, from a score for each box and class."""
         cut = 0.0
         if np.count_nonzero(scores >= least) > _MOST_CANDIDATES:
             least = cut = float(np.partition(scores[scores >= least], -_MOST_CANDIDATES)[-_MOST_CANDIDATES])
@@ -35,10 +36,11 @@ class Boxes:
         return len(self.scores)
 
     def take(self, which: np.ndarray | list[int] | slice) -> Boxes:
+        """Returns the candidates at these indices."""
         return Boxes(self.corners[which], self.scores[which], self.labels[which], self.cut)
 
     def suppressed(self, max_overlap: float, most: int) -> Boxes:
-        """After non-maximum suppression within each class."""
+        """Returns the boxes that non-maximum suppression within each class keeps."""
         alive, kept = np.ones(len(self), bool), list[int]()
         while len(kept) < most and alive.any():
             kept.append(best := int(alive.argmax()))
@@ -49,6 +51,7 @@ class Boxes:
 
 
 def from_centres(boxes: np.ndarray) -> np.ndarray:
+    """Converts boxes from a centre and a size to corners."""
     return np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], axis=-1)
 
 

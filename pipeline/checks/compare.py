@@ -19,6 +19,8 @@ _CHUNK = 1 << 21
 
 @dataclass(frozen=True)
 class Tolerance:
+    """Holds the limits that outputs must meet in one precision."""
+
     max_error: float
     rms_error: float
     mismatches: float  # share of integer or boolean elements that may differ, since near ties can flip
@@ -57,7 +59,7 @@ TOLERANCES = {
 
 @dataclass(frozen=True)
 class Squares:
-    """Sums that make an RMS error, and add up over cases."""
+    """Holds the sums of squares that make an RMS error, and that add up over cases."""
 
     error: float = 0.0
     reference: float = 0.0
@@ -68,9 +70,11 @@ class Squares:
 
     @property
     def rms(self) -> float:
+        """Returns the RMS error relative to the reference's own RMS."""
         return math.sqrt(self.error / (self.reference or self.count or 1))
 
     def problem(self, limit: float, part: str = "") -> str | None:
+        """Returns a description of the RMS error if it is over the limit."""
         # A mean over a handful of elements averages nothing out, so its limit widens towards that of one element.
         limit *= 1 + 3 / math.sqrt(self.count or 1)
         where = f" in its {part}" if part else ""
@@ -79,6 +83,8 @@ class Squares:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Holds the errors of one output against its reference."""
+
     output: str
     problem: str | None = None
     max_error: float | None = None
@@ -90,6 +96,7 @@ class Comparison:
     limit: str | None = None  # the key of `verify` that could accept the problem
 
     def peak_problem(self, limit: float) -> str | None:
+        """Returns a description of the worst element if its error is over the limit."""
         if self.squares is None or self.max_error is None or self.max_error <= limit:
             return None
         return f"{self.worst}: error {self.max_error:.3g}, limit {limit:.3g}"
@@ -98,6 +105,7 @@ class Comparison:
 def compare_all(
     expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray], tolerance: Tolerance
 ) -> list[Comparison]:
+    """Compares each expected tensor with the actual one of the same name."""
     return [
         compare(name, reference, actual[name], tolerance) if name in actual else Comparison(name, "is missing")
         for name, reference in expected.items()
@@ -105,27 +113,31 @@ def compare_all(
 
 
 def compare(name: str, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Comparison:
-    """The verdict on a tensor of no known task, such as one inside a graph."""
+    """Returns the verdict on a tensor of no known task, such as one inside a graph."""
     if problem := unusable(expected, actual):
         return Comparison(name, problem)
     if is_discrete(expected):
         return mismatches(name, expected, actual, tolerance.mismatches)
-    found = difference(name, expected, actual)
-    problem = found.peak_problem(tolerance.max_error) or (found.squares or Squares()).problem(tolerance.rms_error)
-    return replace(found, problem=problem)
+    errors = difference(name, expected, actual)
+    problem = errors.peak_problem(tolerance.max_error) or (errors.squares or Squares()).problem(tolerance.rms_error)
+    return replace(errors, problem=problem)
 
 
 def widened(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """With narrow floats as float32, since the area of a box is enough to overflow them."""
-    return {name: x if is_discrete(x) or x.itemsize > 2 else x.astype(np.float32) for name, x in arrays.items()}
+    """Returns the arrays with narrow floats as float32, since the area of a box is enough to overflow them."""
+    return {
+        name: array if is_discrete(array) or array.itemsize > 2 else array.astype(np.float32)
+        for name, array in arrays.items()
+    }
 
 
 def is_discrete(array: np.ndarray) -> bool:
+    """Returns whether the array holds integers or booleans."""
     return array.dtype.kind in "biu"
 
 
 def unusable(expected: np.ndarray, actual: np.ndarray, *, any_length: bool = False) -> str | None:
-    """Why two tensors cannot be compared at all."""
+    """Returns why two tensors cannot be compared at all."""
     if expected.ndim != actual.ndim or (expected.shape != actual.shape and not any_length):
         return f"has shape {format_shape(actual.shape)}, not {format_shape(expected.shape)}"
     for array, whose in ((actual, ""), (expected, " in the source model itself, where this has numbers")):
@@ -152,28 +164,43 @@ def without_shared_gaps(expected: np.ndarray, actual: np.ndarray) -> tuple[np.nd
 def difference(
     name: str, expected: np.ndarray, actual: np.ndarray, scale: np.ndarray | float | None = None
 ) -> Comparison:
-    """The errors of a finite tensor, held to no limit. Without a scale, slices may have their own."""
+    """Returns the errors of a finite tensor, held to no limit. Without a scale, slices may have their own."""
     if expected.size == 0:
         return Comparison(name)
     expected, actual = np.atleast_1d(expected.astype(np.float32, copy=False), actual.astype(np.float32, copy=False))
     scale = scales(expected) if scale is None else scale
     with np.errstate(over="ignore"):
         errors = np.abs(actual - expected)
-        largest, (wrong, wanted, got) = float(errors.max()), map(sum_of_squares, (errors, expected, actual))
+        largest, (error_squares, expected_squares, actual_squares) = (
+            float(errors.max()),
+            map(sum_of_squares, (errors, expected, actual)),
+        )
         if np.size(scale) == 1:
             unit = float(np.max(scale))
-            squares = Squares(wrong / unit**2, wanted / unit**2, errors.size)
+            squares = Squares(error_squares / unit**2, expected_squares / unit**2, errors.size)
         else:
             unit, errors = 1.0, errors / scale
             squares = Squares(sum_of_squares(errors), sum_of_squares(expected / scale), errors.size)
-    at = tuple(int(index) for index in np.unravel_index(int(errors.argmax()), errors.shape))
-    cosine = (wanted + got - wrong) / (2 * math.sqrt(wanted * got)) if wanted and got else float(not wrong)
-    worst = f"is {actual[at]:.4g} instead of {expected[at]:.4g} at {list(at)}"
-    return Comparison(name, None, float(errors[at]) / unit, squares.rms, largest, cosine, squares, worst)
+    worst_index = tuple(int(index) for index in np.unravel_index(int(errors.argmax()), errors.shape))
+    cosine = (
+        (expected_squares + actual_squares - error_squares) / (2 * math.sqrt(expected_squares * actual_squares))
+        if expected_squares and actual_squares
+        else float(not error_squares)
+    )
+    worst = f"is {actual[worst_index]:.4g} instead of {expected[worst_index]:.4g} at {list(worst_index)}"
+    return Comparison(
+        name,
+        max_error=float(errors[worst_index]) / unit,
+        rms_error=squares.rms,
+        max_abs_error=largest,
+        cosine=cosine,
+        squares=squares,
+        worst=worst,
+    )
 
 
 def mismatches(name: str, expected: np.ndarray, actual: np.ndarray, limit: float) -> Comparison:
-    """Of integers, both errors are the share of elements that differ."""
+    """Compares integer tensors, and gives the share of elements that differ as both errors."""
     if expected.size == 0:
         return Comparison(name)
     wrong = float(np.mean(actual != expected))
@@ -182,33 +209,33 @@ def mismatches(name: str, expected: np.ndarray, actual: np.ndarray, limit: float
 
 
 def sum_of_squares(array: np.ndarray) -> float:
-    """In float64, since squares overflow float32, and in pieces, since outputs can be large."""
+    """Returns the sum of squares in float64, since float32 would overflow. Large arrays are summed in pieces."""
     flat = array.reshape(-1)
     pieces = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
     return float(sum(np.einsum("i,i->", piece, piece, dtype=np.float64) for piece in pieces))
 
 
 def magnitude(*arrays: np.ndarray) -> float:
-    """The largest absolute value, as a scale: 1 if there is none."""
+    """Returns the largest absolute value, as a scale: 1 if there is none."""
     return max((max(float(array.max()), -float(array.min())) for array in arrays if array.size), default=0.0) or 1.0
 
 
 def scales(expected: np.ndarray) -> np.ndarray:
-    """What each element's error is measured against; broadcasts to the output's shape."""
+    """Returns what each element's error is measured against, in a shape that broadcasts to the output's."""
     sizes = np.abs(expected)
     largest = sizes.max() or np.float32(1)
     scale = np.full([1] * sizes.ndim, largest, np.float32)
     for axis, count in enumerate(sizes.shape if sizes.any() else ()):
         if count > 1 and sizes.size // count >= _LEAST_SLICE:
             others = tuple(index for index in range(sizes.ndim) if index != axis)
-            own = sizes.max(axis=others, keepdims=True)
-            if (small := own * _OWN_UNITS < largest).any():
+            slice_maxima = sizes.max(axis=others, keepdims=True)
+            if (small := slice_maxima * _OWN_UNITS < largest).any():
                 # A slice that varies as much as the large ones do has their units, and is near zero by chance.
                 spreads = expected.max(axis=others, keepdims=True) / 2 - expected.min(axis=others, keepdims=True) / 2
                 is_quiet = spreads * (_OWN_UNITS / 2) <= np.median(spreads[~small])
-                small &= is_quiet | (own * (count / _CHANCE) < largest)
+                small &= is_quiet | (slice_maxima * (count / _CHANCE) < largest)
                 # A channel that a Relu has all but switched off still carries its neighbours' rounding error.
-                typical = min(float(np.median(own[own > 0])), 1.0)
+                typical = min(float(np.median(slice_maxima[slice_maxima > 0])), 1.0)
                 floor = np.where(sizes.min(axis=others, keepdims=True) > 0, typical / _OWN_UNITS, typical)
-                scale = np.minimum(scale, np.where(small, np.maximum(own, floor), largest).astype(np.float32))
+                scale = np.minimum(scale, np.where(small, np.maximum(slice_maxima, floor), largest).astype(np.float32))
     return scale

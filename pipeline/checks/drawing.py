@@ -39,7 +39,7 @@ Sides = tuple[Picture, Picture, Picture | None]  # the source model's, the check
 
 @dataclass(frozen=True)
 class DrawnObjects:
-    """One side's objects in one image."""
+    """Holds one side's objects in one image."""
 
     boxes: Boxes
     unmatched: np.ndarray  # for each object, whether the other side lacks it
@@ -49,6 +49,8 @@ class DrawnObjects:
 
 @dataclass(frozen=True)
 class BoxPair:
+    """Holds one image's objects from the source model and from what is checked."""
+
     source: DrawnObjects
     checked: DrawnObjects
 
@@ -60,6 +62,7 @@ class BoxPair:
 
     @property
     def result(self) -> str:
+        """Describes in words how the two sides differ."""
         lost, added = self.source.unmatched.sum(), self.checked.unmatched.sum()
         if not (len(self.source.boxes) or len(self.checked.boxes)):
             return "neither side finds an object"
@@ -68,6 +71,7 @@ class BoxPair:
         return f"no object lost or added; edges move by at most {self.source.largest_shift:.2g}"
 
     def draw(self, scene: np.ndarray | None) -> Sides:
+        """Draws each side's boxes on the input image."""
         corners = np.concatenate([self.source.boxes.corners, self.checked.boxes.corners])
         reach = float(np.abs(corners[np.isfinite(corners)]).max(initial=0))
         canvas = _canvas(scene)
@@ -78,18 +82,23 @@ class BoxPair:
 
 @dataclass(frozen=True)
 class MaskPair:
+    """Holds one sample's class map from the source model and from what is checked."""
+
     source: np.ndarray  # classes, by row and column
     checked: np.ndarray
 
     @property
     def damage(self) -> float:
+        """Returns the share of pixels that change class."""
         return float(np.mean(self.source != self.checked))
 
     @property
     def result(self) -> str:
+        """Describes in words how the two sides differ."""
         return f"{np.count_nonzero(self.source != self.checked):,} of {self.source.size:,} pixels change class"
 
     def draw(self, scene: np.ndarray | None) -> Sides:
+        """Draws each side's classes over the input image, and the pixels that changed."""
         size = _fitted(self.source.shape)
         below = np.asarray(_canvas(scene, size), np.float32)
 
@@ -105,21 +114,26 @@ class MaskPair:
 
 @dataclass(frozen=True)
 class ImagePair:
+    """Holds one output image from the source model and from what is checked."""
+
     source: np.ndarray  # by row, column and channel
     checked: np.ndarray
     peak: float
 
     @property
     def damage(self) -> float:
+        """Returns a number that grows as the PSNR falls."""
         return -psnr_db(self.source, self.checked, self.peak) if np.isfinite(self.checked).all() else math.inf
 
     @property
     def result(self) -> str:
+        """Describes in words how the two sides differ."""
         if not_finite := np.count_nonzero(~np.isfinite(self.checked)):
             return f"{not_finite:,} values are NaN or infinite"
         return "no difference" if np.array_equal(self.source, self.checked) else f"PSNR {-self.damage:.1f} dB"
 
     def draw(self, scene: np.ndarray | None) -> Sides:
+        """Draws both images and their difference."""
         size, (low, high) = _fitted(self.source.shape), _display_range(self.source)
         source, checked = (_encoded(_resized(_to_rgb(side, low, high), size)) for side in (self.source, self.checked))
         errors = np.nan_to_num(np.abs(self.checked - self.source), nan=high - low, posinf=high - low).max(axis=2)
@@ -159,8 +173,8 @@ def _box_pairs(measure: Detections, expected: Arrays, actual: Arrays, tolerance:
     """Matches objects as the verdict does, so that a picture and the verdict agree on what was lost."""
     detector = measure.detector if isinstance(measure, Suppressed) else None
 
-    def side(outputs: Arrays, sample: int, own: Boxes, other: Boxes) -> DrawnObjects:
-        objects = measure.objects(own, measure.confident)
+    def side(outputs: Arrays, sample: int, boxes: Boxes, other: Boxes) -> DrawnObjects:
+        objects = measure.objects(boxes, measure.confident)
         if detector:  # a finished list holds nothing under its threshold
             other = dataclasses.replace(other, cut=max(other.cut, detector.score))
         matches = list(measure.matches(objects, other, tolerance))
@@ -172,8 +186,10 @@ def _box_pairs(measure: Detections, expected: Arrays, actual: Arrays, tolerance:
 
     least = measure.confident * tolerance.score_kept
     candidates = zip(measure.head.decode(expected, least), measure.head.decode(actual, least), strict=False)
-    for sample, (wanted, got) in enumerate(candidates):
-        yield BoxPair(side(expected, sample, wanted, got), side(actual, sample, got, wanted))
+    for sample, (expected_boxes, actual_boxes) in enumerate(candidates):
+        yield BoxPair(
+            side(expected, sample, expected_boxes, actual_boxes), side(actual, sample, actual_boxes, expected_boxes)
+        )
 
 
 def _outlines(objects: DrawnObjects) -> np.ndarray:

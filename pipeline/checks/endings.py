@@ -40,6 +40,8 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Ending:
+    """Describes the last operators that compute an output."""
+
     op: str = ""  # the last operator that computes; none if the output is an input, rescaled at most
     node: str = ""
     per_pixel: bool = False  # that operator is a 1x1 convolution, or its result is resized
@@ -54,7 +56,10 @@ def endings(model: ir.Model, names: Collection[str] = ()) -> dict[str, Ending]:
     """Describes the graph's outputs, and any other tensors that are named."""
     selections, declaration = _selections(model), _declaration(model.metadata_props)
     by_name = {}
-    for output in (*model.graph.outputs, *(x for node in model.graph for x in node.outputs if x.name in names)):
+    for output in (
+        *model.graph.outputs,
+        *(value for node in model.graph for value in node.outputs if value.name in names),
+    ):
         node, resized = _last_step(output)
         before = _last_step(node.inputs[0])[0] if node and node.op_type in _POOLS else None
         selection = selections.get(output.producer())
@@ -85,10 +90,10 @@ def _declaration(metadata: Mapping[str, str]) -> Declaration | None:
 
 
 def _last_step(value: ir.Value | None) -> tuple[ir.Node | None, bool]:
-    """The node that computed the value, and whether it was resized since."""
+    """Returns the node that computed the value, and whether it was resized since."""
     resized = False
     while node := value.producer() if value else None:
-        computed = [item for item in node.inputs if item is not None and item.const_value is None]
+        computed = [operand for operand in node.inputs if operand is not None and operand.const_value is None]
         if node.op_type in _WITH_A_CONSTANT and len(computed) == 1:
             value = computed[0]
         elif node.op_type in _REARRANGES:
@@ -104,17 +109,17 @@ def _is_pointwise(node: ir.Node | None) -> bool:
 
 
 def _selections(model: ir.Model) -> dict[ir.Node | None, ir.Node]:
-    """For each node that follows a TopK or a suppression, that one; the suppression, if it follows both."""
-    found: dict[ir.Node | None, ir.Node] = {}
+    """Maps each node that follows a TopK or a suppression to that node, preferring the suppression."""
+    selections: dict[ir.Node | None, ir.Node] = {}
     for node in model.graph:
-        before = [found[other] for other in node.predecessors() if other in found]
-        if chosen := before + [node] * (node.op_type in _SELECTIONS):
-            found[node] = min(chosen, key=lambda item: item.op_type == "TopK")
-    return found
+        before = [selections[other] for other in node.predecessors() if other in selections]
+        if chosen := [*before, node] if node.op_type in _SELECTIONS else before:
+            selections[node] = min(chosen, key=lambda selection: selection.op_type == "TopK")
+    return selections
 
 
 def _threshold(node: ir.Node | None, index: int, attribute: str, default: float) -> float:
-    """The operator takes it as an input, and the plugin as an attribute."""
+    """Reads a suppression's threshold, which the operator takes as an input and the plugin as an attribute."""
     if node and attribute in node.attributes:
         return float(node.attributes[attribute].value)
     value = node.inputs[index] if node and index < len(node.inputs) else None

@@ -38,6 +38,8 @@ class Pool(enum.Enum):
 
 @dataclass(frozen=True)
 class Failure:
+    """Describes a limit that an output failed in one case."""
+
     output: str
     text: str
     case: int
@@ -45,12 +47,13 @@ class Failure:
 
     @property
     def reason(self) -> str:
+        """Returns the failure as a clause that names the output."""
         return f"output '{self.output}' {self.text}" if self.output else self.text
 
 
 @dataclass
 class Ledger:
-    """Keeps one measure's account of all cases."""
+    """Adds up one metric's results over all cases."""
 
     measure: Measure
     tolerance: Tolerance
@@ -65,6 +68,7 @@ class Ledger:
 
     @property
     def counted(self) -> Tally:
+        """Returns the totals of the samples that decide the answers."""
         return self.pools[Pool.COUNTED]
 
     def enter(self, index: int, case: Case, source: Arrays, by_profile: ByProfile, rest: Pool) -> None:
@@ -82,21 +86,25 @@ class Ledger:
             for pool, expected, actual, feeds in parts:
                 if expected and actual and any(array.size for array in (*expected.values(), *actual.values())):
                     tally = self.measure.tally(expected, actual, feeds, self._limits_of(pool))
-                    self._hold_case(pool, tally, index, label)
+                    self._check_case(pool, tally, index, label)
                     pieces.append((pool, tally))
         # Where several profiles ran the case, the worst one's results are the ones that count.
-        pieces.sort(key=lambda piece: (piece[0] is not Pool.COUNTED, _standing(piece[1])))
+        pieces.sort(key=lambda piece: (piece[0] is not Pool.COUNTED, _severity_key(piece[1])))
         for place, (pool, tally) in enumerate(pieces):
             self._add(rest if place else pool, tally, index)
 
     def _with_gaps_of(self, source: Arrays, outputs: Arrays) -> Arrays:
         """Copies in the source model's NaN and infinity, where an invented input was one that it cannot take."""
-        names = [x for x in self.measure.outputs if x in outputs and shared_gaps(source[x], outputs[x]) is not None]
+        names = [
+            name
+            for name in self.measure.outputs
+            if name in outputs and shared_gaps(source[name], outputs[name]) is not None
+        ]
         return outputs | {name: np.where(np.isfinite(source[name]), outputs[name], source[name]) for name in names}
 
     def _add(self, pool: Pool, tally: Tally, index: int) -> None:
         self.pools[pool].add(tally)
-        standing = _standing(tally), index
+        standing = _severity_key(tally), index
         self.worst[pool] = min(self.worst.get(pool, standing), standing)
         if pool is not Pool.COUNTED:
             return
@@ -149,43 +157,43 @@ class Ledger:
         if not self.failure:
             self.failure = dataclasses.replace(failure, text=f"{failure.text} ({label})") if label else failure
 
-    def _hold_case(self, pool: Pool, tally: Tally, index: int, label: str) -> None:
+    def _check_case(self, pool: Pool, tally: Tally, index: int, label: str) -> None:
         """Holds one case to the limits that each case must meet by itself."""
         measure, tolerance = self.measure, self._limits_of(pool)
         if pool is Pool.INVENTED:
-            self._hold_to_shape_faults(tally, index, label)
+            self._check_shape_faults(tally, index, label)
             return
         # A limit on the worst image or vector is no budget, so it holds for every case in every precision.
         if not (is_budget(tolerance) and tally.answers):
-            self._hold_answers(tally, tolerance, index, label)
+            self._check_answers(tally, tolerance, index, label)
         for difference in tally.differences:
             if difference.problem:
                 self._fail(Failure(difference.output, difference.problem, index, difference.limit), label)
             elif problem := difference.peak_problem(measure.max_limit(tolerance)):
                 self._fail(Failure(difference.output, problem, index, "max_error"), label)
         if not measure.pools_errors(tolerance):
-            self._hold_errors(tally, measure.rms_limit(tolerance), index, label)
+            self._check_errors(tally, measure.rms_limit(tolerance), index, label)
 
-    def _hold_to_shape_faults(self, tally: Tally, index: int, label: str) -> None:
+    def _check_shape_faults(self, tally: Tally, index: int, label: str) -> None:
         tolerance = self._limits_of(Pool.INVENTED)
         for difference in tally.differences:
             if difference.problem:
                 self._fail(Failure(difference.output, difference.problem, index, difference.limit), label)
-        self._hold_errors(self._at_usual_scale(tally), tolerance.rms_error, index, label)
+        self._check_errors(self._at_usual_scale(tally), tolerance.rms_error, index, label)
         if not (tally.squares and self.measure.compares_every_element):
-            self._hold_half_the_answers(tally, index, label)
+            self._check_half_agreement(tally, index, label)
 
-    def _hold_answers(self, tally: Tally, tolerance: Tolerance, index: int, label: str = "") -> None:
+    def _check_answers(self, tally: Tally, tolerance: Tolerance, index: int, label: str = "") -> None:
         if not self.failure and (problem := self.measure.problem(tally, tolerance)):
             self._fail(Failure(self.measure.outputs[0], problem, index, self.measure.limits[0]), label)
 
-    def _hold_half_the_answers(self, tally: Tally, index: int, label: str) -> None:
+    def _check_half_agreement(self, tally: Tally, index: int, label: str) -> None:
         """Holds samples that are no fair evidence to half the usual agreement, which only a broken engine misses."""
         least, answers = self.tolerance.min_agreement, max((total for _, total in tally.answers.values()), default=0)
         if least and answers >= _LEAST_SPARE_ANSWERS:
-            self._hold_answers(tally, dataclasses.replace(self.tolerance, min_agreement=least / 2), index, label)
+            self._check_answers(tally, dataclasses.replace(self.tolerance, min_agreement=least / 2), index, label)
 
-    def _hold_errors(self, tally: Tally, limit: float, index: int, label: str = "") -> None:
+    def _check_errors(self, tally: Tally, limit: float, index: int, label: str = "") -> None:
         for (output, part), squares in tally.squares.items():
             if problem := squares.problem(limit, part):
                 self._fail(Failure(output, problem, index, "rms_error"), label)
@@ -208,30 +216,30 @@ class Ledger:
             self.broken = True
             return
         if Pool.COUNTED in self.worst:
-            self._hold_answers(self.counted, self.tolerance, self.worst[Pool.COUNTED][1])
-            self._hold_groups()
-            self._hold_total_errors(Pool.COUNTED)
+            self._check_answers(self.counted, self.tolerance, self.worst[Pool.COUNTED][1])
+            self._check_groups()
+            self._check_total_errors(Pool.COUNTED)
         for pool, label in (
             (Pool.SPARE, "at the profile's other shapes"),
             (Pool.STRETCHED, "on images that were stretched over the declared pixel range"),
         ):
             if pool in self.worst:
                 self.pools[pool] = tally = self._at_usual_scale(self.pools[pool])
-                self._hold_total_errors(pool, label)
+                self._check_total_errors(pool, label)
                 if pool is Pool.STRETCHED and self.measure.answers_are_areas:
-                    self._hold_answers(tally, self.tolerance, self.worst[pool][1], label)
+                    self._check_answers(tally, self.tolerance, self.worst[pool][1], label)
                 else:
-                    self._hold_half_the_answers(tally, self.worst[pool][1], label)
+                    self._check_half_agreement(tally, self.worst[pool][1], label)
 
-    def _hold_total_errors(self, pool: Pool, label: str = "") -> None:
+    def _check_total_errors(self, pool: Pool, label: str = "") -> None:
         tally, index, limit = self.pools[pool], self.worst[pool][1], self.measure.rms_limit(self.tolerance)
         if self.measure.pools_errors(self.tolerance):
-            self._hold_errors(tally, limit, index, label)
+            self._check_errors(tally, limit, index, label)
         for (output, *_), sums in tally.channels.items():
             if problem := sums.problem(limit):
                 self._fail(Failure(output, problem, index, "rms_error"), label)
 
-    def _hold_groups(self) -> None:
+    def _check_groups(self) -> None:
         measure, groups = self.measure, self.counted.groups
         if group := worst_group(groups, measure.group_loss_limit(self.tolerance)):
             kept, total = groups[group]
@@ -244,11 +252,17 @@ class Ledger:
         return [tally for pool, tally in self.pools.items() if pool is not Pool.INVENTED]
 
     def rows(self) -> Iterator[OutputCheck]:
+        """Yields each output's row of the run's record."""
         measure = self.measure
         for name in measure.outputs:
-            differences = [each for tally in self.judged for each in tally.differences if each.output == name]
+            differences = [
+                comparison for tally in self.judged for comparison in tally.differences if comparison.output == name
+            ]
             figures: dict[str, Any] = {
-                key: worst((value for each in differences if (value := getattr(each, key)) is not None), default=None)
+                key: worst(
+                    (value for comparison in differences if (value := getattr(comparison, key)) is not None),
+                    default=None,
+                )
                 for key, worst in (("max_error", max), ("rms_error", max), ("max_abs_error", max), ("cosine", min))
             }
             pooled = [squares.rms for tally in self.judged for key, squares in tally.squares.items() if key[0] == name]
@@ -271,7 +285,9 @@ def split_fresh(case: Case, arrays: Arrays) -> tuple[Arrays, Arrays]:
         return {}, arrays
     if case.fresh == case.samples or any(array.shape[:1] != (case.samples,) for array in arrays.values()):
         return arrays, {}
-    return {name: x[: case.fresh] for name, x in arrays.items()}, {name: x[case.fresh :] for name, x in arrays.items()}
+    return {name: array[: case.fresh] for name, array in arrays.items()}, {
+        name: array[case.fresh :] for name, array in arrays.items()
+    }
 
 
 def _zeroed(pair: tuple[np.ndarray, np.ndarray], where: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -279,7 +295,9 @@ def _zeroed(pair: tuple[np.ndarray, np.ndarray], where: np.ndarray) -> tuple[np.
     return expected, actual
 
 
-def _standing(tally: Tally) -> tuple[float, float]:
+def _severity_key(tally: Tally) -> tuple[float, float]:
     """Returns a key by which the worst tally sorts first."""
     agreement = tally.agreement
-    return 1.0 if agreement is None else agreement, -max((x.rms for x in tally.squares.values()), default=0.0)
+    return 1.0 if agreement is None else agreement, -max(
+        (squares.rms for squares in tally.squares.values()), default=0.0
+    )

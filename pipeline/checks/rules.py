@@ -50,15 +50,22 @@ def recognise(
         _refuse_unused_limits(asked, [known])
         return (known,)
     seen, feeds = _first_cases(cases, expected)
-    outputs = {name: Output(name, [each[name] for each in seen], endings.get(name, Ending())) for name in seen[0]}
+    outputs = {name: Output(name, [arrays[name] for arrays in seen], endings.get(name, Ending())) for name in seen[0]}
     chosen = measures.choose(list(outputs.values()), feeds[0], task)
-    tables = [name for name, x in outputs.items() if x.is_float and len(x.shape) == 2 and x.shape[1] > 1 and x.shape[0]]
+    tables = [
+        name
+        for name, output in outputs.items()
+        if output.is_float and len(output.shape) == 2 and output.shape[1] > 1 and output.shape[0]
+    ]
     if tables and not task and set(_unused_limits(asked, chosen)) & set(Classes.limits):
         # Whoever sets such a limit on a table of numbers says that they are class scores.
         chosen = measures.choose(list(outputs.values()), feeds[0], dict.fromkeys(tables, Classes.task))
     _refuse_unused_limits(asked, chosen)
     if any("min_agreement" in measure.limits and not isinstance(measure, Embeddings) for measure in chosen):
-        chosen = [dataclasses.replace(x, reads_min_agreement=False) if isinstance(x, Embeddings) else x for x in chosen]
+        chosen = [
+            dataclasses.replace(measure, reads_min_agreement=False) if isinstance(measure, Embeddings) else measure
+            for measure in chosen
+        ]
     return tuple(_completed(measure, outputs, feeds) for measure in chosen)
 
 
@@ -94,7 +101,7 @@ def _refuse_unused_limits(asked: Collection[str], chosen: Sequence[Measure]) -> 
         takers = [name for name, kind in measures.MEASURES.items() if key in kind.limits]
         raise InputError(
             f"verify.{key} cannot apply: it is for {', '.join(takers)}, and this model is judged as "
-            f"{measures.describe((x.task, name) for x in chosen for name in x.outputs)}.",
+            f"{measures.describe((measure.task, name) for measure in chosen for name in measure.outputs)}.",
             f"leave verify.{key} out, or say what the outputs are for with verify.task=.",
         )
 
@@ -104,7 +111,7 @@ def _completed(measure: Measure, outputs: Mapping[str, Output], feeds: Sequence[
     candidates = {name: padding.sequence_axis(name, outputs[name].values, feeds) for name in measure.outputs}
     axes = {name: axis for name, axis in candidates.items() if axis and not measure.any_length}
     plain = [Tensors.of(outputs[name]) for name in measure.outputs if measure.guessed and measure.replaces_limits]
-    backstops = tuple(dataclasses.replace(each, sequence_axes=axes) for each in plain)
+    backstops = tuple(dataclasses.replace(backstop, sequence_axes=axes) for backstop in plain)
     return dataclasses.replace(measure, sequence_axes=axes, backstops=backstops)
 
 
@@ -122,6 +129,8 @@ def _pools_of_repeats(cases: Sequence[Case]) -> list[Pool]:
 
 @dataclass(frozen=True)
 class Rules:
+    """Holds the metrics, limits and scorers that together give a verdict."""
+
     measures: tuple[Measure, ...]
     tolerance: Tolerance
     scorers: tuple[Scorer, ...] = ()
@@ -134,19 +143,20 @@ class Rules:
         *,
         stop_early: bool = False,
     ) -> Check:
+        """Compares each case's results with its expected outputs, and returns the verdict."""
         ledgers = [Ledger(measure, self.tolerance) for measure in self.measures]
         backstops = [Ledger(backstop, self.tolerance) for measure in self.measures for backstop in measure.backstops]
         every_ledger, pools = ledgers + backstops, _pools_of_repeats(cases)
         marks: list[list[tuple[Any, Any]]] = [[] for _ in self.scorers]
-        for index, (case, wanted, result) in enumerate(zip(cases, map(widened, expected), results, strict=True)):
+        for index, (case, reference, result) in enumerate(zip(cases, map(widened, expected), results, strict=True)):
             by_profile = {profile: widened(outputs) for profile, outputs in result.items()}
             for ledger in every_ledger:
-                ledger.enter(index, case, wanted, by_profile, pools[index])
+                ledger.enter(index, case, reference, by_profile, pools[index])
             if stop_early and any(ledger.failure for ledger in every_ledger):
                 break
             # Samples that were picked as extreme or rare would bias an accuracy.
             if case.fresh and not case.picked and not any(ledger.broken for ledger in ledgers):
-                sides = [split_fresh(case, side)[0] for side in (wanted, next(iter(by_profile.values())))]
+                sides = [split_fresh(case, side)[0] for side in (reference, next(iter(by_profile.values())))]
                 for scorer, marked in zip(self.scorers, marks, strict=True):
                     marked.append((scorer.mark(case, sides[0], sides[0]), scorer.mark(case, *sides)))
         else:
@@ -160,7 +170,9 @@ class Rules:
     ) -> Check:
         failures = [ledger.failure for ledger in ledgers if ledger.failure]
         explained = {failure.output for failure in failures}
-        failures += [x.failure for x in backstops if x.failure and x.failure.output not in explained]
+        failures += [
+            backstop.failure for backstop in backstops if backstop.failure and backstop.failure.output not in explained
+        ]
         rows = tuple(_rows(ledgers, {failure.output for failure in failures}))
         first = min(failures, key=lambda failure: failure.case, default=None) or self._too_large_drop(scores)
         agreements = [share for ledger in ledgers if (share := ledger.counted.agreement) is not None]
@@ -232,7 +244,7 @@ def _summaries(ledgers: Sequence[Ledger]) -> list[str]:
         tasks.sort(key=lambda ledger: ledger.failure is None)
         sentences = [ledger.measure.summary(ledger.counted) for ledger in tasks[:_MOST_SUMMARIES]]
         if len({ledger.measure.task for ledger in tasks}) < len(tasks):
-            sentences = [f"{x.measure.outputs[0]}: {text}" for x, text in zip(tasks, sentences, strict=False)]
+            sentences = [f"{ledger.measure.outputs[0]}: {text}" for ledger, text in zip(tasks, sentences, strict=False)]
         if len(tasks) > _MOST_SUMMARIES:
             sentences.append(f"and {len(tasks) - _MOST_SUMMARIES} more outputs")
         return sentences

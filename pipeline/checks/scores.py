@@ -1,4 +1,4 @@
-"""The user's own measure: a figure for the source model and one for what is checked, of which higher is better."""
+"""Scores the source model and what is checked by the user's own measure, in which higher is better."""
 
 from __future__ import annotations
 
@@ -24,24 +24,32 @@ _FORM = "write it as def metric(expected, actual): both map output names to one 
 
 
 class Scorer(abc.ABC):
+    """Scores outputs against ground truth or by the user's metric."""
+
     @abc.abstractmethod
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> Any:
-        """What is worth keeping of one batch. The arrays hold only the case's fresh samples."""
+        """Returns what the final score needs of one batch.
+
+        The arrays hold only the case's fresh samples.
+        """
 
     @abc.abstractmethod
     def score(self, marks: Sequence[tuple[Any, Any]]) -> Score:
-        """From each batch's marks: the source model's, then the other side's."""
+        """Returns the score from each batch's marks: the source model's, then the other side's."""
 
 
 def mean_score(name: str, marks: Sequence[tuple[tuple[float, int], tuple[float, int]]]) -> Score:
-    """From marks that are a sum and a count."""
-    (source, count), (found, _) = np.sum(marks, axis=0).tolist()
-    return Score(name, source / (count or 1), found / (count or 1) if math.isfinite(found) else None, int(count))
+    """Returns the mean score from marks that are a sum and a count."""
+    (source, count), (checked, _) = np.sum(marks, axis=0).tolist()
+    return Score(name, source / (count or 1), checked / (count or 1) if math.isfinite(checked) else None, int(count))
 
 
 @dataclass(frozen=True)
 class Metric(Scorer):
-    """A callable of the user's. The source model's figure is its result for the source model against itself."""
+    """Scores outputs with a function that the user wrote.
+
+    The source model's figure is its result for the source model against itself.
+    """
 
     name: str
     function: Callable[..., Any]
@@ -49,30 +57,36 @@ class Metric(Scorer):
 
     @staticmethod
     def load(name: str, truth: Callable[[Case], Sequence[Any]] | None) -> Metric:
-        """Runs the user's code, so `name` must come from the settings of the run being started."""
-        place, _, attribute = name.rpartition(":")
+        """Imports the user's function.
+
+        This runs the user's code, so `name` must come from the settings of the run being started.
+        """
+        module_name, _, attribute = name.rpartition(":")
         try:
             module = (
-                _from_file(files.match_case(files.user_path(place)))
-                if place.lower().endswith(".py")
-                else _from_module(place)
+                _from_file(files.match_case(files.user_path(module_name)))
+                if module_name.lower().endswith(".py")
+                else _from_module(module_name)
             )
             function = getattr(module, attribute)
-            takes = inspect.signature(function).parameters
+            parameters = inspect.signature(function).parameters
         except (Exception, SystemExit) as error:  # whatever the user's module raises
             raise InputError(
                 f"verify.metric={name} cannot be loaded: {type(error).__name__}: {error}.",
                 "give FILE.py:FUNCTION, or MODULE:FUNCTION for a module that Python can import.",
             ) from error
-        if truth is None and "labels" in takes and takes["labels"].default is inspect.Parameter.empty:
+        if truth is None and "labels" in parameters and parameters["labels"].default is inspect.Parameter.empty:
             raise InputError(f"verify.metric={name} takes labels, and there are none.", "add verify.labels=PATH.")
-        return Metric(name, function, truth if "labels" in takes else None)
+        return Metric(name, function, truth if "labels" in parameters else None)
 
     def mark(self, case: Case, expected: Arrays, actual: Arrays) -> tuple[float, int]:
         extras: dict[str, Any] = {"labels": self.truth(case)} if self.truth else {}
         if "inputs" in inspect.signature(self.function).parameters:
             extras["inputs"] = _copies(
-                {x: a[: case.fresh] if a.shape[:1] == (case.samples,) else a for x, a in case.feeds.items()}
+                {
+                    name: array[: case.fresh] if array.shape[:1] == (case.samples,) else array
+                    for name, array in case.feeds.items()
+                }
             )
         try:
             value = float(self.function(_copies(expected), _copies(actual), **extras))
@@ -93,7 +107,7 @@ def _copies(arrays: Arrays) -> Arrays:
 
 
 def _from_file(path: Path) -> Any:
-    """Compiled from its text, since cached bytecode can miss an edit that keeps the file's size and second."""
+    """Loads a module from a file's text, since cached bytecode can miss an edit that keeps its size and time."""
     name = f"_metric_{files.fingerprint(path)}"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = str(path)
@@ -102,7 +116,7 @@ def _from_file(path: Path) -> Any:
 
 
 def _from_module(name: str) -> Any:
-    """The working folder is searched too, as `python -m` would."""
+    """Imports a module by name. The working folder is searched too, as `python -m` would."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     return importlib.import_module(name)

@@ -1,1 +1,1 @@
-"""The command line: a file a command."""
+"""Implements the command line, with one file for each command."""

@@ -1,4 +1,4 @@
-"""The main command: one run, or a sweep."""
+"""Implements the main command, which starts one run or a sweep."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from pipeline.sweep import signed_urls
 
 
 def main(words: Sequence[str]) -> int:
+    """Runs the command line's job or sweep, and returns the exit code."""
     command = arguments.parse(words)
     try:
         with loader.hydra_errors():
@@ -57,12 +58,12 @@ def main(words: Sequence[str]) -> int:
 
 def _run_once(hydra: Hydra, config_name: str, overrides: list[str]) -> tuple[Path, Record]:
     config = hydra.compose_config(config_name, overrides, RunMode.RUN)
-    own = config.hydra
-    if own.callbacks or own.job.chdir or own.job.env_set or "${hydra:" in str(config):
+    hydra_config = config.hydra
+    if hydra_config.callbacks or hydra_config.job.chdir or hydra_config.job.env_set or "${hydra:" in str(config):
         hydra.config_loader = signed_urls.ConcealingLoader(hydra.config_loader.get_search_path())
         return hydra.run(config_name, _task, overrides, with_log_configuration=False).return_value
     # With none of those, all that Hydra's job would add is copying and saving its own config, which is slow.
-    return _run(config, Path(os.path.abspath(without_credentials(str(own.run.dir)))))
+    return _run(config, Path(os.path.abspath(without_credentials(str(hydra_config.run.dir)))))
 
 
 def _task(config: DictConfig) -> tuple[Path, Record]:

@@ -61,6 +61,7 @@ Exit codes: 0 passed, 1 our bug, 2 bad input, 3 build failed, 4 verification fai
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Runs a command, and returns its exit code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -86,7 +87,7 @@ def _dispatch(arguments: list[str]) -> int:
     if first == "help" or {"-h", "--help"} & set(arguments):
         from pipeline.compose.locations import bundled_conf
 
-        print(HELP.format(models=", ".join(sorted(item.stem for item in (bundled_conf() / "model").glob("*.yaml")))))
+        print(HELP.format(models=", ".join(sorted(path.stem for path in (bundled_conf() / "model").glob("*.yaml")))))
         return 0
     if first == "--version":
         print(pipeline.__version__)

@@ -1,4 +1,4 @@
-"""python -m pipeline report DIR...: make a run's or a sweep's report.html again, or compare several in one."""
+"""Makes a run's or a sweep's report.html again, or compares several in one: python -m pipeline report DIR..."""
 
 from __future__ import annotations
 
@@ -16,21 +16,22 @@ from pipeline.report import comparison_page, markup, run_page, summary, terminal
 
 
 def main(words: Sequence[str]) -> int:
+    """Writes the report of the folders on the command line, and returns the exit code."""
     parser = Parser(prog="python -m pipeline report", description=__doc__)
     parser.add_argument("folders", nargs="+", metavar="DIR", help="folders of runs or sweeps, from any host")
     parser.add_argument(
         "-o", "--output", help="the file to write; by default DIR/report.html, or comparison.html for several"
     )
-    given = parser.parse_intermixed_args(words)
-    places = [path if path.is_dir() else path.parent for path in map(existing, given.folders)]
-    runs = [run for place in places for run in summary.job_folders(place) or [place]]
-    default = places[0] / "report.html" if len(places) == 1 else Path("comparison.html").absolute()
-    target = files.user_path(given.output) if given.output else default
-    is_named = bool(given.output) and not target.is_dir()
+    arguments = parser.parse_intermixed_args(words)
+    folders = [path if path.is_dir() else path.parent for path in map(existing, arguments.folders)]
+    runs = [run for folder in folders for run in summary.job_folders(folder) or [folder]]
+    default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html").absolute()
+    target = files.user_path(arguments.output) if arguments.output else default
+    is_named = bool(arguments.output) and not target.is_dir()
     target = target / "report.html" if target.is_dir() else target
-    if not is_named and target.exists() and not markup.is_ours(target):
+    if not is_named and target.exists() and not markup.is_report(target):
         raise InputError(f"'{target}' is not one of the pipeline's reports.", "move it, or name another file with -o.")
-    if runs == places[:1]:
+    if runs == folders[:1]:
         record = read_run(runs[0])
         evidence = from_run.read(runs[0], record)
         record = replace(record, profile=layers.overview(evidence), advice=tuple(rules.advise(evidence)))

@@ -1,1 +1,4 @@
-"""Every setting, with its type, default and meaning. Hydra's schema and docs/config.md follow from this package."""
+"""Declares every setting, with its type, default and meaning.
+
+Hydra's schema and docs/config.md follow from this package.
+"""

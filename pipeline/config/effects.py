@@ -6,6 +6,8 @@ import enum
 
 
 class Effect(enum.Enum):
+    """Says what a change of a setting can affect."""
+
     ENGINE = "may change the engine, so the store and `status` both notice it"
     EXPORT = "changes how the engine is checked or packaged, so only `status` notices it"
     RUN = "changes how a run goes, or what it measures"

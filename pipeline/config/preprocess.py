@@ -1,4 +1,4 @@
-"""How images become a model's input."""
+"""Declares how images become a model's input."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def _resize(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Preprocess:
-    """How an image becomes the model's input: (pixel * scale - mean) / std."""
+    """Says how an image becomes the model's input: (pixel * scale - mean) / std."""
 
     resize: str = option("stretch", _resize, "`stretch`, `letterbox` with grey padding, or `center_crop`")
     layout: str = option("auto", one_of("auto", "nchw", "nhwc"), "`nchw`, `nhwc`, or `auto` from the input's shape")
@@ -34,7 +34,7 @@ class Preprocess:
 
     @property
     def declares_range(self) -> bool:
-        """Whether the user said what values black and white become."""
+        """Returns whether the user said what values black and white become."""
         return self.scale is not None or any(self.mean) or set(self.std) != {1}
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What decides whether an engine ships, and where to."""
+"""Declares what decides whether an engine ships, and where to."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ EXPORT_FORMATS = ("plain", "triton", "ultralytics")
 
 @dataclass(frozen=True)
 class Gate:
+    """Holds how much worse than its baseline a run may be."""
+
     latency_margin: float = option(0.05, number(0), "Share by which times may grow, on top of measured noise")
     error_margin: float = option(0.5, number(0), "Share by which the error may grow")
     size_margin: float = option(0.05, number(0), "Share by which the engine may grow")
@@ -19,5 +21,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Export:
+    """Holds where and in which format a job exports its engine."""
+
     to: Path | None = option(None, path, "Where a job that passes exports itself; a current export is left alone")
     format: str = option("plain", one_of(*EXPORT_FORMATS), "`plain`, `triton` or `ultralytics`")

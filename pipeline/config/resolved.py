@@ -1,4 +1,4 @@
-"""A job's config: its values as they were given, and the settings read from them."""
+"""Holds a job's config: its values as they were given, and the settings read from them."""
 
 from __future__ import annotations
 
@@ -12,21 +12,24 @@ from pipeline.core.overrides import Overrides, Values
 
 
 class Config:
+    """Holds a job's plain values and the typed settings that were read from them."""
+
     def __init__(self, values: Values) -> None:
         self.values, self.settings = values, options.read(Settings, values)
 
     def changed(self, overrides: Overrides) -> Config:
+        """Returns a copy with these overrides applied."""
         values = copy.deepcopy(self.values)
         for key, value in overrides.items():
             options.put(values, key, value)
         return Config(values)
 
     def as_experiment(self) -> str:
-        """The settings that differ from the defaults, as a file for conf/experiment/."""
+        """Returns the settings that differ from the defaults, as a file for conf/experiment/."""
         saved: Values = {}
-        given = dict(options.flatten(Settings, self.values))
+        values = dict(options.flatten(Settings, self.values))
         for key, setting in options.walk(Settings):
-            value = files.plain(given.get(key, setting.default))
+            value = files.plain(values.get(key, setting.default))
             is_set = value != files.plain(setting.default) or setting.metadata["inherit"]
             if is_set and effect_of(key) is not Effect.HOST:
                 options.put(saved, key, value)

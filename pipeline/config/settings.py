@@ -1,4 +1,4 @@
-"""The top-level settings, and the groups under them."""
+"""Declares the top-level settings, and the groups under them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ def _stages(value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds every setting of a job."""
+
     shapes: Given | None = option(None, read_shapes, "`name:1x3x8x8` or a list of them; replaces `model.profiles`")
     batch: tuple[int, int, int] | None = option(None, read_batch, "`8` or `[min,opt,max]`; applied last")
     precision: str = option(

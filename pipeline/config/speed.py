@@ -1,4 +1,4 @@
-"""Timing an engine, and searching for a faster one."""
+"""Declares the settings for timing an engine, and for searching for a faster one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from pipeline.signature.shapes import Given, read_shapes
 
 @dataclass(frozen=True)
 class Benchmark:
+    """Holds how an engine is timed."""
+
     warmup_ms: float = option(200.0, number(0), "Untimed running before the measurement")
     duration_s: float = option(3.0, number(0, 3600), "Least time to measure")
     iterations: int = option(10, whole(1, 10**7), "Least iterations to measure")
@@ -26,6 +28,8 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Tuning:
+    """Holds how a faster engine is searched for."""
+
     rewrites: tuple[str, ...] = option((), many(text), "Graph rewrites to apply; `tune=true` finds them")
     objective: str = option("latency", one_of("latency", "throughput"), "`latency` or `throughput`")
     latency_cap_ms: float | None = option(

@@ -1,4 +1,4 @@
-"""What a model is verified on, and against which limits."""
+"""Declares what a model is verified on, and against which limits."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ TASKS = ("classes", "tokens", "detections", "masks", "images", "embeddings", "te
 
 
 def _task(value: Any) -> str | dict[str, str] | None:
-    """One task, or one for each output: {name: task}, or [name:task], in which any name can be typed."""
+    """Reads one task, or one for each output: {name: task}, or [name:task], in which any name can be typed."""
     if isinstance(value, Mapping):
         return {str(name): one_of(*TASKS)(task) for name, task in value.items()} or None
     if isinstance(value, list | tuple) or ":" in str(value):
-        items = [str(item).rpartition(":") for item in (value if isinstance(value, list | tuple) else [value])]
-        if not all(name for name, _, _ in items):
+        pairs = [str(entry).rpartition(":") for entry in (value if isinstance(value, list | tuple) else [value])]
+        if not all(name for name, _, _ in pairs):
             raise ValueError("one task, or a task for each output: [logits:classes,features:embeddings]")
-        return _task({name: task for name, _, task in items})
+        return _task({name: task for name, _, task in pairs})
     return None if str(value).strip().lower() == "auto" else one_of(*TASKS)(value)
 
 
 def _callable_name(value: Any) -> str:
-    """Only its form is read here. The code is loaded by the verify stage alone."""
+    """Reads the name of a function. Only the verify stage loads its code."""
     name = text(value)
     if re.fullmatch(r"\w+(\.\w+)+", name) and not name.lower().endswith(".py"):
         name = ":".join(name.rsplit(".", 1))
@@ -38,6 +38,8 @@ def _callable_name(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Verify:
+    """Holds the data, task and limits of verification."""
+
     data: Path | None = option(None, existing_path, "Real inputs, as for `calibration.data`; synthetic if null")
     batches: int | None = option(
         None,
@@ -84,5 +86,5 @@ class Verify:
 
     @property
     def inputs(self) -> Path | None:
-        """A folder for each class is the data as well as its labels."""
+        """Returns the path of the inputs. A folder for each class is the data as well as its labels."""
         return self.data or (self.labels if self.labels and self.labels.is_dir() else None)

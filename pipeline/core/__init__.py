@@ -1,1 +1,1 @@
-"""What every other package stands on: errors, units, files, processes and platform calls."""
+"""Provides what every other package needs: errors, units, files, processes and platform calls."""

@@ -1,1 +1,1 @@
-"""Engines in a form to deploy."""
+"""Writes engines in a form to deploy."""

@@ -14,6 +14,8 @@ from pipeline.signature.shapes import Profile
 
 @dataclass(frozen=True)
 class ExportCandidate:
+    """Holds the properties of an engine that Triton's and Ultralytics' checks read."""
+
     source: ParseFacts
     backend: str
     inputs: tuple[TensorInfo, ...]

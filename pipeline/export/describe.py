@@ -49,11 +49,11 @@ def _runs_on(record: Record) -> RunsOn:
     assert host.backend and host.tensorrt
     if not recipe:  # a plan from another tool: this host is all we know
         return RunsOn(host.backend, host.tensorrt, False, (host.os,), gpu=host.gpu.model if host.gpu else None)
-    library = host.backend, host.tensorrt, recipe.version_compatible
+    runs_on = RunsOn(host.backend, host.tensorrt, later_tensorrt=recipe.version_compatible, os=("linux", "windows"))
     if recipe.os:
-        return RunsOn(*library, (recipe.os,), recipe.machine, recipe.gpu)
+        return msgspec.structs.replace(runs_on, os=(recipe.os,), machine=recipe.machine, gpu=recipe.gpu)
     targets = (recipe.gpu,) if recipe.gpu else recipe.compute_capabilities or RTX_DEFAULT_CAPABILITIES
-    return RunsOn(*library, ("linux", "windows"), compute_capabilities=targets)
+    return msgspec.structs.replace(runs_on, compute_capabilities=targets)
 
 
 def _packages(record: Record) -> tuple[str, ...]:
@@ -93,6 +93,7 @@ def _carried(config: Values) -> Values:
 
 
 def manifest_of(record: Record, plan: Path) -> Manifest:
+    """Returns the manifest for a run's engine, and refuses one that failed verification."""
     parsed, build, runtime, runs_on = record.parse.facts, record.build.facts, record.runtime, _runs_on(record)
     assert parsed and build and build.engine_sha256 and runtime
     plugins = tuple(Path(plugin).name for plugin in runtime.plugins)
@@ -111,10 +112,17 @@ def manifest_of(record: Record, plan: Path) -> Manifest:
         profiles=build.profiles or parsed.profiles,
         verified=_verification(record, entries.read_entry(plan.parent) if build.onnx else None),
         preprocessing=_preprocessing(record),
-        meaning=meaning.of_outputs(record),
+        meaning=meaning.describe_outputs(record),
         figures=figures_of(record),
         config=_carried(record.config),
         untuned=record.tuning.reason if record.tuning and record.tuning.status == "skipped" else None,
         runs_on=msgspec.structs.replace(runs_on, packages=_packages(record)),
-        runtime=Loading(CACHE, plugins, runtime.cuda_graphs, runtime.streams, build.engine_sha256, runs_on.backend),
+        runtime=Loading(
+            cache=CACHE,
+            plugins=plugins,
+            cuda_graphs=runtime.cuda_graphs,
+            streams=runtime.streams,
+            sha256=build.engine_sha256,
+            backend=runs_on.backend,
+        ),
     )

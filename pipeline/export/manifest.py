@@ -1,4 +1,4 @@
-"""export.json: what an exported engine is, and what it needs."""
+"""Reads and writes export.json, which says what an exported engine is and what it needs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SIGNATURE_KEYS = ("shapes", "batch", "casting.io", "casting.uint8_inputs")
 
 
 class LaterCheck(Struct, frozen=True):
-    """A verification of the export itself, on a host that can run it."""
+    """Records a verification of the export itself, on a host that can run it."""
 
     created: str
     gpu: str
@@ -36,12 +36,16 @@ class LaterCheck(Struct, frozen=True):
 
 
 class Verified(VerifyFacts, frozen=True, omit_defaults=True, kw_only=True):
+    """Records how an exported engine was verified."""
+
     status: Literal["passed", "unverified", "failed"]  # failed only in a later check
     verdicts: tuple[Values, ...] | None = None  # those that the store had beside the engine
     later: LaterCheck | None = None
 
 
 class RunsOn(Struct, frozen=True, omit_defaults=True):
+    """Says what a host needs in order to run the engine."""
+
     backend: str
     tensorrt: str
     later_tensorrt: bool
@@ -54,7 +58,7 @@ class RunsOn(Struct, frozen=True, omit_defaults=True):
 
 
 class Loading(Runtime, frozen=True):
-    """Paths are relative to the export."""
+    """Says how to load the engine. Paths are relative to the export."""
 
     sha256: str
     backend: str
@@ -63,7 +67,7 @@ class Loading(Runtime, frozen=True):
 
 
 class Preprocessing(Struct, frozen=True):
-    """What the caller does to an image, in this order: resize, order the channels, (pixel * scale - mean) / std."""
+    """Says what the caller does to an image: resize, order the channels, then (pixel * scale - mean) / std."""
 
     declared: bool  # False where model.preprocess was not set, so that these are only its defaults
     resize: str  # bilinear; a letterbox is centred, and padded with 114
@@ -77,6 +81,8 @@ class Preprocessing(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
+    """Holds the content of export.json."""
+
     format: int
     pipeline: str
     created: str
@@ -103,7 +109,10 @@ class Manifest(Struct, frozen=True):
 
 
 def is_carried(key: str, field: dataclasses.Field[Any]) -> bool:
-    """Whether a later verification takes this setting from the export. It never takes code to run, or a place."""
+    """Returns whether a later verification takes this setting from the export.
+
+    It never takes code to run, or a place.
+    """
     describes_the_model = key.startswith(("model.", "verify.")) or key in _SIGNATURE_KEYS
     return (
         describes_the_model
@@ -113,6 +122,7 @@ def is_carried(key: str, field: dataclasses.Field[Any]) -> bool:
 
 
 def write_manifest(folder: Path, data: Values) -> None:
+    """Writes export.json with a checksum of its content."""
     files.write_json(folder / MANIFEST, data | {_CHECKSUM: _checksum(data)})
 
 
@@ -121,9 +131,10 @@ def _checksum(data: Values) -> str:
 
 
 def altered_files(folder: Path, manifest: Manifest) -> list[str]:
+    """Returns the names of the export's files that are missing or have changed."""
     data = files.read_json(folder / MANIFEST)
-    found = [MANIFEST] if manifest.files and data.get(_CHECKSUM) != _checksum(data) else []
-    return found or [
+    altered = [MANIFEST] if manifest.files and data.get(_CHECKSUM) != _checksum(data) else []
+    return altered or [
         name
         for name, sha256 in manifest.files.items()
         if not (folder / name).is_file() or files.sha256_of(folder / name) != sha256
@@ -131,6 +142,7 @@ def altered_files(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Reads an export's manifest, and refuses a damaged one."""
     data = files.read_json(folder / MANIFEST)
     files.check_format(data, FORMAT, folder / MANIFEST)
     try:

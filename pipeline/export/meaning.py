@@ -1,4 +1,4 @@
-"""What each of an engine's outputs holds, in words for whoever deploys it."""
+"""Describes what each of an engine's outputs holds, in words for whoever deploys it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _BY_TASK = {
 }
 
 
-def of_outputs(record: Record) -> dict[str, str]:
+def describe_outputs(record: Record) -> dict[str, str]:
     """Describes each of the engine's outputs, by its name."""
     parsed, built, verified = record.parse.facts, record.build.facts, record.verify.facts
     assert parsed and built
@@ -31,4 +31,6 @@ def of_outputs(record: Record) -> dict[str, str]:
         return f"{task}: {_BY_TASK[str(task)]}" + ("" if declared else " (inferred from its shape and values)")
 
     postprocessed = parsed.framing.meaning() if parsed.framing else {}
-    return {x.name: postprocessed.get(x.name) or words(x.name) for x in built.outputs or parsed.outputs}
+    return {
+        tensor.name: postprocessed.get(tensor.name) or words(tensor.name) for tensor in built.outputs or parsed.outputs
+    }

@@ -9,7 +9,7 @@ from pipeline.core import files
 
 
 def find(recorded: str, run_folder: Path, sha256: str | None = None) -> Path | None:
-    """The recorded path, or the longest end of it that exists under a folder above the run or the working folder."""
+    """Returns the recorded path, or its longest end that exists under the working folder or one above the run."""
     parts = [part for part in re.split(r"[\\/]", recorded) if part and not part.endswith(":")]
     roots = dict.fromkeys((run_folder, *run_folder.absolute().parents, Path.cwd()))
     ends = (root.joinpath(*parts[start:]) for start in range(len(parts)) for root in roots)

@@ -59,7 +59,7 @@ def write(run_folder: Path, record: Record, target: Path, layout: str, made_from
 
 
 def _copy_current(run_folder: Path, facts: ExportFacts, target: Path, layout: str) -> list[str]:
-    """A job whose export was current has no engine but that export."""
+    """Copies the export that a job found to be current, since that job has no other engine."""
     source = moved.find(facts.folder, run_folder)
     manifest = source and place.read_ours(source)
     if not (source and manifest) or manifest.figures != facts.figures or altered_files(source, manifest):

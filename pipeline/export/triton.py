@@ -23,6 +23,8 @@ _TENSOR_SCATTER_OPSET = 24
 
 @dataclass(frozen=True)
 class Batching:
+    """Says how large a batch Triton may form from requests."""
+
     max_batch_size: int  # 0 makes Triton pass each request to the engine as it is
     why_off: str | None = None  # set where the profiles allow several batch sizes, and Triton must not use them
 

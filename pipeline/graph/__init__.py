@@ -1,1 +1,1 @@
-"""ONNX graphs. Nothing here knows TensorRT or Hydra."""
+"""Reads, analyses and edits ONNX graphs. Nothing here knows TensorRT or Hydra."""

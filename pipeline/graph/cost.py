@@ -1,4 +1,4 @@
-"""Arithmetic, memory traffic and alignment of each node, from shapes alone."""
+"""Estimates the arithmetic, memory traffic and alignment of each node, from shapes alone."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _ALIGNMENT = {"fp32": 4, "fp16": 8, "bf16": 8, "int8": 16, "fp8": 16}
 
 @dataclass(frozen=True)
 class NodeCost:
+    """Holds one node's arithmetic and memory traffic."""
+
     name: str
     op: str
     precision: str
@@ -39,7 +41,7 @@ class NodeCost:
 
 
 def multiply_adds(node: ir.Node, facts: Facts) -> int:
-    """Where sizes depend on the data, the least that it can be: each weight is used once."""
+    """Counts a node's multiply-adds. Where sizes depend on the data, each weight is taken to be used once."""
     if node.op_type not in MULTIPLY_ADD_OPS:
         return 0
     shapes = [facts[value].shape for value in node.inputs if value in facts]
@@ -96,7 +98,7 @@ def _feeds_output(value: ir.Value) -> bool:
 
 
 def node_costs(model: ir.Model, facts: Facts) -> list[NodeCost]:
-    """Nodes that touch data, those in subgraphs too; arithmetic on shapes is left out."""
+    """Returns the cost of each node that touches data, in subgraphs too. Arithmetic on shapes is left out."""
     costs, facts = [], dict(facts)
     for node, times in flow.runs(model.graph, facts, model.opset_imports):
         work = round(times * multiply_adds(node, facts))
@@ -121,14 +123,14 @@ def node_costs(model: ir.Model, facts: Facts) -> list[NodeCost]:
 
 
 def flop_shares(costs: list[NodeCost]) -> dict[str, float]:
-    """The share of multiply-adds in each precision."""
+    """Returns the share of multiply-adds in each precision."""
     total = sum(cost.flops for cost in costs)
     precisions = sorted({cost.precision for cost in costs if cost.flops})
     return {name: sum(cost.flops for cost in costs if cost.precision == name) / total for name in precisions}
 
 
 def peak_bytes(model: ir.Model, facts: Facts) -> int:
-    """The most activation memory alive at once when nodes run in order."""
+    """Returns the most activation memory alive at once when nodes run in order."""
     last_use = {value: node for node in model.graph for value in node.inputs if value and not value.is_initializer()}
     alive = peak = sum(facts[value].size_bytes for value in model.graph.inputs if value in facts)
     for node in model.graph:

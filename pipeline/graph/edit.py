@@ -1,4 +1,4 @@
-"""Small operations on onnx-ir graphs that every pass needs."""
+"""Provides small operations on onnx-ir graphs that every pass needs."""
 
 from __future__ import annotations
 
@@ -24,15 +24,17 @@ KEEP_FP32 = "keep_fp32"  # a key of a node's metadata; its value is the reason
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [item.value for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
+    """Returns the graphs in a node's attributes."""
+    return [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
 
 
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """Returns the graph and all its subgraphs."""
     return [graph, *graph.subgraphs()]
 
 
 def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Nodes in running order, those of a subgraph before the node that owns it."""
+    """Yields nodes in running order, those of a subgraph before the node that owns it."""
     for node in graph:
         for inner in subgraphs(node):
             yield from all_nodes(inner)
@@ -40,6 +42,7 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yields every input, initializer and node output of the graph and its subgraphs."""
     for inner in all_graphs(graph):
         yield from (value for value in inner.inputs if not value.is_initializer())
         yield from inner.initializers.values()
@@ -48,30 +51,34 @@ def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def is_float(value: ir.Value | None) -> bool:
+    """Returns whether the value is a tensor of a float type."""
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in FLOATS
 
 
 def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    """Returns the float tensors among these values."""
     return [value for value in values if value is not None and is_float(value)]
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """Returns a node's input at this index, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
+    """Returns the data of a constant, or None for any other value."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
 def magnitudes(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
-    """A constant's absolute values, a million at a time, so that large weights are never copied whole."""
+    """Yields a constant's absolute values, a million at a time, so that large weights are never copied whole."""
     data, wide = tensor.numpy().reshape(-1), np.float64 if tensor.dtype == DT.DOUBLE else np.float32
     for start in range(0, data.size, 1 << 20):
         yield np.abs(data[start : start + (1 << 20)].astype(wide, copy=False))
 
 
 def weights_of(value: ir.Value | None) -> np.ndarray | None:
-    """A constant, also from behind the Transposes and Identities that exporters leave on large or shared weights."""
+    """Returns a constant, also from behind the Transposes and Identities that exporters leave on weights."""
     node = value.producer() if value else None
     if node is None or node.domain or node.op_type not in ("Transpose", "Identity"):
         return constant(value)
@@ -80,29 +87,33 @@ def weights_of(value: ir.Value | None) -> np.ndarray | None:
 
 
 def is_random(node: ir.Node) -> bool:
+    """Returns whether the node draws random numbers."""
     if node.op_type == "Dropout":
         return (training := constant(operand(node, 2))) is not None and bool(training.any())
     return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
-    if found is None:
+    """Returns the value of a node's attribute, with any sequence as a list."""
+    attr = node.attributes.get(name)
+    if attr is None:
         return default
-    return list(found.value) if isinstance(found.value, tuple | list) else found.value
+    return list(attr.value) if isinstance(attr.value, tuple | list) else attr.value
 
 
 def set_attribute(node: ir.Node, name: str, value: Any) -> None:
+    """Sets a node's attribute from a plain value."""
     node.attributes[name] = ir.convenience.convert_attribute(name, value)
 
 
 def only_consumer(value: ir.Value) -> ir.Node | None:
+    """Returns the one node that reads a value, or None if it has other uses or is a graph output."""
     uses = list(value.uses())
     return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
 
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
-    """The model with its large weights as inputs: enough for onnx's tools, and quick at any size."""
+    """Returns the model with its large weights as inputs: enough for onnx's tools, and quick at any size."""
     copy = model.clone()
     graph = copy.graph
     listed = set(graph.inputs)
@@ -119,13 +130,13 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
 
 
 def prune(model: ir.Model) -> None:
-    """Drop nodes and weights that no output needs.
+    """Drops nodes and weights that no output needs.
 
     onnx-ir's pass also edits the nodes that stay, and keeps whatever a dropped subgraph had read.
     """
     for node in reversed(list(all_nodes(model.graph))):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            for inner in (item for graph in subgraphs(node) for item in all_nodes(graph)):
+            for inner in (nested for graph in subgraphs(node) for nested in all_nodes(graph)):
                 inner.resize_inputs(0)
             assert node.graph is not None
             node.graph.remove(node, safe=True)
@@ -143,21 +154,24 @@ class Editor:
         self._taken = {value.name for value in all_values(model.graph)} | {node.name for node in all_nodes(model.graph)}
         self._counts: dict[str, int] = {}
 
-    def name(self, wanted: str) -> str:
-        name = wanted
+    def name(self, stem: str) -> str:
+        """Reserves and returns an unused name that starts with `stem`."""
+        name = stem
         while name in self._taken:
-            self._counts[wanted] = self._counts.get(wanted, 0) + 1
-            name = f"{wanted}_{self._counts[wanted]}"
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
         return name
 
     def constant(self, data: np.ndarray | ir.TensorProtocol, name: str) -> ir.Value:
+        """Adds an initializer."""
         tensor = ir.tensor(np.asarray(data, order="C")) if isinstance(data, np.ndarray | np.generic) else data
         value = ir.val(self.name(name), tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self.model.graph.register_initializer(value)
         return value
 
     def integers(self, values: Sequence[int], name: str) -> ir.Value:
+        """Adds an int64 initializer."""
         return self.constant(np.array(values, np.int64), name)
 
     def add(
@@ -170,7 +184,10 @@ class Editor:
         dtype: ir.DataType | None = None,
         **attributes: Any,
     ) -> ir.Value:
-        """Add a node before a node, right after a value is made, or at a graph's end. Returns its output."""
+        """Adds a node before a node, right after a value is made, or at a graph's end.
+
+        Returns its output.
+        """
         first = inputs[0] if inputs else None
         name = self.name(name or f"{first.name if first else 'new'}/{op}")
         output = ir.val(self.name(f"{name}_out"), dtype or (first.dtype if first else None))
@@ -188,17 +205,18 @@ class Editor:
         return output
 
     def repeat(self, node: ir.Node, inputs: Sequence[ir.Value | None], place: ir.Node | ir.Value) -> ir.Value:
-        """The same operation on other inputs."""
-        attributes = {name: item.value for name, item in node.attributes.items()}
+        """Adds a node with the same operator and attributes on other inputs."""
+        attributes = {name: attr.value for name, attr in node.attributes.items()}
         return self.add(node.op_type, inputs, place, name=str(node.name), **attributes)
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """Adds a Cast right after the value."""
         return self.add(
             "Cast", [value], value, name=f"{value.name}/to_{dtype.short_name()}", dtype=dtype, to=int(dtype)
         )
 
     def take_output(self, old: ir.Value, new: ir.Value) -> None:
-        """Make `new` the graph output that `old` was, under the same name and shape."""
+        """Makes `new` the graph output that `old` was, under the same name and shape."""
         graph = old.graph
         assert graph is not None
         if not old.is_graph_input():
@@ -211,7 +229,7 @@ class Editor:
                 graph.outputs[index] = new
 
     def replace(self, old: ir.Value, new: ir.Value, *, keep: ir.Node | None = None) -> None:
-        """Let every user of `old` but `keep` read `new`."""
+        """Lets every user of `old` but `keep` read `new`."""
         for user, index in list(old.uses()):
             if user is not keep:
                 user.replace_input_with(index, new)

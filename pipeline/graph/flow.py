@@ -18,7 +18,9 @@ _ENDLESS = 2**31 - 1  # exporters give a while loop the largest integer as its c
 
 
 def runs(graph: ir.Graph, facts: Facts, opsets: dict[str, int], times: float = 1) -> Runs:
-    """Each node and how often it runs in one inference. What is found on the way is added to `facts`.
+    """Yields each node and how often it runs in one inference.
+
+    What is found on the way is added to `facts`.
 
     Branches that the data chooses between count half each, and a loop that the data ends counts once.
     """
@@ -27,7 +29,11 @@ def runs(graph: ir.Graph, facts: Facts, opsets: dict[str, int], times: float = 1
             yield from _branches(node, facts, opsets, times)
         elif node.op_type in ("Loop", "Scan"):
             yield from _loop(node, facts, opsets, times)
-        elif node.outputs[0] not in facts and not subgraphs(node) and all(v is None or v in facts for v in node.inputs):
+        elif (
+            node.outputs[0] not in facts
+            and not subgraphs(node)
+            and all(value is None or value in facts for value in node.inputs)
+        ):
             with contextlib.suppress(ReshapeError):  # a branch may be meant for other shapes
                 facts.update(step(node, facts, opsets))
         yield node, times

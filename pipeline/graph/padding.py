@@ -17,7 +17,10 @@ from pipeline.signature.shapes import Point
 
 
 def make_explicit(model: ir.Model, points: Sequence[Point], shape_tensors: frozenset[str] = frozenset()) -> None:
-    """In place. A node whose padding depends on a size that varies among `points` is left as it is."""
+    """Replaces each ConvTranspose's implicit padding by `pads`, in place.
+
+    A node whose padding depends on a size that varies among `points` is left as it is.
+    """
     nodes = [node for node in all_nodes(model.graph) if node.op_type == "ConvTranspose" and not node.domain]
     sized = any(attribute(node, "output_shape") for node in nodes)
     corners = [static.propagate(model, point, shape_tensors) for point in points] if sized else []
@@ -29,8 +32,8 @@ def make_explicit(model: ir.Model, points: Sequence[Point], shape_tensors: froze
         if not kernel:
             continue
         if attribute(node, "output_shape"):
-            found = {facts[source].shape[2:] if source in facts else None for facts in corners}
-            if len(found) == 1 and (sizes := found.pop()):
+            input_sizes = {facts[source].shape[2:] if source in facts else None for facts in corners}
+            if len(input_sizes) == 1 and (sizes := input_sizes.pop()):
                 _spell_out(node, kernel, sizes)
         elif attribute(node, "auto_pad", "NOTSET") != "NOTSET":
             _spell_out(node, kernel, (1,) * len(kernel))  # the same for every size
@@ -39,12 +42,14 @@ def make_explicit(model: ir.Model, points: Sequence[Point], shape_tensors: froze
 def _spell_out(node: ir.Node, kernel: Sequence[int], sizes: Shape) -> None:
     rank, mode = len(kernel), attribute(node, "auto_pad", "NOTSET")
     strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    extras, wanted = attribute(node, "output_padding", [0] * rank), attribute(node, "output_shape", [])[-rank:]
+    extras, output_shape = attribute(node, "output_padding", [0] * rank), attribute(node, "output_shape", [])[-rank:]
     starts, ends = [], []
     for axis in range(rank):
         covered = strides[axis] * (sizes[axis] - 1) + dilations[axis] * (kernel[axis] - 1) + 1
         full = covered + extras[axis]
-        size = wanted[axis] if wanted else min(full, strides[axis] * sizes[axis]) if "SAME" in mode else full
+        size = (
+            output_shape[axis] if output_shape else min(full, strides[axis] * sizes[axis]) if "SAME" in mode else full
+        )
         crop = max(0, full - size)
         starts.append(crop // 2 if mode == "SAME_UPPER" else crop - crop // 2)
         ends.append(covered - starts[-1] - size)

@@ -1,4 +1,4 @@
-"""Steers round a fault of TensorRT-RTX's compiler: it cannot build a Scan whose body casts a scanned slice directly."""
+"""Works around a fault of TensorRT-RTX, which cannot build a Scan whose body casts a scanned slice directly."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pipeline.graph.edit import Editor, all_nodes, attribute, floats
 
 
 def shield_slices(model: ir.Model) -> None:
-    """Put an Identity behind each slice, in the bodies that cast anything."""
+    """Puts an Identity behind each slice, in the bodies that cast anything."""
     scans = [node for node in all_nodes(model.graph) if node.op_type == "Scan"]
     if not scans:
         return

@@ -1,4 +1,4 @@
-"""What the advice rules record."""
+"""Defines what the advice rules record."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Finding(Struct, frozen=True):
+    """Holds one piece of advice, with the numbers that it rests on."""
+
     title: str
     numbers: str
     action: str
@@ -15,7 +17,7 @@ class Finding(Struct, frozen=True):
 
 
 class Overview(Struct, frozen=True):
-    """Shares of the layers' time."""
+    """Summarizes a layer profile as shares of the layers' time."""
 
     layers: int
     tensor_core_share: float | None

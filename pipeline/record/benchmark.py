@@ -1,4 +1,4 @@
-"""What the benchmark stage records."""
+"""Defines what the benchmark stage records."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from pipeline.signature.shapes import Point
 
 
 class Spread(Struct, frozen=True):
+    """Holds the statistics of a series of times."""
+
     min: float
     mean: float
     median: float
@@ -20,6 +22,8 @@ class Spread(Struct, frozen=True):
 
 
 class Method(Struct, frozen=True):
+    """Records how an engine was timed."""
+
     warmup_ms: float
     duration_s: float
     transfers: bool
@@ -29,19 +33,23 @@ class Method(Struct, frozen=True):
 
 
 class Noise(Struct, frozen=True):
-    """How far each median moved while it was measured, as a share of itself."""
+    """Records how far each median moved while it was measured, as a share of itself."""
 
     latency_ms: float
     compute_ms: float
 
 
 class Histogram(Struct, frozen=True):
+    """Counts times in bins of equal width."""
+
     from_ms: float
     to_ms: float
     counts: tuple[int, ...]
 
 
 class Clocks(Struct, frozen=True, omit_defaults=True):
+    """Records the GPU's clocks and temperature during a measurement."""
+
     sm_mhz: int | None = None
     max_sm_mhz: int | None = None
     memory_mhz: int | None = None
@@ -50,6 +58,8 @@ class Clocks(Struct, frozen=True, omit_defaults=True):
 
 
 class CurvePoint(Struct, frozen=True):
+    """Records the speed at one batch size."""
+
     batch: int
     compute_ms: float
     samples_per_s: float
@@ -57,6 +67,8 @@ class CurvePoint(Struct, frozen=True):
 
 
 class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
+    """Holds the results of the benchmark stage."""
+
     shapes: Point
     batch: int
     profile: int
@@ -79,7 +91,7 @@ class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     runtime_cache: RuntimeCacheUse | None = None
 
     def objective_ms(self, tuning: Tuning) -> float | None:
-        """What a sweeper minimizes: the median latency, or for throughput the time per sample."""
+        """Returns what a sweeper minimizes: the median latency, or for throughput the time per sample."""
         if self.latency_ms.median > (tuning.latency_cap_ms or float("inf")):
             return None
         return self.latency_ms.median if tuning.objective == "latency" else 1000 / self.samples_per_s

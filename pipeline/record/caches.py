@@ -1,4 +1,4 @@
-"""What a timing cache did for a build, and a runtime cache for a load."""
+"""Records what a timing cache did for a build, and a runtime cache for a load."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class OfferedCache(Struct, frozen=True):
+    """Records a timing cache that was offered to a build, and whether TensorRT took it."""
+
     path: str
     origin: dict[str, str | None]
     borrowed: bool
@@ -15,6 +17,8 @@ class OfferedCache(Struct, frozen=True):
 
 
 class TimingCacheUse(Struct, frozen=True):
+    """Records how a build used timing caches."""
+
     summary: str
     enabled: bool
     offered: tuple[OfferedCache, ...] | None = None  # None where no timing cache is used
@@ -24,6 +28,8 @@ class TimingCacheUse(Struct, frozen=True):
 
 
 class RuntimeCacheUse(Struct, frozen=True, omit_defaults=True):
+    """Records how a load used a runtime cache."""
+
     summary: str
     taken: bool
     context_s: float | None

@@ -1,4 +1,4 @@
-"""A run's record, reduced to what the gate compares."""
+"""Reduces a run's record to what the gate compares."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from pipeline.record.run import Record
 
 
 def identity_of(record: Record) -> Identity | None:
+    """Returns what identifies the run's model, or None if it was not parsed."""
     if (parsed := record.parse.facts) is None:
         return None
-    model, inputs = record.config.get("model") or {}, [item.name for item in parsed.inputs]
+    model, inputs = record.config.get("model") or {}, [tensor.name for tensor in parsed.inputs]
     structure = [
-        [(item.name, item.dtype) for item in (*parsed.inputs, *parsed.outputs)],
+        [(tensor.name, tensor.dtype) for tensor in (*parsed.inputs, *parsed.outputs)],
         parsed.nodes,
         parsed.parameters,
     ]
@@ -27,7 +28,10 @@ def identity_of(record: Record) -> Identity | None:
 
 
 def figures_of(record: Record) -> Figures | None:
-    """None for a run that has no engine. One whose export was current has the figures of the run that made it."""
+    """Returns the figures that the gate compares, or None for a run that has no engine.
+
+    One whose export was current has the figures of the run that made it.
+    """
     if record.export and record.export.facts and record.export.facts.figures:
         return record.export.facts.figures
     built, verified, timed = record.build.facts, record.verify.facts, record.benchmark.facts
@@ -40,7 +44,12 @@ def figures_of(record: Record) -> Figures | None:
         engine_error=verified.engine.rms_error if verified else None,
         graph_error=verified.graph.rms_error if verified else None,
         timing=Timing(
-            timed.latency_ms.median, timed.compute_ms.median, timed.noise, gpu, timed.shapes, timed.method.transfers
+            latency_ms=timed.latency_ms.median,
+            compute_ms=timed.compute_ms.median,
+            noise=timed.noise,
+            gpu=gpu,
+            shapes=timed.shapes,
+            transfers=timed.method.transfers,
         )
         if timed
         else None,

@@ -1,4 +1,7 @@
-"""A run's folder. It may be used again, and may hold the user's files, so it keeps a list of what runs wrote."""
+"""Manages a run's folder.
+
+It may be used again, and may hold the user's files, so it keeps a list of what runs wrote.
+"""
 
 from __future__ import annotations
 
@@ -23,20 +26,25 @@ _NAMES = (RECORD, LOG, REPORT, CONFIG, PROGRESS, "samples.csv", "times.json", "p
 
 
 class RunFolder:
+    """Writes a run's files, and removes only those that a run wrote."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._inputs: set[str] = set()
 
     def clear(self, values: object) -> None:
-        """Remove an earlier run's results, but not those that this config reads. Refuses before touching anything."""
+        """Removes an earlier run's results, but not those that this config reads.
+
+        Refuses before touching anything.
+        """
         present = [name for name in _NAMES if (self.path / name).exists()]
         written = self._written() if present else {}
         read = set(_paths_in(values)) if present else set()
         self._inputs = {name for name in present if self._is_read(name, read)}
         for name in present:
             path = self.path / name
-            ours = name in written and path.is_file() and written[name] in (None, files.sha256_of(path))
-            if not ours and name not in self._inputs:
+            is_from_a_run = name in written and path.is_file() and written[name] in (None, files.sha256_of(path))
+            if not is_from_a_run and name not in self._inputs:
                 raise InputError(
                     f"'{path}' was {'changed since' if name in written else 'not written by'} a run, and this run may "
                     "overwrite it.",
@@ -51,12 +59,13 @@ class RunFolder:
             self.claim(name, written[name])
 
     def claim(self, name: str, sha256: str | None = None) -> Path:
-        """List a file as ours. With no checksum it stays ours whatever it comes to hold."""
+        """Lists a file as written by this run, and returns its path. With no checksum, it may hold anything later."""
         with (self.path / _LIST).open("a", encoding="utf-8") as file:
             print(json.dumps({"format": _FORMAT, "name": name, "sha256": sha256}), file=file)
         return self.path / name
 
     def write(self, name: str, data: bytes) -> None:
+        """Writes one of the run's files, unless the run reads it as an input."""
         assert name in _NAMES, f"{name} would not be cleared by the next run"
         if name not in self._inputs:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -72,24 +81,24 @@ class RunFolder:
     def _written(self) -> dict[str, str | None]:
         if not (self.path / _LIST).exists():
             return dict.fromkeys(_implied_by_record(self.path))
-        found = {}
+        checksums = {}
         for line in (self.path / _LIST).read_bytes().splitlines():
             with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a killed run left half written
-                found[json.loads(line)["name"]] = json.loads(line)["sha256"]
-        return found
+                checksums[json.loads(line)["name"]] = json.loads(line)["sha256"]
+        return checksums
 
 
 def _paths_in(value: object) -> Iterator[Path]:
     if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _paths_in(item)
+        for element in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(element)
     elif isinstance(value, str):
         with contextlib.suppress(InputError, ValueError, OSError):  # reading the settings reports it
             yield files.match_case(files.user_path(value.strip())).resolve()
 
 
 def _implied_by_record(folder: Path) -> list[str]:
-    """What a run of the first release wrote, which kept no list."""
+    """Lists the files of a run whose folder has no list, as the first release left them."""
     try:
         record = read_run(folder)
     except InputError:
@@ -108,4 +117,4 @@ def _implied_by_record(folder: Path) -> list[str]:
         _CONFIGS[:1]: record.error and "experiment=repaired" in record.error.fix,
         _CONFIGS[1:]: record.tuning,
     }
-    return [name for names, so in wrote.items() if so for name in names]
+    return [name for names, was_written in wrote.items() if was_written for name in names]

@@ -1,4 +1,4 @@
-"""What the regression gate records."""
+"""Defines what the regression gate records."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pipeline.signature.shapes import Point
 
 
 class Timing(Struct, frozen=True):
-    """Medians, with how far each moved while it was measured, and what they can be compared under."""
+    """Holds median times, how far each moved while it was measured, and the conditions of the measurement."""
 
     latency_ms: float
     compute_ms: float
@@ -21,7 +21,7 @@ class Timing(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True):
-    """What tells a later version of a model from another model."""
+    """Holds what tells a later version of a model from another model."""
 
     name: str
     named: bool  # by model.name, rather than after its file or its generator
@@ -32,7 +32,7 @@ class Identity(Struct, frozen=True):
 
 
 class Figures(Struct, frozen=True):
-    """What the gate compares."""
+    """Holds the figures of a run that the gate compares."""
 
     model: Identity
     engine_bytes: int
@@ -42,6 +42,8 @@ class Figures(Struct, frozen=True):
 
 
 class GateCheck(Struct, frozen=True, omit_defaults=True):
+    """Records how one figure compares with the baseline's."""
+
     name: str
     status: Status
     summary: str
@@ -51,5 +53,7 @@ class GateCheck(Struct, frozen=True, omit_defaults=True):
 
 
 class GateFacts(Struct, frozen=True, omit_defaults=True):
+    """Holds the results of the regression gate."""
+
     baseline: str
     checks: tuple[GateCheck, ...]

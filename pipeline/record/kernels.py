@@ -1,4 +1,4 @@
-"""kernels.json: what ran on the GPU in one inference, as CUPTI traced it."""
+"""Defines kernels.json, which holds what ran on the GPU in one inference, as CUPTI traced it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ FORMAT = 1
 
 
 class Kernel(Struct, frozen=True):
-    """Times are medians over the runs. A copy or a fill is named `memcpy` or `memset`."""
+    """Records one kernel's launch.
+
+    Times are medians over the runs. A copy or a fill is named `memcpy` or `memset`.
+    """
 
     name: str
     start_ms: float
@@ -20,6 +23,8 @@ class Kernel(Struct, frozen=True):
 
 
 class KernelProfile(Struct, frozen=True):
+    """Holds the content of kernels.json."""
+
     format: int
     runs: int
     cuda_graph: bool

@@ -1,4 +1,4 @@
-"""pictures.json: a check's worst samples, drawn for the report."""
+"""Defines pictures.json, which holds a check's worst samples, drawn for the report."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ FILE = "pictures.json"
 
 
 class Picture(Struct, frozen=True):
+    """Holds one JPEG image and its caption."""
+
     jpeg: str  # in base64
     caption: str = ""
 
 
 class DrawnSample(Struct, frozen=True):
+    """Holds the pictures of one sample."""
+
     title: str  # which sample it is
     output: str
     result: str  # how the two sides differ, as a clause
@@ -25,6 +29,8 @@ class DrawnSample(Struct, frozen=True):
 
 
 class Gallery(Struct, frozen=True):
+    """Holds the content of pictures.json."""
+
     samples: tuple[DrawnSample, ...]
 
 

@@ -1,4 +1,4 @@
-"""The record of a whole run."""
+"""Defines the record of a whole run."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from pipeline.record.verify import VerifyFacts
 
 
 class Environment(Struct, frozen=True):
+    """Records the host, its packages and its GPU."""
+
     os: str
     os_version: str
     machine: str
@@ -35,7 +37,7 @@ class Environment(Struct, frozen=True):
 
 
 class Runtime(Struct, frozen=True):
-    """What `open_engine` needs to run the engine as this run did."""
+    """Holds what `open_engine` needs to run the engine as this run did."""
 
     cache: str | None
     plugins: tuple[str, ...]
@@ -44,11 +46,15 @@ class Runtime(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True):
+    """Records the error that ended a run, and its fix."""
+
     message: str
     fix: str
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
+    """Holds the content of run.json."""
+
     pipeline: str
     started: str
     status: Literal["passed", "incomplete", "failed", "interrupted"]

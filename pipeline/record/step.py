@@ -1,4 +1,4 @@
-"""How one step of a run ended, and what it found."""
+"""Records how one step of a run ended, and what it found."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ NOT_SELECTED = "not in stages="
 
 
 class Step(Struct, Generic[Facts], frozen=True, omit_defaults=True):
-    """A skipped or failed step may have facts too: a graph is prepared even where no engine can be built."""
+    """Records the status and results of one step.
+
+    A skipped or failed step may have facts too: a graph is prepared even where no engine can be built.
+    """
 
     status: Status
     facts: Facts | None = None
@@ -22,15 +25,18 @@ class Step(Struct, Generic[Facts], frozen=True, omit_defaults=True):
 
 
 class Skip(Struct, frozen=True):
-    """Why something cannot run."""
+    """Says why something cannot run."""
 
     reason: str
     wants_gpu: bool = False
 
     def step(self, facts: Facts | None = None) -> Step[Facts]:
+        """Returns a skipped step with this reason."""
         return Step("skipped", facts, self.reason, self.wants_gpu)
 
 
 class Note(Struct, frozen=True):
+    """Holds a note or a warning for the user."""
+
     level: Literal["note", "warning"]
     text: str

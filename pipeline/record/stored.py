@@ -1,4 +1,7 @@
-"""run.json. There the four stages are under `stages`, and a step's facts stand beside its status."""
+"""Converts a record to and from run.json.
+
+There the four stages are under `stages`, and a step's facts stand beside its status.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ _OUTCOME = set(Step.__struct_fields__) - {"facts"}
 
 
 def as_json(record: Record) -> dict[str, Any]:
+    """Returns a record in the form of run.json."""
     data = {"format": FORMAT, "objective": None, "profile": None} | files.plain(record)
     for name in data.keys() & _STEPS:
         data[name] |= data[name].pop("facts", {})
@@ -28,6 +32,7 @@ def as_json(record: Record) -> dict[str, Any]:
 
 
 def from_json(data: Any, path: Path) -> Record:
+    """Converts the content of run.json to a record, and refuses anything else."""
     files.check_format(data, FORMAT, path)
     try:
         fields = data | data["stages"]
@@ -41,7 +46,7 @@ def from_json(data: Any, path: Path) -> Record:
 
 
 def read_run(location: Path) -> Record:
-    """From a run's folder, or from the file itself."""
+    """Reads a record from a run's folder, or from the file itself."""
     path = location / RECORD if location.is_dir() else location
     if not path.is_file():
         raise InputError(f"'{location}' is not a run folder: it has no {RECORD}.", "give a folder from under outputs/.")
@@ -49,6 +54,7 @@ def read_run(location: Path) -> Record:
 
 
 def engine_of(folder: Path, record: Record) -> Path:
+    """Returns the path of a run's plan file, and raises an `InputError` if it has none."""
     plan = record.build.facts and record.build.facts.engine
     if not plan:
         raise InputError(f"the run in '{folder}' built no engine.", "run the pipeline again.")

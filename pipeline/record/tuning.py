@@ -1,4 +1,4 @@
-"""What a search for a faster engine records."""
+"""Defines what a search for a faster engine records."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pipeline.core.overrides import Overrides
 
 
 class Trial(Struct, frozen=True, omit_defaults=True):
+    """Records one candidate's changes and how it did."""
+
     changes: Overrides
     outcome: str
     speedup: float | None = None
@@ -16,6 +18,8 @@ class Trial(Struct, frozen=True, omit_defaults=True):
 
 
 class TuningFacts(Struct, frozen=True, omit_defaults=True):
+    """Holds the results of tuning."""
+
     objective: str
     speedup: float
     changes: Overrides

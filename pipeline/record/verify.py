@@ -1,4 +1,4 @@
-"""What the verify stage records."""
+"""Defines what the verify stage records."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ MORE_EVIDENCE = (
 
 
 class Limits(Struct, frozen=True):
+    """Records the limits that a check applied."""
+
     max_error: float
     rms_error: float
     mismatches: float
@@ -37,7 +39,7 @@ class Limits(Struct, frozen=True):
 
 
 class OutputCheck(Struct, frozen=True, omit_defaults=True):
-    """The worst of each measure over all cases; None where it does not apply, or is not finite."""
+    """Records one output's worst figures over all cases. A figure is None if it does not apply or is not finite."""
 
     name: str
     status: Status
@@ -58,7 +60,7 @@ class OutputCheck(Struct, frozen=True, omit_defaults=True):
 
 
 class Score(Struct, frozen=True):
-    """The user's own measure, of the source model and of what was checked. Higher is better."""
+    """Records the user's own measure, of the source model and of what was checked. Higher is better."""
 
     name: str  # accuracy, mIoU, mAP or metric
     source: float
@@ -67,11 +69,12 @@ class Score(Struct, frozen=True):
 
     @property
     def drop(self) -> float:
+        """Returns how much lower the checked side scores than the source model."""
         return math.inf if self.found is None else self.source - self.found
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
-    """The graph, or the engine, against the source model."""
+    """Records how the graph or the engine compares with the source model."""
 
     status: Status
     reason: str | None = None
@@ -94,18 +97,22 @@ class Check(Struct, frozen=True, omit_defaults=True):
 
 
 class CaseFacts(Struct, frozen=True):
+    """Records the shapes and the kind of one case's inputs."""
+
     label: str
     shapes: Point
     real: bool
 
 
 class Divergence(Struct, frozen=True):
+    """Names the first node whose result differs from the source model's."""
+
     node: str
     op: str
 
 
 class Pins(Struct, frozen=True):
-    """Nodes that need more precision, and how to ask for that."""
+    """Lists nodes that need more precision, and how to ask for that."""
 
     setting: str
     nodes: tuple[str, ...]
@@ -114,6 +121,8 @@ class Pins(Struct, frozen=True):
 
 
 class VerifyFacts(Struct, frozen=True, omit_defaults=True):
+    """Holds the results of the verify stage."""
+
     graph: Check
     engine: Check
     inputs: str | None = None  # real or synthetic

@@ -1,4 +1,4 @@
-"""junit.xml and summary.md, for CI systems to show."""
+"""Writes junit.xml and summary.md, for CI systems to show."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from pipeline.report import conclusion, headline, notes, steps, text
 
 
 def write(folder: Path, record: Record) -> None:
+    """Writes both files into the run's folder."""
     rows = [
         (name, status, "; ".join(lines))
         for name, status, lines in steps.stage_rows(record)
         if name != "gate" or not (record.gate and record.gate.facts)
     ]
     if record.gate and record.gate.facts:
-        rows += [(f"gate: {item.name}", item.status, item.summary) for item in record.gate.facts.checks]
+        rows += [(f"gate: {check.name}", check.status, check.summary) for check in record.gate.facts.checks]
     if record.error and all(status != "failed" for _, status, _ in rows):
         rows.append(("run", "failed", record.error.message))
     title, statuses = text.printable(headline.title(record)), [status for _, status, _ in rows]

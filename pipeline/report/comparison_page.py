@@ -1,4 +1,4 @@
-"""The report of a sweep, or of several runs from any hosts."""
+"""Writes the report of a sweep, or of several runs from any hosts."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LEAST_ERROR = 1e-8
 
 @dataclass(frozen=True)
 class _Point:
-    """A run whose engine was both verified and timed."""
+    """Holds a run whose engine was both verified and timed."""
 
     row: summary.Row
     rivals: tuple[str, str | None]  # the model and the GPU
@@ -36,11 +36,14 @@ class _Point:
 
 
 def write(path: Path, folders: Sequence[Path]) -> None:
+    """Writes a page that compares the runs in these folders."""
     records = [read_run(folder) for folder in folders]
     settings = [_settings(record) for record in records]
-    keys = dict.fromkeys(key for item in settings for key in item)
+    keys = dict.fromkeys(key for values in settings for key in values)
     differing = [
-        key for key in keys if len({item[key] for item in settings if key in item}) > 1 and not _implied(key, settings)
+        key
+        for key in keys
+        if len({values[key] for values in settings if key in values}) > 1 and not _implied(key, settings)
     ]
     rows = [summary.row(record, index, _link(folders[index], path)) for index, record in enumerate(records)]
     points = [
@@ -64,18 +67,18 @@ def write(path: Path, folders: Sequence[Path]) -> None:
 
 
 def _settings(record: Record) -> dict[str, str]:
-    found = {"model": headline.model(record), "host": headline.host(record)}
+    values = {"model": headline.model(record), "host": headline.host(record)}
     with contextlib.suppress(AttributeError):  # a config that was refused can have any form
         for key, value in options.flatten(Settings, record.config):
-            found[key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return found
+            values[key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return values
 
 
 def _implied(key: str, settings: list[dict[str, str]]) -> bool:
-    """Whether a setting varies only between models or hosts, as a model's own defaults do."""
-    inherited = key == "workspace" and all(item.get(key) == item.get("model.workspace") for item in settings)
-    cases = {(item["model"], item["host"]) for item in settings if key in item}
-    values = {(item["model"], item["host"], item[key]) for item in settings if key in item}
+    """Returns whether a setting varies only between models or hosts, as a model's own defaults do."""
+    inherited = key == "workspace" and all(run.get(key) == run.get("model.workspace") for run in settings)
+    cases = {(run["model"], run["host"]) for run in settings if key in run}
+    values = {(run["model"], run["host"], run[key]) for run in settings if key in run}
     return (inherited or key.startswith(_IMPLIED)) and len(cases) == len(values)
 
 

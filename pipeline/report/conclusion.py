@@ -1,4 +1,4 @@
-"""The sentence that ends a run: what was made, what was checked, and what to do next."""
+"""Writes the sentence that ends a run: what was made, what was checked, and what to do next."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ def sentence(record: Record) -> str:
         return f"{_failure(record)}; see the error above."
     if headline.export_state(record) == "current":
         next_step = _next_step(record) if record.verify.wants_gpu else "there is nothing to do"
-        return f"{_made(record)}; {next_step}."
-    return f"{_made(record)}; {_checked(record)}; {_next_step(record)}."
+        return f"{_what_was_built(record)}; {next_step}."
+    return f"{_what_was_built(record)}; {_checked(record)}; {_next_step(record)}."
 
 
 def of_sweep(outcomes: Sequence[str]) -> str:
@@ -60,7 +60,7 @@ def _export_folder(record: Record) -> str | None:
     return short(record.export.facts.folder) if is_there and record.export and record.export.facts else None
 
 
-def _made(record: Record) -> str:
+def _what_was_built(record: Record) -> str:
     build, folder = record.build.facts, _export_folder(record)
     if headline.export_state(record) == "current":
         return f"Built nothing, because the export in {folder} is current"
@@ -70,17 +70,17 @@ def _made(record: Record) -> str:
     if not build.engine:
         return f"Prepared the {precision}graph but built no engine"
     if not build.onnx:
-        made = "Took the engine that engine= names"
+        action = "Took the engine that engine= names"
     else:
-        made = f"Reused the stored {precision}engine" if build.reused else f"Built the {precision}engine"
-    return f"{made} and exported it to {folder}" if folder else made
+        action = f"Reused the stored {precision}engine" if build.reused else f"Built the {precision}engine"
+    return f"{action} and exported it to {folder}" if folder else action
 
 
 def _failure(record: Record) -> str:
     failed = next((name for name in _FAILURES if (step := getattr(record, name)) and step.status == "failed"), None)
     if not _has_engine(record) and headline.export_state(record) != "current":
         return "The engine was not verified" if record.config.get("engine") else "No engine was built"
-    return f"{_made(record)}, but {_FAILURES.get(failed or '', 'the run stopped')}"
+    return f"{_what_was_built(record)}, but {_FAILURES.get(failed or '', 'the run stopped')}"
 
 
 def _checked(record: Record) -> str:

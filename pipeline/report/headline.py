@@ -1,4 +1,4 @@
-"""What a run was, and how it ended, in the words that the terminal, the pages and the summaries share."""
+"""Describes what a run was, and how it ended, in the words that the terminal, the pages and the summaries share."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from pipeline.record.verify import Check
 
 
 def model(record: Record) -> str:
+    """Returns the model's name, or else what the config asked for."""
     if source := record.parse.facts:
-        return source.model + " (untrained)" * source.untrained
+        return f"{source.model} (untrained)" if source.untrained else source.model
     if record.export and record.export.facts and record.export.facts.figures:
         return record.export.facts.figures.model.name
     asked = record.config.get("model")  # a config that was refused can have any form
@@ -16,28 +17,34 @@ def model(record: Record) -> str:
 
 
 def precision(record: Record) -> str:
+    """Returns the precision that was built, or else the one that was asked for."""
     return record.build.facts.precision if record.build.facts else str(record.config.get("precision") or "native")
 
 
 def title(record: Record) -> str:
+    """Returns the model's name and the precision."""
     return f"{model(record)}, {precision(record)}"
 
 
 def host(record: Record) -> str:
-    found = record.environment
-    tensorrt = found.tensorrt and f"{found.backend} {found.tensorrt}"
-    gpu = found.gpu.name if found.gpu else found.backend and "no GPU"  # with no back end, none was looked for
-    return ", ".join(filter(None, (gpu, tensorrt, found.os)))
+    """Returns the host's GPU, TensorRT and operating system."""
+    environment = record.environment
+    tensorrt = environment.tensorrt and f"{environment.backend} {environment.tensorrt}"
+    gpu = (
+        environment.gpu.name if environment.gpu else environment.backend and "no GPU"
+    )  # with no back end, none was looked for
+    return ", ".join(filter(None, (gpu, tensorrt, environment.os)))
 
 
 def deciding_check(record: Record) -> tuple[str, Check] | None:
-    """The engine's check where it ran, and otherwise the graph's."""
+    """Returns the engine's check where it ran, and otherwise the graph's."""
     verify = record.verify.facts
     checks = (("engine", verify.engine), ("graph", verify.graph)) if verify else ()
-    return next((item for item in checks if item[1].status != "skipped"), None)
+    return next((pair for pair in checks if pair[1].status != "skipped"), None)
 
 
 def export_state(record: Record) -> str | None:
+    """Returns what became of the export: written, replaced, current, skipped or failed; None if there is none."""
     if not record.export:
         return None
     was = record.export.facts.was if record.export.facts else None
@@ -47,7 +54,7 @@ def export_state(record: Record) -> str | None:
 
 
 def outcome(record: Record) -> str:
-    """The run's status, except that a run passes only if it checked its engine."""
+    """Returns the run's status, except that a run passes only if it checked its engine."""
     check = deciding_check(record)
     if record.status != "passed" or (check and check[0] == "engine"):
         return record.status
@@ -55,6 +62,7 @@ def outcome(record: Record) -> str:
 
 
 def outcome_words(record: Record) -> str:
+    """Returns the run's outcome as a phrase."""
     if outcome(record) == "current":
         return "passed, with nothing to do"
     if outcome(record) == "unverified":

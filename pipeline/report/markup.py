@@ -1,4 +1,4 @@
-"""HTML from the templates. Every value is escaped, and its control characters are spelled out."""
+"""Renders hTML from the templates. Every value is escaped, and its control characters are spelled out."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from pipeline.report.charts import Axis, Plot
 
 
 class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
-    """Compiling takes far longer than rendering. Jinja keeps these in a temporary folder that only this user owns."""
+    """Caches compiled templates, since compiling takes far longer than rendering.
+
+    Jinja keeps them in a temporary folder that only this user owns.
+    """
 
     def dump_bytecode(self, bucket: Bucket) -> None:
         with contextlib.suppress(OSError):  # a full temporary folder costs time, not the report
@@ -27,14 +30,15 @@ def _shown(value: object) -> object:
     return "" if value is None else value if isinstance(value, Markup) else text.printable(value)
 
 
-def is_ours(path: Path) -> bool:
-    """By the head that every release has written."""
+def is_report(path: Path) -> bool:
+    """Returns whether a file is one of the pipeline's reports, by the start that every release has written."""
     with path.open("rb") as file:
         head = file.read(2048)
     return head.startswith(b"<!doctype html>") and b"default-src " in head and b"--ink:" in head
 
 
 def write_page(path: Path, template: str, **values: object) -> None:
+    """Renders a template with these values into a file."""
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,

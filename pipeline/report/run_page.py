@@ -1,4 +1,4 @@
-"""One run's report.html."""
+"""Writes one run's report.html."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from pipeline.report import markup
 
 
 def write(path: Path, folder: Path, record: Record, evidence: Evidence) -> None:
-    """The advice and the overview of the layers are the record's, so that the page and run.json agree."""
+    """Writes the page.
+
+    The advice and the overview of the layers are the record's, so that the page and run.json agree.
+    """
     layers = slowest_first(evidence.layers)
     markup.write_page(
         path,

@@ -1,4 +1,4 @@
-"""A few lines on each step of a run, for the terminal, the page and the CI files."""
+"""Describes each step of a run in a few lines, for the terminal, the page and the CI files."""
 
 from __future__ import annotations
 
@@ -29,19 +29,23 @@ _MOST_KEPT_LISTED = 2
 
 
 def profile_line(overview: Overview) -> str:
+    """Says in a sentence or two where the layers' time goes."""
     parts = [f"{share:.0%} bound by {kind}" for kind, share in overview.bound_by.items() if share >= 0.005]
     if overview.tensor_core_share is not None:
         cores = f"{overview.tensor_core_share:.0%} on tensor cores"
         parts.append(f"at least {cores} (inferred from FLOP/s)" if overview.tensor_cores_inferred else cores)
     parts.append(f"{overview.reformat_share:.0%} reformatting")
-    parts += [f"{overview.fallback_share:.0%} in kernels for an older GPU"] * (overview.fallback_share >= 0.005)
+    parts += [f"{overview.fallback_share:.0%} in kernels for an older GPU"] if overview.fallback_share >= 0.005 else []
     whose = f"the time of {overview.kernels} kernels" if overview.kernels else "the layers' time"
     roof = f" Together they reach {overview.roofline_share:.0%} of the roofline." if overview.roofline_share else ""
     return f"Of {whose}: {', '.join(parts)}.{roof}"
 
 
 def nodes_of(layer: Layer) -> str:
-    """Exporters name nodes by their path, so all but the first lose theirs."""
+    """Names the nodes of a layer.
+
+    Exporters name nodes by their path, so all but the first lose theirs.
+    """
     names = sorted(layer.nodes, key=lambda name: name != layer.main_node) or [layer.name]
     others = [name.rpartition("/")[2] if name.startswith("/") else name for name in names[1:]]
     return " + ".join([names[0], *(others if len(others) <= 4 else [*others[:3], f"{len(others) - 3} more"])])
@@ -70,7 +74,9 @@ def _nodes(number: int) -> str:
 def _signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> str:
     def listed(tensors: Sequence[TensorInfo]) -> str:
         first = tensors if len(tensors) <= _MOST_LISTED + 1 else tensors[:_MOST_LISTED]
-        shown = ", ".join(f"{x.name} {format_shape(x.shape)} {x.dtype}".removesuffix(" float32") for x in first)
+        shown = ", ".join(
+            f"{tensor.name} {format_shape(tensor.shape)} {tensor.dtype}".removesuffix(" float32") for tensor in first
+        )
         return shown if len(first) == len(tensors) else f"{shown} and {len(tensors) - len(first)} more"
 
     return f"{listed(inputs)} -> {listed(outputs)}"
@@ -86,12 +92,15 @@ def _parse(source: ParseFacts) -> list[str]:
 
 
 def why_kept(kept: KeptNode, build: BuildFacts) -> str:
-    """A repair works through the user's setting, which the record then gives as the reason."""
+    """Returns why a node stays in fp32.
+
+    A repair works through the user's setting, which the record then gives as the reason.
+    """
     return "the repair needs it" if any(kept.node in repair.nodes for repair in build.repairs or ()) else kept.reason
 
 
 def _outline(tensors: Sequence[TensorInfo]) -> list[tuple[str, str]]:
-    return [(item.name, item.dtype) for item in tensors]
+    return [(tensor.name, tensor.dtype) for tensor in tensors]
 
 
 def _build(build: BuildFacts, source: ParseFacts | None) -> list[str]:
@@ -120,15 +129,18 @@ def _build(build: BuildFacts, source: ParseFacts | None) -> list[str]:
     return lines
 
 
-def result_of(check: Check) -> str | None:
-    """In the terms of the model's task. Older records have only the errors."""
+def describe_result(check: Check) -> str | None:
+    """Returns a check's result in the terms of the model's task.
+
+    Older records have only the errors.
+    """
     if check.summary or check.max_error is None:
         return check.summary
     return f"max error {check.max_error:.2g}, RMS {check.rms_error:.2g}"
 
 
 def answers_of(output: OutputCheck) -> str:
-    """Older records have figures, and no sentence."""
+    """Returns how an output's answers compare. Older records have figures, and no sentence."""
     if output.task:
         return "" if output.task == "tensors" else output.summary or ""
     figures = {
@@ -143,11 +155,12 @@ def answers_of(output: OutputCheck) -> str:
 
 
 def _check(check: Check, inputs: str | None) -> list[str]:
-    lines = [f"{result}, on {inputs} inputs"] if (result := result_of(check)) else []
+    lines = [f"{result}, on {inputs} inputs"] if (result := describe_result(check)) else []
     return lines + ([f"runtime cache: {check.runtime_cache.summary}"] if check.runtime_cache else [])
 
 
 def latency_parts(timed: BenchmarkFacts) -> dict[str, float]:
+    """Returns the median times of the copies and of the computation, in milliseconds."""
     return {
         "copy in": timed.copy_in_ms.median,
         "compute": timed.compute_ms.median,
@@ -164,20 +177,23 @@ def _benchmark(timed: BenchmarkFacts) -> list[str]:
 
 
 def overrides(changes: Overrides) -> str:
+    """Returns changes as they are typed on the command line."""
     return " ".join(override(key, value) for key, value in changes.items())
 
 
-def _tuning(found: TuningFacts) -> list[str]:
-    tried = f"{len(found.trials)} candidates"
-    if not found.changes:
+def _tuning(tuning: TuningFacts) -> list[str]:
+    tried = f"{len(tuning.trials)} candidates"
+    if not tuning.changes:
         return [f"none of {tried} beats the plain build"]
     return [
-        f"{found.speedup:.2f}x the plain build, from {tried}: {overrides(found.changes)}",
-        f"again: {found.command}",
+        f"{tuning.speedup:.2f}x the plain build, from {tried}: {overrides(tuning.changes)}",
+        f"again: {tuning.command}",
     ]
 
 
 class StepRow(NamedTuple):
+    """Holds a step's name, its status and a few lines about it."""
+
     name: str
     status: str
     lines: list[str]
@@ -203,7 +219,7 @@ def _export_row(record: Record) -> StepRow | None:
 
 
 def stage_rows(record: Record) -> list[StepRow]:
-    """Each step's name, status and a few lines about it."""
+    """Returns each step's name, status and a few lines about it."""
     verify = record.verify.facts
     assert verify
     rows = (
@@ -213,7 +229,7 @@ def stage_rows(record: Record) -> list[StepRow]:
         _check_row("verify graph", verify.graph, verify.inputs),
         _check_row("verify engine", verify.engine, verify.inputs),
         _row("benchmark", record.benchmark, _benchmark),
-        _row("gate", record.gate, lambda gate: [item.summary for item in gate.checks]),
+        _row("gate", record.gate, lambda gate: [check.summary for check in gate.checks]),
         _export_row(record),
     )
     if headline.export_state(record) == "current":  # no stage ran, all for this one reason

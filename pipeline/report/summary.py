@@ -1,4 +1,4 @@
-"""A sweep's summary.json and summary.csv: a row for each job."""
+"""Writes a sweep's summary.json and summary.csv, which have a row for each job."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from pipeline.report import headline, steps
 
 
 class Row(TypedDict):
+    """Holds one job's row of the summary."""
+
     job: int
     settings: str
     model: str | None
@@ -60,6 +62,7 @@ class Row(TypedDict):
 
 
 def row(record: Record, job: int, folder: str = "", overrides: Sequence[str] = (), settings: str = "") -> Row:
+    """Returns the summary's row for a run."""
     source, build, timed = record.parse.facts, record.build.facts, record.benchmark.facts
     checked, check = headline.deciding_check(record) or (None, None)
     score = check.scores[0] if check and check.scores else None
@@ -107,34 +110,38 @@ def row(record: Record, job: int, folder: str = "", overrides: Sequence[str] = (
 
 
 def _result(record: Record, check: Check | None) -> str | None:
-    """A check can fail with every answer kept, so there the reason is the result."""
+    """Returns a run's result in words.
+
+    A check can fail with every answer kept, so there the reason is the result.
+    """
     checks = (record.verify.facts.engine, record.verify.facts.graph) if record.verify.facts else ()
-    failed = next((item.reason for item in checks if item.status == "failed"), None)
-    return failed or (steps.result_of(check) if check else None)
+    failed = next((each_check.reason for each_check in checks if each_check.status == "failed"), None)
+    return failed or (steps.describe_result(check) if check else None)
 
 
 def write(root: Path, jobs: Sequence[tuple[int, Path, list[str]]]) -> list[Row]:
+    """Writes both files into the sweep's folder, and returns the rows."""
     common = set.intersection(*(set(overrides) for _, _, overrides in jobs)) if len(jobs) > 1 else set()
     rows = []
     for number, folder, overrides in jobs:
-        own = " ".join(item for item in overrides if item not in common)
-        rows.append(row(read_run(folder), number, Path(os.path.relpath(folder, root)).as_posix(), overrides, own))
+        differing = " ".join(override for override in overrides if override not in common)
+        rows.append(row(read_run(folder), number, Path(os.path.relpath(folder, root)).as_posix(), overrides, differing))
     files.write_json(root / sweep.SUMMARY, {"format": sweep.FORMAT, "jobs": rows})
     table = io.StringIO()
     writer = csv.DictWriter(table, list(rows[0]))
     writer.writeheader()
-    writer.writerows({key: _cell(value) for key, value in item.items()} for item in rows)
+    writer.writerows({key: _cell(value) for key, value in job_row.items()} for job_row in rows)
     bom = "" if table.getvalue().isascii() else "\ufeff"  # Excel needs it to see UTF-8
     files.write_text(root / "summary.csv", bom + table.getvalue())
     return rows
 
 
 def job_folders(root: Path) -> list[Path]:
-    """A sweep's jobs; none for any other folder."""
+    """Returns the folders of a sweep's jobs, or nothing for any other folder."""
     return [root / job.folder for job in sweep.jobs_of(root)] if sweep.is_sweep(root) else []
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Returns a value for the CSV file, with a quote before any text that a spreadsheet would run as a formula."""
     value = " ".join(value) if isinstance(value, list) else value
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -1,4 +1,4 @@
-"""Tables and progress in the terminal."""
+"""Shows tables and progress in the terminal."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ def _rich_table(rows: Sequence[Sequence[object]], headings: Sequence[str]) -> Ta
 
 
 def show_table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -> None:
-    """Coloured and folded on a terminal. In a log, lines stay whole."""
+    """Prints a table, which is coloured and folded on a terminal.
+
+    In a log, lines stay whole.
+    """
     if not rows and not headings:
         return
     if sys.stdout.isatty():
@@ -65,6 +68,7 @@ def show_table(rows: Sequence[Sequence[object]], headings: Sequence[str] = ()) -
 
 
 def say(line: str, style: str = "") -> None:
+    """Prints one line, with its control characters spelled out."""
     if sys.stdout.isatty():
         _console().print(printable(line), style=style or None, soft_wrap=True)
     else:
@@ -130,15 +134,16 @@ def _show_slowest(evidence: Evidence) -> None:
 
 
 def _show_filled(table: Sequence[dict[str, object]]) -> None:
-    """A table without its empty columns."""
+    """Prints a table without its empty columns."""
     filled = [key for key in next(iter(table), ()) if any(row[key] is not None for row in table)]
     show_table([[row[key] for key in filled] for row in table], filled)
 
 
 def show_explanation(evidence: Evidence, findings: list[Finding]) -> None:
+    """Prints what `explain` found: any failure, the times, the slowest layers and the advice."""
     facts = (evidence.gpu.name, evidence.tensorrt and f"TensorRT {evidence.tensorrt}", evidence.precision, evidence.os)
     say(f"{short(evidence.label)}: {', '.join(filter(None, facts))}".removesuffix(": "), "bold")
-    failure = next((item for item in findings if item.level == "failed"), None)
+    failure = next((finding for finding in findings if finding.level == "failed"), None)
     if failure:
         say(f"\n{failure.title}", "bold red")
         say(f"   {failure.numbers}\n   fix: {failure.action}")
@@ -147,10 +152,12 @@ def show_explanation(evidence: Evidence, findings: list[Finding]) -> None:
     if overview := layers.overview(evidence):
         say(steps.profile_line(overview))
         _show_slowest(evidence)
-    for number, item in enumerate((item for item in findings if item is not failure), 1):
-        stake = f" (about {format_ms(item.at_stake_ms)} at stake)" if item.at_stake_ms else ""
-        say(f"\n{number}. {item.title}{stake}" + (f" [{item.level}]" if item.level != "advice" else ""), "bold")
-        say(f"   {item.numbers}\n   {item.action}")
+    for number, finding in enumerate((finding for finding in findings if finding is not failure), 1):
+        stake = f" (about {format_ms(finding.at_stake_ms)} at stake)" if finding.at_stake_ms else ""
+        say(
+            f"\n{number}. {finding.title}{stake}" + (f" [{finding.level}]" if finding.level != "advice" else ""), "bold"
+        )
+        say(f"   {finding.numbers}\n   {finding.action}")
     say("" if findings else "Nothing here calls for advice.")
 
 
@@ -183,6 +190,7 @@ def show_sweep(rows: Sequence[Row], folder: Path) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, float, float | None], None]]:
+    """Yields a function that updates a progress bar, which is shown only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda *update: None
         return
@@ -205,7 +213,7 @@ def progress_bar() -> Iterator[Callable[[str, float, float | None], None]]:
 
 @contextlib.contextmanager
 def sweep_view(states: Callable[[], list[tuple[int, list[str], str]]]) -> Iterator[None]:
-    """The stage of each running job, and a count of the others."""
+    """Shows the stage of each running job, and a count of the others."""
     if not sys.stderr.isatty():
         yield
         return

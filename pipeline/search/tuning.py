@@ -1,4 +1,4 @@
-"""Tuning: race each change alone, then the winners together, and keep the fastest engine that verifies."""
+"""Tunes an engine: times each change alone, then the winners together, and keeps the fastest that verifies."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _WORTH_ADDING = LEAST_GAIN / 2
 
 
 def search(attempt: Attempt, built: Built) -> Proposal[TuningFacts]:
+    """Searches for settings that give a faster engine, and proposes them as overrides."""
     settings = attempt.settings
     if settings.engine or "build" not in settings.stages:
         return Proposal(Skip("tuning builds engines, so it needs the build stage and no engine=").step())
@@ -32,97 +33,118 @@ def search(attempt: Attempt, built: Built) -> Proposal[TuningFacts]:
         return Proposal(built.cannot_run.step())
     if "verify" not in settings.stages and (problem := attempt.trial({}).problem(built)):
         return Proposal(Skip(f"the plain build does not verify: {problem}").step())
-    with contextlib.closing(Track(attempt, built)) as track:
-        tuner = _Tuner(attempt, track)
+    with contextlib.closing(Track(attempt, built)) as benchmarker:
+        tuner = _Tuner(attempt, benchmarker)
         changes, speedup = tuner.run()
     if not tuner.finished:
         attempt.context.note("tuning.budget_s ran out before every candidate was tried.")
     overrides = changes | {"tune": False}
     saved = attempt.trial(overrides).experiment("tuned")
-    found = (saved.command, tuner.finished, tuple(tuner.trials.values()), tuner.profiled_by)
-    facts = TuningFacts(settings.tuning.objective, speedup, changes, *found)
+    facts = TuningFacts(
+        objective=settings.tuning.objective,
+        speedup=speedup,
+        changes=changes,
+        command=saved.command,
+        finished=tuner.finished,
+        trials=tuple(tuner.trials.values()),
+        profiled_by=tuner.profiled_by,
+    )
     return Proposal(Step("passed", facts), overrides if changes else {}, files=saved.files)
 
 
 class _Tuner:
-    def __init__(self, attempt: Attempt, track: Track) -> None:
-        self._attempt, self._track = attempt, track
+    def __init__(self, attempt: Attempt, benchmarker: Track) -> None:
+        self._attempt, self._benchmarker = attempt, benchmarker
         self.trials: dict[str, Trial] = {}
-        self.finished = not track.out_of_time
+        self.finished = not benchmarker.out_of_time
         self.profiled_by: str | None = None
 
     def run(self) -> tuple[Overrides, float]:
         if not self.finished:
             return {}, 1.0
-        track = self._track
-        plain = track.plain()
+        benchmarker = self._benchmarker
+        plain = benchmarker.plain()
         # The precision is settled first, since it decides where the time goes.
-        best = self._fastest(plain, self._race(plain, tuning_moves.precisions(self._attempt), plain.kernels))
-        profiled = in_background(track.profile, best)
+        best = self._fastest(plain, self._compare(plain, tuning_moves.precisions(self._attempt), plain.kernels))
+        profiled = in_background(benchmarker.profile, best)
         footprints = tuning_moves.footprints(self._attempt)
         profile, cost_ms = profiled()
         self.profiled_by = profile.source
         best = self._improve(best, tuning_moves.ranked(self._attempt, footprints, profile, cost_ms), cost_ms)
         if best is plain:
             return {}, 1.0
-        # A fresh race in one process, with nothing else running: the best of many trials is flattered by luck.
-        final = track.race(plain, best, self._attempt.context.child)
+        # Timed afresh in one process with nothing else running, since the best of many trials is partly luck.
+        final = benchmarker.compare(plain, best, self._attempt.context.child)
         if not final.wins:
             self._conclude(best, "did not win its final race against the plain build")
         return (best.changes, final.speedup) if final.wins else ({}, 1.0)
 
-    def _improve(self, base: Candidate, moves: Sequence[Move], cost_ms: float) -> Candidate:
+    def _improve(self, base: Candidate, options: Sequence[Move], cost_ms: float) -> Candidate:
         untried, savings = [], []
-        for move in moves:
-            saved_ms = None if move.futile else tuning_memory.recall(base.attempt, move)
-            if move.futile:
-                self._record(base, move, f"skipped: {move.futile}")
+        for option in options:
+            saved_ms = None if option.futile else tuning_memory.recall(base.attempt, option)
+            if option.futile:
+                self._record(base, option, f"skipped: {option.futile}")
             elif saved_ms is None:
-                untried.append(move)
+                untried.append(option)
             else:
                 effect = f"saved {format_ms(saved_ms)}" if saved_ms > 0 else "saved nothing"
-                self._record(base, move, f"skipped: alone it {effect} on this pattern and GPU before")
-                savings.append((move, saved_ms))
-        raced = self._race(base, untried, base.kernels)
-        for move, lap in raced:
-            tuning_memory.remember(base.attempt, move, lap.saved_ms)
-            savings += [] if self._is_over_cap(lap) else [(move, lap.saved_ms)]
-        helpful = [move for move, ms in sorted(savings, key=lambda pair: -pair[1]) if ms > _WORTH_ADDING * cost_ms]
-        together = [move for move in tuning_moves.combined(helpful) if all(move.changes != x.changes for x in untried)]
+                self._record(base, option, f"skipped: alone it {effect} on this pattern and GPU before")
+                savings.append((option, saved_ms))
+        compared = self._compare(base, untried, base.kernels)
+        for option, comparison in compared:
+            tuning_memory.remember(base.attempt, option, comparison.saved_ms)
+            savings += [] if self._is_over_cap(comparison) else [(option, comparison.saved_ms)]
+        helpful = [option for option, ms in sorted(savings, key=lambda pair: -pair[1]) if ms > _WORTH_ADDING * cost_ms]
+        together = [
+            option
+            for option in tuning_moves.combined(helpful)
+            if all(option.changes != tried.changes for tried in untried)
+        ]
         # Runtime caches cannot be merged. The largest has the most that the others lack.
-        caches = [lap.candidate.kernels for move, lap in raced if move in helpful and lap.candidate.kernels]
-        return self._fastest(base, raced + self._race(base, together, max(caches, key=len, default=base.kernels)))
+        caches = [
+            comparison.candidate.kernels
+            for option, comparison in compared
+            if option in helpful and comparison.candidate.kernels
+        ]
+        return self._fastest(base, compared + self._compare(base, together, max(caches, key=len, default=base.kernels)))
 
-    def _race(self, base: Candidate, moves: Sequence[Move], kernels: bytes | None) -> list[tuple[Move, Lap]]:
-        results = self._track.race_all(base, [self._changes(base, move) for move in moves], kernels)
-        for move, result in zip(moves, results, strict=True):
+    def _compare(self, base: Candidate, options: Sequence[Move], kernels: bytes | None) -> list[tuple[Move, Lap]]:
+        results = self._benchmarker.compare_all(base, [self._changes(base, option) for option in options], kernels)
+        for option, result in zip(options, results, strict=True):
             if result is None:
                 self.finished = False
             elif isinstance(result, str):
-                self._record(base, move, result)
+                self._record(base, option, result)
             elif self._is_over_cap(result):
-                self._record(base, move, "over the latency cap", result)
+                self._record(base, option, "over the latency cap", result)
             else:
                 outcome = "faster, but not the best" if result.wins else "not faster by more than the noise"
-                self._record(base, move, outcome, result)
-        return [(move, lap) for move, lap in zip(moves, results, strict=True) if isinstance(lap, Lap)]
+                self._record(base, option, outcome, result)
+        return [
+            (option, comparison)
+            for option, comparison in zip(options, results, strict=True)
+            if isinstance(comparison, Lap)
+        ]
 
-    def _fastest(self, base: Candidate, raced: Sequence[tuple[Move, Lap]]) -> Candidate:
-        """Of the winners, the fastest that verifies; or else the base."""
+    def _fastest(self, base: Candidate, compared: Sequence[tuple[Move, Lap]]) -> Candidate:
+        """Returns the fastest of the winners that verifies, or else the base."""
 
-        def merit(lap: Lap) -> float:
-            changes = lap.candidate.changes
-            return lap.speedup * (1 - _WORTH_ADDING) ** (
+        def merit(comparison: Lap) -> float:
+            changes = comparison.candidate.changes
+            return comparison.speedup * (1 - _WORTH_ADDING) ** (
                 len(changes.keys() - {REWRITES}) + len(changes.get(REWRITES, ()))
             )
 
-        for lap in sorted(
-            (lap for _, lap in raced if lap.wins and not self._is_over_cap(lap)), key=merit, reverse=True
+        for comparison in sorted(
+            (comparison for _, comparison in compared if comparison.wins and not self._is_over_cap(comparison)),
+            key=merit,
+            reverse=True,
         ):
-            candidate = lap.candidate
+            candidate = comparison.candidate
             self._attempt.context.progress("verifying the fastest candidate", 0, None)
             try:
-                self._track.bring_home(candidate)
+                self._benchmarker.load_in_main_process(candidate)
                 problem = candidate.attempt.problem(candidate.built)
             except PipelineError as error:
                 self._attempt.context.child.close()  # a CUDA error can spoil the whole process
@@ -132,21 +154,21 @@ class _Tuner:
                 return candidate
         return base
 
-    def _is_over_cap(self, lap: Lap) -> bool:
-        return lap.latency_ms > (self._attempt.settings.tuning.latency_cap_ms or float("inf"))
+    def _is_over_cap(self, comparison: Lap) -> bool:
+        return comparison.latency_ms > (self._attempt.settings.tuning.latency_cap_ms or float("inf"))
 
-    def _changes(self, base: Candidate, move: Move) -> Overrides:
-        """Rewrites add to the user's own."""
-        own = self._attempt.settings.tuning.rewrites
-        added = {REWRITES: [*own, *move.changes[REWRITES]]} if REWRITES in move.changes else {}
-        return base.changes | move.changes | added
+    def _changes(self, base: Candidate, option: Move) -> Overrides:
+        """Returns the base's changes with one more option. Rewrites add to the user's own."""
+        user_rewrites = self._attempt.settings.tuning.rewrites
+        added = {REWRITES: [*user_rewrites, *option.changes[REWRITES]]} if REWRITES in option.changes else {}
+        return base.changes | option.changes | added
 
-    def _record(self, base: Candidate, move: Move, outcome: str, lap: Lap | None = None) -> None:
-        changes = self._changes(base, move)
+    def _record(self, base: Candidate, option: Move, outcome: str, comparison: Lap | None = None) -> None:
+        changes = self._changes(base, option)
         earlier = self.trials.get(repr(base.changes))  # a trial's speedup is over the plain build
         so_far = earlier.speedup if earlier and earlier.speedup else 1.0
-        speedup, latency_ms = (lap.speedup * so_far, lap.latency_ms) if lap else (None, None)
-        self.trials[repr(changes)] = Trial(changes, outcome, speedup, latency_ms, move.at_stake_ms)
+        speedup, latency_ms = (comparison.speedup * so_far, comparison.latency_ms) if comparison else (None, None)
+        self.trials[repr(changes)] = Trial(changes, outcome, speedup, latency_ms, option.at_stake_ms)
 
     def _conclude(self, candidate: Candidate, outcome: str) -> None:
         key = repr(candidate.changes)

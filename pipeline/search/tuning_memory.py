@@ -1,4 +1,4 @@
-"""What a rewrite saved on a pattern, kept in the store: a retrained or related model need not try it alone again."""
+"""Stores what a rewrite saved on a pattern, so that a retrained or related model need not try it alone again."""
 
 from __future__ import annotations
 
@@ -32,21 +32,29 @@ class _Saving:
     saved_ms: float
 
 
-def _spec(attempt: Attempt, move: Move) -> _Spec:
+def _spec(attempt: Attempt, option: Move) -> _Spec:
     settings, host = attempt.settings, attempt.context.host
     assert host.gpu
     point = attempt.samples.source.point_to_time(settings.benchmark.shapes)
-    work = (list(point.values()), settings.precision, settings.tuning.objective)
-    return _Spec(move.changes, move.pattern, *work, host.backend, (host.gpu.name, host.gpu.multiprocessors))
+    return _Spec(
+        changes=option.changes,
+        pattern=option.pattern,
+        timed=list(point.values()),
+        precision=settings.precision,
+        objective=settings.tuning.objective,
+        backend=host.backend,
+        gpu=(host.gpu.name, host.gpu.multiprocessors),
+    )
 
 
-def recall(attempt: Attempt, move: Move) -> float | None:
-    """Milliseconds saved, or lost if negative."""
-    entry = attempt.context.store.get(_KIND, keys.key_of(_spec(attempt, move))) if move.pattern else None
+def recall(attempt: Attempt, option: Move) -> float | None:
+    """Returns the milliseconds that this option saved before, negative for a loss, or None if it is untried."""
+    entry = attempt.context.store.get(_KIND, keys.key_of(_spec(attempt, option))) if option.pattern else None
     return msgspec.convert(entry.data, _Saving).saved_ms if entry else None
 
 
-def remember(attempt: Attempt, move: Move, saved_ms: float) -> None:
-    if move.pattern:
+def remember(attempt: Attempt, option: Move, saved_ms: float) -> None:
+    """Stores what this option saved, if it matched a pattern."""
+    if option.pattern:
         with contextlib.suppress(OSError):  # it only saves time
-            keys.obtain(attempt.context.store, _KIND, _spec(attempt, move), _Saving, lambda folder: _Saving(saved_ms))
+            keys.obtain(attempt.context.store, _KIND, _spec(attempt, option), _Saving, lambda folder: _Saving(saved_ms))

@@ -1,6 +1,6 @@
-"""Where candidates are built and raced.
+"""Builds tuning candidates and times them against each other.
 
-Each worker builds and compiles in a TensorRT process of its own, so that a crash costs one candidate. Only the races
+Each worker builds and compiles in a TensorRT process of its own, so that a crash costs one candidate. Only the timings
 take turns, and only they hold the GPU.
 """
 
@@ -40,6 +40,8 @@ _COPIES = 12  # of the plan, in a worker's graphs, onnxruntime's session and Ten
 
 @dataclass(frozen=True)
 class Candidate:
+    """Holds an engine that was built with some changes to the settings."""
+
     changes: Overrides  # from the plain build
     attempt: Attempt
     built: Built
@@ -47,13 +49,14 @@ class Candidate:
 
     @property
     def plan(self) -> Plan:
+        """Returns the candidate's plan."""
         assert self.built.plan
         return self.built.plan
 
 
 @dataclass(frozen=True)
 class Lap:
-    """How a candidate did against another."""
+    """Records how a candidate did against another."""
 
     candidate: Candidate
     speedup: float
@@ -63,6 +66,8 @@ class Lap:
 
 
 class Track:
+    """Builds candidates in worker processes, and times each against a base."""
+
     def __init__(self, attempt: Attempt, built: Built) -> None:
         self._attempt, self._context, self._plain = attempt, attempt.context, Candidate({}, attempt, built)
         self._deadline = time.monotonic() + attempt.settings.tuning.budget_s
@@ -72,66 +77,82 @@ class Track:
         self._workers = [Child("TensorRT") for _ in range(count)]
 
     def close(self) -> None:
+        """Ends the worker processes."""
         for worker in self._workers:
             worker.retire()
 
     @property
     def out_of_time(self) -> bool:
+        """Returns whether `tuning.budget_s` is used up."""
         return time.monotonic() >= self._deadline
 
     def plain(self) -> Candidate:
+        """Loads the engine that has no changes, and returns it."""
         return self._loaded(self._plain, self._context.child, self._stored(self._plain))
 
     def profile(self, candidate: Candidate) -> tuple[Profile, float]:
-        """With its cost in milliseconds. The process ends afterwards, since CUPTI would slow what it timed later."""
+        """Returns a candidate's layer times, and its cost in milliseconds.
+
+        The process ends afterwards, since CUPTI would slow what it timed later.
+        """
         with contextlib.closing(self._workers[-1]) as worker:
             self._loaded(candidate, worker, candidate.kernels)
             with self._context.gpu_alone():
-                cost_ms = self._cost_ms(self._turn(candidate, worker))
+                cost_ms = self._cost_ms(self._time_once(candidate, worker))
             options = candidate.attempt.settings.benchmark
             context = dataclasses.replace(self._context, child=worker)
             return Profile.of(*benchmark.profile(candidate.plan, self._feeds, options, context)), cost_ms
 
-    def race_all(self, base: Candidate, changes: Sequence[Overrides], kernels: bytes | None) -> list[Lap | str | None]:
-        """Each in turn gives its lap against the base, why it has none, or None if the time ran out first."""
+    def compare_all(
+        self, base: Candidate, changes: Sequence[Overrides], kernels: bytes | None
+    ) -> list[Lap | str | None]:
+        """Builds each candidate and times it against the base.
+
+        Each result is a comparison, the reason why there is none, or None if the time ran out first.
+        """
         results: list[Lap | str | None] = [None] * len(changes)
         pending = deque(enumerate(changes))
 
         def work(worker: Child) -> None:
             while not self.out_of_time:
                 try:
-                    index, item = pending.popleft()
+                    index, overrides = pending.popleft()
                 except IndexError:
                     return
                 try:
-                    results[index] = self._try(base, item, kernels, worker)
+                    results[index] = self._try(base, overrides, kernels, worker)
                 except PipelineError as error:
                     worker.close()  # a CUDA error can spoil the whole process
                     results[index] = f"failed: {error.message}"
-                self._context.progress("tuning", sum(item is not None for item in results), len(results))
+                self._context.progress("tuning", sum(result is not None for result in results), len(results))
 
         self._context.progress("tuning", 0, len(results))
         for wait in [in_background(work, worker) for worker in self._workers[: len(changes)]]:
             wait()
         return results
 
-    def bring_home(self, candidate: Candidate) -> None:
-        """Load it in the run's own process, and store its kernels, so that no later stage compiles them again."""
+    def load_in_main_process(self, candidate: Candidate) -> None:
+        """Loads a candidate in the run's own process, and stores its kernels, so that no later stage compiles them."""
         self._loaded(candidate, self._context.child, candidate.kernels)
         if candidate.kernels and (cache := self._cache(candidate)) and cache.data is None:
             with contextlib.suppress(OSError):  # the next stage tries again, and reports it
                 cache.save(candidate.kernels, taken=False, context_s=None)
 
-    def race(self, base: Candidate, candidate: Candidate, child: Child) -> Lap:
-        """Short turns in alternating order, so that heat and clocks treat both alike. `child` has the candidate."""
-        home = self._context.child
+    def compare(self, base: Candidate, candidate: Candidate, child: Child) -> Lap:
+        """Times two engines in short alternating rounds, so that heat and clocks treat both alike.
+
+        `child` is the process that has loaded the candidate.
+        """
+        main_process = self._context.child
         old: list[Timing] = []
         new: list[Timing] = []
         with self._context.gpu_alone():  # which also keeps workers from calling the run's own process at once
-            home.call(remote.load, self._context.target(gpu=True), base.plan.path, base.kernels)
+            main_process.call(remote.load, self._context.target(gpu=True), base.plan.path, base.kernels)
             for turn in range(_ROUNDS):
-                for item, process, timings in [(base, home, old), (candidate, child, new)][:: -1 if turn % 2 else 1]:
-                    timings.append(self._turn(item, process))
+                for timed, process, timings in [(base, main_process, old), (candidate, child, new)][
+                    :: -1 if turn % 2 else 1
+                ]:
+                    timings.append(self._time_once(timed, process))
         old_ms, new_ms = (list(map(self._cost_ms, timings)) for timings in (old, new))
         speedup, wins = statistics.advantage(old_ms, new_ms)
         saved_ms = sorted(old_ms)[_ROUNDS // 2] * (1 - 1 / speedup)
@@ -148,12 +169,15 @@ class Track:
             raise BuildError(built.cannot_run.reason)
         candidate = Candidate(changes, attempt, built)
         candidate = self._loaded(candidate, worker, self._stored(candidate) or kernels)
-        lap = self.race(base, candidate, worker)
+        comparison = self.compare(base, candidate, worker)
         worker.call(remote.unload, candidate.plan.path)
-        return lap
+        return comparison
 
     def _loaded(self, candidate: Candidate, child: Child, kernels: bytes | None) -> Candidate:
-        """Engines of one model have most of their kernels in common, so any one's cache saves most of the compiling."""
+        """Loads a candidate and compiles its kernels.
+
+        Engines of one model have most of their kernels in common, so any one's cache saves most of the compiling.
+        """
         child.call(remote.load, self._context.target(gpu=True), candidate.plan.path, kernels)
         child.call(remote.compile_kernels, candidate.plan.path, self._feeds)
         return dataclasses.replace(candidate, kernels=child.call(remote.runtime_cache, candidate.plan.path)[0])
@@ -168,7 +192,7 @@ class Track:
         cache = self._cache(candidate)
         return cache.data if cache else None
 
-    def _turn(self, candidate: Candidate, child: Child) -> Timing:
+    def _time_once(self, candidate: Candidate, child: Child) -> Timing:
         options = candidate.attempt.settings.benchmark
         seconds, iterations = min(options.duration_s, _ROUND_SECONDS), min(options.iterations, _ROUND_ITERATIONS)
         options = dataclasses.replace(options, warmup_ms=250 * seconds, duration_s=seconds, iterations=iterations)
@@ -181,7 +205,10 @@ class Track:
 
 
 def _workers(plan: Plan, context: Context) -> int:
-    """Classic TensorRT builds on the GPU, one at a time, so there a second worker only prepares the next graph."""
+    """Chooses the number of workers.
+
+    Classic TensorRT builds on the GPU, one at a time, so there a second worker only prepares the next graph.
+    """
     assert context.host.gpu
     plan_bytes = plan.path.stat().st_size
     limits = (

@@ -1,1 +1,4 @@
-"""The stages. Each has a frozen `Spec`, and a `run` that takes one and returns a frozen result."""
+"""Holds the stages of a run.
+
+Each has a frozen `Spec`, and a `run` that takes one and returns a frozen result.
+"""

@@ -1,4 +1,4 @@
-"""Benchmark: time the engine, then its layers and other batch sizes.
+"""Times the engine, then its layers and other batch sizes.
 
 Importing this loads numpy, so it is imported only for a run that benchmarks.
 """
@@ -35,6 +35,8 @@ _CURVE_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Spec:
+    """Holds what the benchmark stage needs."""
+
     samples: Samples
     options: Benchmark
     point: Point
@@ -43,6 +45,7 @@ class Spec:
 
 
 def feeds_at(samples: Samples, point: Point) -> synthetic.Arrays:
+    """Returns the engine's inputs at these shapes: real ones if a case has them, or else synthetic ones."""
     real = next((case.feeds for case in samples.cases if case.point == point), None) if samples.data else None
     return pixels.paired_feeds(
         samples.source, real or synthetic.feeds(samples.source.info.inputs, point, samples.seed)
@@ -50,6 +53,7 @@ def feeds_at(samples: Samples, point: Point) -> synthetic.Arrays:
 
 
 def run(spec: Spec, context: Context) -> Result[BenchmarkFacts]:
+    """Times the engine, and returns the results with the files for the run's folder."""
     source, options, plan = spec.samples.source, spec.options, spec.plan.path
     feeds, saved = feeds_at(spec.samples, spec.point), {}
     if spec.graph and spec.point != source.opt:
@@ -73,7 +77,12 @@ def run(spec: Spec, context: Context) -> Result[BenchmarkFacts]:
         batch=batch,
         profile=timing.profile,
         method=Method(
-            options.warmup_ms, options.duration_s, options.transfers, options.streams, options.cuda, timing.cuda_graph
+            warmup_ms=options.warmup_ms,
+            duration_s=options.duration_s,
+            transfers=options.transfers,
+            streams=options.streams,
+            cuda=options.cuda,
+            cuda_graph=timing.cuda_graph,
         ),
         iterations=len(compute),
         latency_ms=statistics.spread(timing.latency_ms),
@@ -98,7 +107,10 @@ def run(spec: Spec, context: Context) -> Result[BenchmarkFacts]:
 def profile(
     plan: Plan, feeds: synthetic.Arrays, options: Benchmark, context: Context
 ) -> tuple[Layers, KernelProfile | None]:
-    """Of an engine that is loaded. Nothing should be timed in its process afterwards, since CUPTI stays attached."""
+    """Times the layers and kernels of an engine that is loaded.
+
+    Nothing should be timed in its process afterwards, since CUPTI stays attached.
+    """
     with context.gpu_alone():
         context.progress("timing layers", 0, None)
         layers = context.child.call(remote.layers, plan.path, feeds)
@@ -112,11 +124,11 @@ def profile(
 
 
 def _batch_curve(spec: Spec, context: Context) -> tuple[CurvePoint, ...]:
-    """Compute time at powers of two and at the profiles' own batch sizes, other dimensions unchanged."""
+    """Measures compute time at powers of two and at the profiles' own batch sizes, other dimensions unchanged."""
     source = spec.samples.source
     axes, points = shapes.batch_axes(source.info.inputs), {}
-    own = {shapes.batch_size(source.info.inputs, item) for item in shapes.all_corners(source.profiles)}
-    for size in sorted(own | {2**power for power in range(max(own).bit_length())}):
+    profile_sizes = {shapes.batch_size(source.info.inputs, corner) for corner in shapes.all_corners(source.profiles)}
+    for size in sorted(profile_sizes | {2**power for power in range(max(profile_sizes).bit_length())}):
         point = spec.point | {name: shapes.with_size(spec.point[name], axis, size) for name, axis in axes.items()}
         if any(shapes.holds(profile, point) for profile in source.profiles):
             points[size] = point

@@ -1,4 +1,4 @@
-"""The regression gate: is this run worse than its baseline by more than the margins and the noise?"""
+"""Fails a run that is worse than its baseline by more than the margins and the noise."""
 
 from __future__ import annotations
 
@@ -20,19 +20,26 @@ _ERROR_FLOOR = 1e-5
 
 @dataclass(frozen=True)
 class Baseline:
+    """Holds the figures of the run to compare with, and its folder."""
+
     folder: Path
     figures: Figures
 
 
 @dataclass(frozen=True)
 class Spec:
+    """Holds what the gate needs."""
+
     figures: Figures | None
     baseline: Baseline
     margins: Gate
 
 
 def _is_same_model(old: Identity, new: Identity) -> bool:
-    """New weights keep a model's structure, and an edit its name or its path. Many files are called model.onnx."""
+    """Returns whether two runs are of versions of one model.
+
+    New weights keep a model's structure, and an edit its name or its path. Many files are called model.onnx.
+    """
     if old.sha256 == new.sha256:
         return True
     if old.named and new.named:
@@ -42,6 +49,7 @@ def _is_same_model(old: Identity, new: Identity) -> bool:
 
 
 def check_model(baseline: Baseline, model: Identity) -> None:
+    """Raises an `InputError` if the baseline is of another model."""
     if not _is_same_model(baseline.figures.model, model):
         raise InputError(
             f"the baseline '{baseline.folder}' is of another model ('{baseline.figures.model.name}') than this run "
@@ -51,50 +59,59 @@ def check_model(baseline: Baseline, model: Identity) -> None:
 
 
 def _measures(figures: Figures) -> dict[str, float]:
-    found = {
+    by_name = {
         "latency": figures.timing.latency_ms if figures.timing else None,
         "compute": figures.timing.compute_ms if figures.timing else None,
         "engine error": figures.engine_error,
         "graph error": figures.graph_error,
         "engine size": figures.engine_bytes,
     }
-    return {name: value for name, value in found.items() if value is not None}
+    return {name: value for name, value in by_name.items() if value is not None}
 
 
 def run(spec: Spec, note: Callable[[str, Literal["warning"]], None]) -> Result[GateFacts]:
+    """Compares the run's times, errors and engine size with the baseline's."""
     if spec.figures is None:
         raise InputError("this run measured nothing that the baseline has.", "include the build stage.")
     check_model(spec.baseline, spec.figures.model)
     margins, runs = spec.margins, (spec.figures, spec.baseline.figures)
     new, old = map(_measures, runs)
-    noise = [item.timing.noise for item in runs if item.timing]
-    if unlike := _unlike(spec.figures.timing, spec.baseline.figures.timing):
+    noise = [figures.timing.noise for figures in runs if figures.timing]
+    if unlike := _timing_difference(spec.figures.timing, spec.baseline.figures.timing):
         note(f"times were not compared with the baseline: {unlike}.", "warning")
 
-    def check(name: str, margin: float, shown: Callable[[float], str], floor: float = 0, bar: str = "") -> GateCheck:
+    def check(
+        name: str, margin: float, shown: Callable[[float], str], floor: float = 0, why_skipped: str = ""
+    ) -> GateCheck:
         if name not in old or name not in new:
-            bar = f"{'the baseline' if name in new else 'this run'} did not measure it"
-        if bar:
-            return GateCheck(name, "skipped", f"{name}: skipped, {bar}")
+            why_skipped = f"{'the baseline' if name in new else 'this run'} did not measure it"
+        if why_skipped:
+            return GateCheck(name, "skipped", f"{name}: skipped, {why_skipped}")
         limit = old[name] * (1 + margin) + floor
         summary = f"{name}: {shown(new[name])} against {shown(old[name])}, limit {shown(limit)}"
-        return GateCheck(name, "failed" if new[name] > limit else "passed", summary, old[name], new[name], limit)
+        return GateCheck(
+            name, "failed" if new[name] > limit else "passed", summary, baseline=old[name], value=new[name], limit=limit
+        )
 
     checks = (
-        check("latency", margins.latency_margin + sum(item.latency_ms for item in noise), format_ms, bar=unlike),
-        check("compute", margins.latency_margin + sum(item.compute_ms for item in noise), format_ms, bar=unlike),
+        check(
+            "latency", margins.latency_margin + sum(drift.latency_ms for drift in noise), format_ms, why_skipped=unlike
+        ),
+        check(
+            "compute", margins.latency_margin + sum(drift.compute_ms for drift in noise), format_ms, why_skipped=unlike
+        ),
         check("engine error", margins.error_margin, "{:.3g}".format, _ERROR_FLOOR),
         check("graph error", margins.error_margin, "{:.3g}".format, _ERROR_FLOOR),
         check("engine size", margins.size_margin, format_size),
     )
     facts = GateFacts(str(spec.baseline.folder), checks)
-    if worse := "; ".join(item.summary for item in checks if item.status == "failed"):
+    if worse := "; ".join(result.summary for result in checks if result.status == "failed"):
         fix = "undo the change, widen a gate.* margin, or take a new baseline."
         return Result(Step("failed", facts, worse), error=GateError(f"worse than the baseline. {worse}.", fix))
     return Result(Step("passed", facts))
 
 
-def _unlike(new: Timing | None, old: Timing | None) -> str:
+def _timing_difference(new: Timing | None, old: Timing | None) -> str:
     if new is None or old is None:
         return ""
     pairs: dict[str, list[object]] = {

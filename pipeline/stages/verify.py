@@ -1,4 +1,4 @@
-"""Verify: the prepared graph, then the engine, against the user's own file on onnxruntime.
+"""Checks the prepared graph, then the engine, against the user's own file on onnxruntime.
 
 Importing this loads numpy, so it is imported only for a run that verifies.
 """
@@ -34,6 +34,8 @@ _WIDER = {"int8": "fp16", "fp8": "fp16", "bf16": "tf32", "fp16": "tf32", "tf32":
 
 @dataclass(frozen=True)
 class Spec:
+    """Holds what the verify stage needs."""
+
     samples: Samples
     tolerance: Tolerance
     at_tf32: Tolerance | None  # for an fp32 engine: the limits that precision=tf32 would have
@@ -49,18 +51,19 @@ class Spec:
     def of(
         settings: Settings, samples: Samples, graph: Graph | None, plan: Plan | None, cannot_run: Skip | None
     ) -> Spec:
-        wanted, source = settings.verify, samples.source
+        """Returns the spec that the settings ask for."""
+        verify, source = settings.verify, samples.source
         precision = effective_precision(source, settings.precision, settings.casting)
         wider = _WIDER.get(precision)
         return Spec(
             samples=samples,
-            tolerance=verdict.tolerance_for(wanted, precision),
-            at_tf32=verdict.tolerance_for(wanted, "tf32") if precision == "fp32" else None,
+            tolerance=verdict.tolerance_for(verify, precision),
+            at_tf32=verdict.tolerance_for(verify, "tf32") if precision == "fp32" else None,
             # A file's own fp16 or Q/DQ nodes round in any precision.
             wider_precision=wider if wider and effective_precision(source, wider, settings.casting) == wider else None,
             quantized_here=bool(graph) and settings.precision in QUANTIZED and source.info.precision not in QUANTIZED,
-            purpose=Purpose.of(wanted),
-            mixing_fails=wanted.batch_check == "fail" or (wanted.batch_check == "auto" and bool(settings.batch)),
+            purpose=Purpose.of(verify),
+            mixing_fails=verify.batch_check == "fail" or (verify.batch_check == "auto" and bool(settings.batch)),
             graph=graph,
             plan=plan,
             cannot_run=cannot_run,
@@ -69,25 +72,30 @@ class Spec:
 
 @dataclass(frozen=True)
 class Verified(Result[VerifyFacts]):
+    """Holds the verify stage's result, with what a repair needs to go on from it."""
+
     judge: Judge
     mismatch: Check | None = None  # the engine's check if that failed, or else the graph's
 
 
 def run(spec: Spec, context: Context) -> Verified:
+    """Checks the graph and the engine, and stores the verdict beside the engine."""
     samples, plan = spec.samples, spec.plan
     if plan and not spec.cannot_run:
         # Loading an engine can take seconds of compiling, so it runs while this thread makes the reference.
         feeds = [pixels.paired_feeds(samples.source, case.feeds, case.frames)[1] for case in samples.cases]
         outputs = in_background(_run_engine, plan, feeds, context)
-    judge = Judge(reference.obtain(samples, context), spec.tolerance, spec.purpose)
-    findings, crash = judge.reference.findings, None
+    comparator = Judge(reference.obtain(samples, context), spec.tolerance, spec.purpose)
+    findings, crash = comparator.reference.findings, None
     for warning in (*samples.warnings, *findings.weak):
         context.warn(warning)
     graph = Check("skipped", "the graph behind engine= is not known")
     if spec.graph:
-        graph = verdict.check_graph(verdict.GraphCheckSpec(judge, spec.graph), context)
-        if samples.data and (made := spec.graph.spec).ranges_entry:
-            ranges.record(made.ranges_entry, made.precision, made.skip_nodes, graph.status == "passed", context)
+        graph = verdict.check_graph(verdict.GraphCheckSpec(comparator, spec.graph), context)
+        if samples.data and (graph_spec := spec.graph.spec).ranges_entry:
+            ranges.record(
+                graph_spec.ranges_entry, graph_spec.precision, graph_spec.skip_nodes, graph.status == "passed", context
+            )
     meets_tf32, drawn = False, {}
     if spec.cannot_run:
         engine = Check("skipped", spec.cannot_run.reason, spec.cannot_run.wants_gpu)
@@ -99,32 +107,32 @@ def run(spec: Spec, context: Context) -> Verified:
             engine, crash = Check("failed", fault.message), fault
             context.child.close()  # a CUDA error can spoil the whole process
         else:
-            engine = replace(judge.check(results), runtime_cache=context.first_loads.get(plan.path))
-            pictures.draw(judge, plan.sha256, engine, results.__getitem__, context)
-            drawn = pictures.run_files(judge, plan.sha256, engine, context)
+            engine = replace(comparator.check(results), runtime_cache=context.first_loads.get(plan.path))
+            pictures.draw(comparator, plan.sha256, engine, results.__getitem__, context)
+            drawn = pictures.run_files(comparator, plan.sha256, engine, context)
             if engine.status == "failed" and spec.at_tf32 and context.host.can.ignores_tf32_off:
-                meets_tf32 = dataclasses.replace(judge, tolerance=spec.at_tf32).check(results).status == "passed"
+                meets_tf32 = dataclasses.replace(comparator, tolerance=spec.at_tf32).check(results).status == "passed"
     if spec.graph and not engine.outputs:
-        drawn = pictures.run_files(judge, spec.graph.digest, graph, context)
+        drawn = pictures.run_files(comparator, spec.graph.digest, graph, context)
     graph, engine = (_with_unreached_parts(check, spec.graph) for check in (graph, engine))
     decisive = engine if engine.outputs else graph
     facts = VerifyFacts(
         graph=graph,
         engine=engine,
         inputs="real" if samples.data else "synthetic",
-        cases=tuple(CaseFacts(case.label, case.point, case.real) for case in judge.reference.cases),
+        cases=tuple(CaseFacts(case.label, case.point, case.real) for case in comparator.reference.cases),
         tolerance=Limits(**vars(spec.tolerance)),
         samples_independent=None if findings.batch_first is None else not findings.batch_problems,
         batch_first_outputs=findings.batch_first,
         coverage=samples.coverage,
         lacks_evidence=(", and ".join(decisive.shortfalls) or None) if spec.quantized_here else None,
     )
-    _say_what_was_judged(spec, decisive, facts.lacks_evidence, context)
+    _note_what_was_compared(spec, decisive, facts.lacks_evidence, context)
     if crash:  # the host may be to blame, so the engine gets no verdict
-        return Verified(failed(crash, facts), judge, error=crash)
+        return Verified(failed(crash, facts), comparator, error=crash)
     if plan:
         verdict.record(plan, facts, context)
-    verified = _refuse_tf32(facts, judge, context) if meets_tf32 else _conclude(spec, facts, judge, context)
+    verified = _refuse_tf32(facts, comparator, context) if meets_tf32 else _conclude(spec, facts, comparator, context)
     return dataclasses.replace(verified, files=drawn)
 
 
@@ -136,16 +144,16 @@ def _with_unreached_parts(check: Check, graph: Graph | None) -> Check:
     return replace(check, caveats=(*check.caveats, "no input reached one of the model's branches or loops"))
 
 
-def _refuse_tf32(facts: VerifyFacts, judge: Judge, context: Context) -> Verified:
+def _refuse_tf32(facts: VerifyFacts, comparator: Judge, context: Context) -> Verified:
     error = VerificationError(
         f"the engine has the accuracy of tf32 and not of fp32, as {context.host.can.title} may use TF32 even when it "
         f"is turned off: {facts.engine.reason}.",
         "set precision=tf32, whose limits this engine meets, or build with classic TensorRT for true fp32.",
     )
-    return Verified(failed(error, facts), judge, facts.engine, error=error)
+    return Verified(failed(error, facts), comparator, facts.engine, error=error)
 
 
-def _say_what_was_judged(spec: Spec, check: Check, lacks_evidence: str | None, context: Context) -> None:
+def _note_what_was_compared(spec: Spec, check: Check, lacks_evidence: str | None, context: Context) -> None:
     if guesses := [(row.task or "", row.name) for row in check.outputs if row.guessed]:
         context.note(
             f"the outputs were compared as {describe(guesses)}, which is a guess. Set verify.task if it is wrong."
@@ -165,25 +173,27 @@ def _say_what_was_judged(spec: Spec, check: Check, lacks_evidence: str | None, c
         context.note(text, "warning" if spec.samples.data or spec.tolerance.budget else "note")
 
 
-def _conclude(spec: Spec, facts: VerifyFacts, judge: Judge, context: Context) -> Verified:
+def _conclude(spec: Spec, facts: VerifyFacts, comparator: Judge, context: Context) -> Verified:
     for which, check in (("engine", facts.engine), ("graph", facts.graph)):
         if check.status == "failed":
             message = f"the {which} does not match the source model: {check.reason}."
-            error = VerificationError(message, _fix(spec, check, judge))
-            return Verified(failed(error, facts), judge, check, error=error)
-    for problem in judge.reference.findings.batch_problems:
+            error = VerificationError(message, _fix(spec, check, comparator))
+            return Verified(failed(error, facts), comparator, check, error=error)
+    for problem in comparator.reference.findings.batch_problems:
         if spec.mixing_fails:  # the engine matches such a model, but not what its user expects of a batch
             error = VerificationError(
                 f"in the source model, {problem}",
                 "look for a Reshape or a reduction over the batch axis, and export again. If it is meant, set "
                 "verify.batch_check=warn.",
             )
-            return Verified(failed(error, facts), judge, error=error)
+            return Verified(failed(error, facts), comparator, error=error)
         context.warn(f"in the source model, {problem}")
     if skip := spec.cannot_run:
         checked = "; the graph check passed" if facts.graph.status == "passed" else ""
-        return Verified(Skip(f"the engine was not checked ({skip.reason}){checked}", skip.wants_gpu).step(facts), judge)
-    return Verified(Step("passed", facts), judge)
+        return Verified(
+            Skip(f"the engine was not checked ({skip.reason}){checked}", skip.wants_gpu).step(facts), comparator
+        )
+    return Verified(Step("passed", facts), comparator)
 
 
 def _run_engine(plan: Plan, feeds: list[Arrays], context: Context) -> list[ByProfile]:
@@ -194,10 +204,10 @@ def _run_engine(plan: Plan, feeds: list[Arrays], context: Context) -> list[ByPro
         return [context.child.call(remote.run, plan.path, case_feeds) for case_feeds in feeds]
 
 
-def _fix(spec: Spec, check: Check, judge: Judge) -> str:
+def _fix(spec: Spec, check: Check, comparator: Judge) -> str:
     """Lists only the changes that can make this check pass."""
     ways = []
-    if check.failing_case is not None and judge.reference.cases[check.failing_case].stretched:
+    if check.failing_case is not None and comparator.reference.cases[check.failing_case].stretched:
         ways.append("calibrate on images that span the pixel range, or give the real inputs as verify.data=")
     if spec.wider_precision:
         ways.append(f"set precision={spec.wider_precision}")

@@ -1,1 +1,1 @@
-"""The only importer of tensorrt and tensorrt_rtx. Importing these modules does not load either: `library.load` does."""
+"""Wraps tensorrt and tensorrt_rtx, which no other package imports. Neither is loaded before `library.load`."""

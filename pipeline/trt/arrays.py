@@ -18,6 +18,8 @@ _LEGACY_DEFAULT_STREAM = 1
 
 @dataclass(frozen=True)
 class GpuArray:
+    """Refers to a caller's array in GPU memory."""
+
     pointer: int
     shape: Shape
     stream: int
@@ -28,6 +30,7 @@ Array = np.ndarray | GpuArray
 
 
 def gpu_array(tensor: Tensor, value: Any) -> GpuArray | None:
+    """Returns a checked reference to a GPU array, or None if the value is not one."""
     interface = None if isinstance(value, np.ndarray) else getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         return None
@@ -60,7 +63,7 @@ def _host_array(tensor: Tensor, value: Any) -> np.ndarray:
 
 
 def read_inputs(tensors: Mapping[str, Tensor], inputs: Any) -> tuple[dict[str, Array], Point]:
-    """The inputs by name, and their shapes. An engine with one input takes a bare array."""
+    """Returns the inputs by name, and their shapes. An engine with one input takes a bare array."""
     if not isinstance(inputs, Mapping):
         inputs = dict.fromkeys(list(tensors)[:1], inputs)
     if inputs.keys() != tensors.keys():

@@ -21,6 +21,8 @@ from pipeline.trt.timing_cache import CacheLoad
 
 @dataclass(frozen=True)
 class Request:
+    """Holds the graph, profiles and options of one build."""
+
     graph: Path
     plan: Path
     profiles: tuple[Profile, ...]
@@ -33,6 +35,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Report:
+    """Holds how long a build took, its warnings, and what became of its timing caches."""
+
     seconds: float
     warnings: list[str]
     cache: bytes | None = None
@@ -43,12 +47,15 @@ class Report:
 
 @dataclass(frozen=True)
 class Progress:
+    """Tells how far one phase of a build has come."""
+
     phase: str
     step: int
     steps: int
 
 
 def build(target: Target, request: Request) -> Report:
+    """Builds the plan file that the request describes."""
     lib = library.load(target)
     started = time.perf_counter()
     network = parser.open_network(lib, request.graph)
@@ -81,19 +88,26 @@ def build(target: Target, request: Request) -> Report:
     if ignored := [text for text in lib.logged("error", "warning", containing="will not be used") if "cache" in text]:
         cache_loads = [CacheLoad(False, reason=ignored[0])] * len(cache_loads)
     data = bytes(config.get_timing_cache().serialize())
-    return Report(seconds, warnings, data, timing_cache.entry_count(lib, cache), len(data) > cache_before, cache_loads)
+    return Report(
+        seconds,
+        warnings,
+        cache=data,
+        cache_entries=timing_cache.entry_count(lib, cache),
+        cache_grew=len(data) > cache_before,
+        cache_loads=cache_loads,
+    )
 
 
 def _configure(lib: Library, config: Any, request: Request) -> None:
     trt, options = lib.trt, request.options
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    for flag, wanted in (
+    for flag, enabled in (
         (trt.BuilderFlag.TF32, request.tf32),
         (trt.BuilderFlag.SPARSE_WEIGHTS, options.sparsity),
         (trt.BuilderFlag.VERSION_COMPATIBLE, options.version_compatible),
         (trt.BuilderFlag.ERROR_ON_TIMING_CACHE_MISS, request.strict),
     ):
-        config.set_flag(flag) if wanted else config.clear_flag(flag)
+        config.set_flag(flag) if enabled else config.clear_flag(flag)
     if options.version_compatible:
         with contextlib.suppress(ImportError):  # pip puts the lean runtime where only this import finds it
             importlib.import_module(f"{trt.__name__}_lean_libs")
@@ -117,7 +131,7 @@ def _configure(lib: Library, config: Any, request: Request) -> None:
             lib.enum("ComputeCapability", member, f"compute capability {name}") for name, member in members.items()
         ]
         config.num_compute_capabilities = len(targets)
-        if not all(config.set_compute_capability(item, index) for index, item in enumerate(targets)):
+        if not all(config.set_compute_capability(capability, index) for index, capability in enumerate(targets)):
             raise InputError(f"TensorRT refused builder.compute_capabilities: {lib.last_errors()}", "leave it out.")
 
 
@@ -183,16 +197,19 @@ def _raise_for_failure(lib: Library, target: Target, request: Request, *, built:
 
 
 def _unimplemented(graph: Path, layer: str) -> parser.Refusal:
-    """TensorRT names a layer after its node, with a suffix."""
+    """Returns a refusal for the node behind a layer, which TensorRT names after the node with a suffix."""
     import onnx
 
     nodes = [node for node in onnx.load(graph, load_external_data=False).graph.node if layer.startswith(node.name)]
-    node = max(nodes, key=lambda item: len(item.name), default=onnx.NodeProto(name=layer, op_type="layer"))
+    node = max(nodes, key=lambda candidate: len(candidate.name), default=onnx.NodeProto(name=layer, op_type="layer"))
     return parser.Refusal(node.name, node.op_type, "no kernel implements it")
 
 
 def probe(target: Target) -> str | None:
-    """Why this library cannot run engines on the GPU, or None if it can. Found by building and loading a tiny one."""
+    """Returns why this library cannot run engines on the GPU, or None if it can.
+
+    Found by building and loading a tiny one.
+    """
     lib = library.load(target)
     trt = lib.trt
     try:

@@ -1,4 +1,4 @@
-"""CUPTI's activity records, through the optional cupti-python."""
+"""Collects cUPTI's activity records, through the optional cupti-python."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _BUFFER_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Launch:
+    """Records one kernel, copy or fill that ran on the GPU."""
+
     name: str
     start_ns: int
     end_ns: int
@@ -26,6 +28,7 @@ class Launch:
 
 
 def is_installed() -> bool:
+    """Returns whether cupti-python can be imported."""
     return importlib.util.find_spec("cupti") is not None
 
 
@@ -56,11 +59,11 @@ def tracing() -> Iterator[list[Launch]]:
 def _launch(record: Any) -> Launch:
     is_kernel = hasattr(record, "grid_x")
     return Launch(
-        record.name if is_kernel else "memset" if hasattr(record, "value") else "memcpy",
-        int(record.start),
-        int(record.end),
-        int(record.stream_id),
-        int(record.correlation_id),
-        int(record.graph_node_id),
-        int(record.grid_x) * int(record.grid_y) * int(record.grid_z) if is_kernel else 0,
+        name=record.name if is_kernel else "memset" if hasattr(record, "value") else "memcpy",
+        start_ns=int(record.start),
+        end_ns=int(record.end),
+        stream=int(record.stream_id),
+        call=int(record.correlation_id),
+        graph_node=int(record.graph_node_id),
+        blocks=int(record.grid_x) * int(record.grid_y) * int(record.grid_z) if is_kernel else 0,
     )

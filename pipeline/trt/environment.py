@@ -1,4 +1,7 @@
-"""Which TensorRT to use on this host, and whether it has a GPU that it can use. TensorRT itself is not loaded."""
+"""Decides which TensorRT to use on this host, and whether it has a GPU that it can use.
+
+TensorRT itself is not loaded.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +27,15 @@ PACKAGES = ("onnx", "onnxruntime", "onnx-ir", "numpy", "hydra-core", "cuda-bindi
 
 @dataclass(frozen=True)
 class Backend:
+    """Describes an installed TensorRT or TensorRT-RTX."""
+
     name: str
     version: str
     cuda_major: int | None
 
     @property
     def install(self) -> str:
+        """Returns the package's name for pip."""
         return self.name.replace("_", "-")
 
 
@@ -39,6 +45,8 @@ Probe = Callable[[Backend, Gpu], str | None]
 
 @dataclass(frozen=True)
 class Host:
+    """Holds this host's back end, driver and usable GPU."""
+
     backend: Backend
     driver: Driver
     gpu: Gpu | None  # None unless the back end can use it
@@ -46,23 +54,26 @@ class Host:
 
     @property
     def origin(self) -> Origin:
+        """Returns the description of this host that is stored with its caches."""
         assert self.gpu
         gpu = self.gpu
         return Origin(
-            self.backend.version,
-            self.driver.cuda,
-            gpu.model,
-            gpu.compute_capability,
-            gpu.uuid,
-            system.OS_NAME,
-            platform.node(),
+            tensorrt=self.backend.version,
+            cuda=self.driver.cuda,
+            gpu=gpu.model,
+            compute_capability=gpu.compute_capability,
+            gpu_uuid=gpu.uuid,
+            os=system.OS_NAME,
+            host=platform.node(),
         )
 
     @property
     def can(self) -> Capabilities:
+        """Returns what the back end can do."""
         return capabilities.of(self.backend.name)
 
     def describe(self) -> Environment:
+        """Returns the host as a run's record describes it."""
         backend = self.backend
         return replace(
             describe_machine(), gpu=self.gpu, backend=backend.name, tensorrt=backend.version, no_gpu=self.no_gpu
@@ -70,13 +81,24 @@ class Host:
 
 
 def describe_machine() -> Environment:
+    """Describes the machine and its packages, without choosing a back end."""
     driver = find_driver()
-    machine = (platform.release(), platform.machine(), platform.node(), platform.python_version())
+
     packages = {name: version for name in PACKAGES if (version := package_version(name))}
-    return Environment(system.OS_NAME, *machine, driver.version, driver.cuda, packages)
+    return Environment(
+        os=system.OS_NAME,
+        os_version=platform.release(),
+        machine=platform.machine(),
+        host=platform.node(),
+        python=platform.python_version(),
+        driver=driver.version,
+        cuda=driver.cuda,
+        packages=packages,
+    )
 
 
 def package_version(name: str) -> str | None:
+    """Returns a package's version, or None if it is not installed."""
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
@@ -84,10 +106,12 @@ def package_version(name: str) -> str | None:
 
 
 def version_tuple(version: str) -> tuple[int, ...]:
+    """Returns the numeric parts of a version."""
     return tuple(int(part) for part in version.split(".") if part.isdigit())
 
 
 def installed(name: str) -> Backend | None:
+    """Returns the back end of this name, or None if it is not installed."""
     if importlib.util.find_spec(name) is None:
         return None
     for package, cuda_major in ((f"{name}_cu13", 13), (f"{name}_cu12", 12), (name, None)):
@@ -97,6 +121,7 @@ def installed(name: str) -> Backend | None:
 
 
 def too_old(backend: Backend) -> InputError | None:
+    """Returns an error if the back end is older than the pipeline supports."""
     oldest = capabilities.of(backend.name).oldest
     if version_tuple(backend.version) >= oldest:
         return None
@@ -107,7 +132,7 @@ def too_old(backend: Backend) -> InputError | None:
 
 
 def install_advice(driver: Driver, name: str = CLASSIC) -> str:
-    """How to get a back end that fits this host. pip's plain `tensorrt` and `tensorrt-rtx` are for CUDA 13."""
+    """Says how to get a back end that fits this host. pip's plain `tensorrt` and `tensorrt-rtx` are for CUDA 13."""
     package = name.replace("_", "-")
     if any(gpu.is_jetson for gpu in driver.gpus):
         return "use JetPack's TensorRT, from a venv that is made with --system-site-packages"
@@ -117,7 +142,7 @@ def install_advice(driver: Driver, name: str = CLASSIC) -> str:
 
 
 def cannot_use(backend: Backend, driver: Driver, gpu: Gpu, probe: Probe | None) -> InputError | None:
-    """Why this GPU counts as no GPU, with what to install."""
+    """Returns why this GPU counts as no GPU, with what to install."""
     if backend.cuda_major and driver.cuda and version_tuple(driver.cuda)[0] < backend.cuda_major:
         parts = " ".join(f"{backend.install}-cu{backend.cuda_major}{part}" for part in ("", "-libs", "-bindings"))
         swap = f"; or pip uninstall {backend.install} {parts}, then {install_advice(driver, backend.name)}"
@@ -137,14 +162,17 @@ def cannot_use(backend: Backend, driver: Driver, gpu: Gpu, probe: Probe | None) 
     return InputError(f"{backend.name} {backend.version} cannot use the {gpu.name} ({problem[:200]})", advice)
 
 
-def find_host(wanted: str, device: int | None, probe: Probe | None) -> Host:
-    """`auto` prefers classic TensorRT where it has a GPU, and otherwise TensorRT-RTX, which builds without one."""
+def find_host(backend_name: str, device: int | None, probe: Probe | None) -> Host:
+    """Chooses the back end and the GPU.
+
+    `auto` prefers classic TensorRT where it has a GPU, and otherwise TensorRT-RTX, which builds without one.
+    """
     driver = find_driver()
     if driver.gpus and (device or 0) >= len(driver.gpus):
         listed = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in driver.gpus)
         raise InputError(f"there is no GPU {device}.", f"set builder.device to one of: {listed}.")
     gpu = driver.gpus[device or 0] if driver.gpus else None
-    names = [wanted] if wanted != "auto" else [CLASSIC, RTX] if gpu else [RTX, CLASSIC]
+    names = [backend_name] if backend_name != "auto" else [CLASSIC, RTX] if gpu else [RTX, CLASSIC]
     hosts, old = [], None
     for backend in filter(None, map(installed, names)):
         if error := too_old(backend):

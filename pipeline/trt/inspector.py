@@ -1,4 +1,4 @@
-"""Each layer's time and description, from a pass of its own: the profiler slows the engine down."""
+"""Measures and describes each layer in a pass of its own, since the profiler slows the engine down."""
 
 from __future__ import annotations
 
@@ -22,23 +22,28 @@ _PSEUDO_LAYERS = frozenset({"signal", "wait", "shape_call", "NoOp", "Constant"})
 
 @dataclass(frozen=True)
 class Layers:
+    """Holds the times and descriptions of an engine's layers."""
+
     samples_ms: dict[str, list[float]]  # by layer, in running order
     runs: int
     information: dict[str, Any]  # as trtexec's --exportLayerInfo writes it
 
     @property
     def _described(self) -> dict[str, dict[str, Any]]:
-        """An engine built without detailed profiling lists only names."""
-        return {item["Name"]: item for item in self.information.get("Layers", ()) if isinstance(item, dict)}
+        """Returns each layer's description by its name.
+
+        An engine built without detailed profiling lists only names.
+        """
+        return {layer["Name"]: layer for layer in self.information.get("Layers", ()) if isinstance(layer, dict)}
 
     @property
     def streams(self) -> int:
-        """0 where TensorRT does not say."""
-        return len({item["StreamId"] for item in self._described.values() if "StreamId" in item})
+        """Returns how many streams the layers use, or 0 where TensorRT does not say."""
+        return len({layer["StreamId"] for layer in self._described.values() if "StreamId" in layer})
 
     @property
     def tactics(self) -> dict[str, str]:
-        """Of the layers that launch something, in running order."""
+        """Returns the tactic of each layer that launches something, in running order."""
         described = self._described
         return {
             name: described.get(name, {}).get("TacticName", "")
@@ -48,7 +53,7 @@ class Layers:
 
     @property
     def average_ms(self) -> dict[str, float]:
-        """For each run, without pseudo-layers and outliers."""
+        """Returns each layer's mean time in one run, without pseudo-layers and outliers."""
 
         def average(samples: np.ndarray) -> float:
             steady = samples[samples <= (_OUTLIER * np.median(samples) or np.inf)]
@@ -57,7 +62,7 @@ class Layers:
         return {name: average(np.array(self.samples_ms[name])) for name in self.tactics}
 
     def profile(self) -> list[dict[str, Any]]:
-        """As trtexec's --exportProfile writes it."""
+        """Returns the times as trtexec's --exportProfile writes them."""
         averages = self.average_ms
         total = sum(averages.values())
         rows = [
@@ -74,6 +79,7 @@ class Layers:
 
 
 def profile_layers(engine: Engine, feeds: Mapping[str, np.ndarray]) -> Layers:
+    """Runs an engine under TensorRT's profiler, and reads its layers from the engine inspector."""
     trt = engine.session.lib.trt
     times: dict[str, list[float]] = defaultdict(list)
 
@@ -82,17 +88,17 @@ def profile_layers(engine: Engine, feeds: Mapping[str, np.ndarray]) -> Layers:
             times[layer_name].append(ms)
 
     arrays, point = read_inputs(engine.inputs, feeds)
-    lane, profiler = Lane(engine.session, engine.pool, max_graphs=1, use_graphs=False), Profiler()
+    stream, profiler = Lane(engine.session, engine.pool, max_graphs=1, use_graphs=False), Profiler()
     try:
         for run in range(_RUNS + 1):
-            lane.submit(arrays, point)
-            lane.finish()
+            stream.submit(arrays, point)
+            stream.finish()
             if run == 0:
-                lane.context(point).native.profiler = profiler
+                stream.context(point).native.profiler = profiler
         inspector = engine.session.engine.create_engine_inspector()
-        inspector.execution_context = lane.context(point).native
+        inspector.execution_context = stream.context(point).native
         text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
         del inspector
     finally:
-        lane.close()
+        stream.close()
     return Layers(dict(times), _RUNS, json.loads(text or "{}", strict=False))

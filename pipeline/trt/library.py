@@ -30,7 +30,7 @@ Level = Literal["error", "warning", "info", "verbose"]
 
 @dataclass(frozen=True)
 class Target:
-    """Which library to load, and how."""
+    """Says which library to load, and how."""
 
     backend: str
     device: int | None = None  # None where no GPU may be touched
@@ -47,6 +47,8 @@ def _import(backend: str) -> Any:
 
 
 class Library:
+    """Wraps the loaded TensorRT module, with its logger and its recent messages."""
+
     def __init__(self, backend: str) -> None:
         self.trt = _import(backend)
         self.messages: deque[tuple[Level, str]] = deque(maxlen=2000)
@@ -69,62 +71,73 @@ class Library:
         return Logger()
 
     def logged(self, *levels: Level, containing: str = "") -> list[str]:
-        """TensorRT's distinct messages since `messages` was last cleared."""
+        """Returns the distinct messages that TensorRT logged since `messages` was last cleared."""
         messages = list(self.messages)  # a copy, since TensorRT logs from threads of its own
-        found = (text for level, text in messages if level in levels and containing in text)
-        return list(dict.fromkeys(without_noise(text) for text in found if not _NO_DRIVER_NOISE.search(text)))
+        matching = (text for level, text in messages if level in levels and containing in text)
+        return list(dict.fromkeys(without_noise(text) for text in matching if not _NO_DRIVER_NOISE.search(text)))
 
     def last_errors(self) -> str:
-        """TensorRT reports misuse by logging and returning None or False, so this is the only cause there is."""
+        """Returns the last errors that TensorRT logged.
+
+        TensorRT reports misuse by logging and returning None or False, so this is the only cause there is.
+        """
         return " ".join(self.logged("error")[-3:])[:900] or "TensorRT gave no reason."
 
     def has(self, name: str) -> bool:
+        """Returns whether this TensorRT has the attribute with this dotted name."""
         return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), self.trt) is not None
 
     @property
     def compiles_at_run_time(self) -> bool:
-        """TensorRT-RTX: builds need no GPU and time nothing, and kernels are compiled when a context is made."""
+        """Returns whether this is TensorRT-RTX, which builds with no GPU and compiles kernels for each context."""
         return self.has("IRuntimeConfig.create_runtime_cache")
 
     def create_network(self, builder: Any) -> Any:
+        """Creates a strongly typed network."""
         return builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def dtype_name(self, dtype: Any) -> str:
+        """Returns numpy's name for a TensorRT data type."""
         return _DTYPE_NAMES.get(dtype.name, dtype.name.lower())
 
     def scratch_bytes(self, engine: Any) -> int:
+        """Returns the device memory that an execution context of this engine needs."""
         return (
             engine.device_memory_size_v2 if self.has("ICudaEngine.device_memory_size_v2") else engine.device_memory_size
         )
 
     def aliases(self, engine: Any, outputs: Iterable[str]) -> dict[str, str]:
-        """For each output that the engine writes over an input, such as an updated KV cache, that input."""
+        """Maps each output that the engine writes over an input, such as an updated KV cache, to that input."""
         if not self.has("ICudaEngine.get_aliased_input_tensor"):
             return {}
         return {output: name for output in outputs if (name := engine.get_aliased_input_tensor(output))}
 
     def set_scratch(self, context: Any, pointer: int, size_bytes: int) -> None:
+        """Gives an execution context its device memory."""
         if self.has("IExecutionContext.set_device_memory"):
             context.set_device_memory(pointer, size_bytes)
         else:
             context.device_memory = pointer
 
     def runtime_config(self, engine: Any, *, specialize: bool) -> Any:
-        """What create_execution_context takes for a context whose scratch memory is ours.
+        """Returns what create_execution_context takes for a context whose device memory the caller provides.
 
         By default RTX compiles a shape's own kernels in the background, after a CUDA graph has frozen the slow ones.
         """
-        ours = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        user_managed = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.compiles_at_run_time:
-            return ours
+            return user_managed
         config = engine.create_runtime_config()
-        config.set_execution_context_allocation_strategy(ours)
+        config.set_execution_context_allocation_strategy(user_managed)
         strategy = self.trt.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = strategy.EAGER if specialize else strategy.NONE
         return config
 
     def enum(self, kind: str, member: str, setting: str) -> Any:
-        """A member that not every release has. The setting is refused where it is missing."""
+        """Returns a member of an enum that not every release has.
+
+        The setting is refused where it is missing.
+        """
         if not self.has(f"{kind}.{member}"):
             known = [
                 name.lower() for name in getattr(getattr(self.trt, kind, None), "__members__", {}) if name != "NONE"
@@ -141,11 +154,12 @@ _library = functools.cache(Library)
 
 
 def load(target: Target) -> Library:
+    """Loads TensorRT and the plugin libraries once, selects the GPU, and clears the logged messages."""
     if target.device is not None:
         open_cuda(target.cuda, target.device).activate()
     library = _library(target.backend)
     library.verbose = target.verbose
-    for plugin in (item for item in target.plugins if item not in library.plugins):
+    for plugin in (path for path in target.plugins if path not in library.plugins):
         try:
             system.load_library(plugin)  # enough for plugins that register themselves
         except OSError as error:
@@ -159,10 +173,11 @@ def load(target: Target) -> Library:
 
 
 def version(backend: str) -> str:
+    """Returns the version that the library itself reports."""
     return str(_import(backend).__version__)
 
 
 def without_noise(message: str) -> str:
-    """A message without the places in TensorRT's source, and without the driver's error where that was appended."""
+    """Removes from a message the places in TensorRT's source, and the driver's error where that was appended."""
     lines = (line for line in message.splitlines() if not _NO_DRIVER_NOISE.search(line))
     return _SOURCE_LOCATION.sub("", "\n".join(lines)).strip()

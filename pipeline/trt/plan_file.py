@@ -13,7 +13,7 @@ _RTX, _CACHE_OR_OLD = b"v", b"p"
 
 
 def check(path: Path) -> None:
-    """Refuse, by name, a file that no supported TensorRT could load."""
+    """Raises an `InputError` that says what the file is, if no supported TensorRT could load it."""
     size_bytes = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")

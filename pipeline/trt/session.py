@@ -1,4 +1,4 @@
-"""A loaded engine, and the execution contexts that run it."""
+"""Loads an engine, and holds the execution contexts that run it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from pipeline.trt.library import Target
 
 @dataclass(frozen=True)
 class Tensor:
-    """An engine's input or output. A dynamic dimension is -1."""
+    """Describes an engine's input or output. A dynamic dimension is -1."""
 
     name: str
     dtype: np.dtype
@@ -35,6 +35,8 @@ class Tensor:
 
 
 class Session:
+    """Holds a deserialized engine with its tensors, profiles and runtime cache."""
+
     def __init__(self, target: Target, plan: Path, runtime_cache: bytes | None = None) -> None:
         assert target.device is not None, "TensorRT's runtime can crash where there is no GPU"
         self.lib, self.cuda = library.load(target), open_cuda(target.cuda, target.device)
@@ -49,9 +51,9 @@ class Session:
                 "load a plan with the TensorRT that built it and on a GPU that it targets, or build it again here.",
             )
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
-        given = {name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT}
-        self.inputs = {name: self._tensor(name) for name in names if name in given}
-        self.outputs = {name: self._tensor(name) for name in names if name not in given}
+        input_names = {name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT}
+        self.inputs = {name: self._tensor(name) for name in names if name in input_names}
+        self.outputs = {name: self._tensor(name) for name in names if name not in input_names}
         self.aliases = self.lib.aliases(self.engine, self.outputs)
         self.profiles = [self._profile(index) for index in range(self.engine.num_optimization_profiles)]
         self.scratch_bytes = self.lib.scratch_bytes(self.engine)
@@ -91,7 +93,7 @@ class Session:
         return {name: span(tensor) for name, tensor in self.inputs.items()}
 
     def pick_profile(self, point: Point) -> int:
-        """Of the profiles that allow these shapes, the one tuned for the nearest; of equals, a fixed one."""
+        """Picks the profile that allows these shapes and is tuned for the nearest; of equals, a fixed one."""
 
         def distance(index: int) -> float:
             pairs = (zip(point[name], span.opt, strict=True) for name, span in self.profiles[index].items())
@@ -99,12 +101,15 @@ class Session:
 
         fitting = [index for index, profile in enumerate(self.profiles) if shapes.holds(profile, point)]
         if not fitting:
-            ends = ([shapes.describe(shapes.corner(item, end)) for end in ("min", "max")] for item in self.profiles)
+            ends = (
+                [shapes.describe(shapes.corner(profile, end)) for end in ("min", "max")] for profile in self.profiles
+            )
             allowed = "; or ".join(" to ".join(dict.fromkeys(pair)) for pair in ends)
             raise InputError(f"the engine does not take {shapes.describe(point)}.", f"give it {allowed}.")
         return min(fitting, key=lambda index: (distance(index), not shapes.is_fixed(self.profiles[index])))
 
     def create_context(self, *, specialize: bool) -> Any:
+        """Creates an execution context. With `specialize`, TensorRT-RTX compiles kernels for each shape."""
         with self._lock:
             started = time.perf_counter()
             context = self.engine.create_execution_context(self._configs[specialize])
@@ -114,22 +119,24 @@ class Session:
         return context
 
     def runtime_cache(self) -> bytes | None:
+        """Returns the serialized runtime cache, or None for classic TensorRT."""
         return None if self._cache is None else bytes(self._cache.serialize())
 
     def failure(self, action: str) -> BuildError:
+        """Returns an error that says what TensorRT could not do, with its last messages."""
         return BuildError(
             f"TensorRT could not {action}: {self.lib.last_errors()}", "check the shapes and free GPU memory."
         )
 
     def close(self) -> None:
-        """In the order that TensorRT needs: each of these must outlive the one before."""
+        """Releases the engine and the runtime in the order that TensorRT needs: each must outlive the one before."""
         self._configs.clear()
         self._cache = self.engine = None
         self._runtime = None
 
 
 class Context:
-    """An execution context with device buffers of its own, bound to one set of shapes at a time."""
+    """Holds an execution context with device buffers of its own, bound to one set of shapes at a time."""
 
     def __init__(self, session: Session, scratch: DeviceBuffer, *, specialize: bool, use_graph: bool) -> None:
         self._session, self._cuda, self._scratch = session, session.cuda, scratch
@@ -147,6 +154,7 @@ class Context:
         self._allocator = _output_allocator(session.lib.trt, self.buffers, self.shapes)
 
     def bind(self, point: Point, stream: int, profile: int) -> None:
+        """Sets the profile and the input shapes, and allocates the buffers for them."""
         if point == self.point and profile == self.profile:
             return
         session, native = self._session, self.native
@@ -187,6 +195,7 @@ class Context:
             self._point_at(tensor.name, self.buffers[tensor.name].reserve(self.size_bytes(tensor)))
 
     def size_bytes(self, tensor: Tensor) -> int:
+        """Returns the size of a tensor at the bound shapes."""
         return math.prod(self.shapes[tensor.name]) * tensor.dtype.itemsize
 
     def _point_at(self, name: str, pointer: int) -> None:
@@ -197,13 +206,16 @@ class Context:
             self._addresses[name] = pointer
 
     def borrow(self, pointers: Mapping[str, int]) -> None:
-        """Use the caller's device memory for these tensors, and our own for the rest."""
+        """Uses the caller's device memory for these tensors, and this context's buffers for the rest."""
         for name, buffer in self.buffers.items():
             if name not in self.host and name not in self.data_dependent:
                 self._point_at(name, pointers.get(name) or buffer.pointer)  # an empty array has none
 
     def enqueue(self, stream: int) -> None:
-        """The first run of a binding is plain, as capture requires; the second is captured; later ones replay."""
+        """Enqueues one inference.
+
+        The first run of a binding is plain, as capture requires; the second is captured; later ones replay.
+        """
         if self.graph is None and self._warm and self._use_graph and not self.data_dependent:
             self.graph = self._cuda.capture(stream, lambda: self.native.execute_async_v3(stream))
             self._use_graph = self.graph is not None
@@ -219,6 +231,7 @@ class Context:
         self.graph, self._warm = None, False
 
     def close(self) -> None:
+        """Frees the CUDA graph, the context and its buffers."""
         self._drop_graph()
         self.native = None
         for buffer in self.buffers.values():
@@ -226,7 +239,7 @@ class Context:
 
 
 def _output_allocator(trt: Any, buffers: Mapping[str, DeviceBuffer], found_shapes: dict[str, Shape]) -> Any:
-    """For outputs whose size is known only while the engine runs."""
+    """Returns an allocator for outputs whose size is known only while the engine runs."""
 
     class Allocator(trt.IOutputAllocator):
         def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 from pipeline.core import system
 
 _LEAST_SHARED_BYTES = 512 << 10
-_HELPERS_PART = 0.4  # under a half, since it has to wake up first
+_SECOND_THREAD_SHARE = 0.4  # under a half, since it has to wake up first
 _ALIGNMENT_ELEMENTS = 256
 
 
@@ -34,15 +34,15 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 
 
 def helpers_share(source: np.ndarray) -> int:
-    """How many leading elements to leave to the second thread; 0 if that would not pay."""
+    """Returns how many leading elements to leave to the second thread; 0 if that would not pay."""
     if source.nbytes < _LEAST_SHARED_BYTES or not source.flags.c_contiguous or _helper() is None:
         return 0
-    return int(source.size * _HELPERS_PART) // _ALIGNMENT_ELEMENTS * _ALIGNMENT_ELEMENTS
+    return int(source.size * _SECOND_THREAD_SHARE) // _ALIGNMENT_ELEMENTS * _ALIGNMENT_ELEMENTS
 
 
 @contextlib.contextmanager
 def copying(target: np.ndarray, source: np.ndarray) -> Iterator[None]:
-    """The second thread copies while the block runs."""
+    """Copies an array on a second thread while the block runs."""
     helper = _helper()
     assert helper
     done = helper.submit(_copy, target, source)
@@ -53,7 +53,10 @@ def copying(target: np.ndarray, source: np.ndarray) -> Iterator[None]:
 
 
 def copy_into(target: np.ndarray, source: np.ndarray, *, shared: bool) -> None:
-    """Raises FloatingPointError where a value does not fit the target's type."""
+    """Copies an array, on two threads if `shared` is set and that pays.
+
+    Raises FloatingPointError where a value does not fit the target's type.
+    """
     if not (shared and (cut := helpers_share(source))):
         _copy(target, source)
         return

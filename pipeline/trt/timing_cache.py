@@ -13,7 +13,7 @@ from pipeline.trt.library import Library, Target
 
 @dataclass(frozen=True)
 class CacheLoad:
-    """What came of offering TensorRT one cache."""
+    """Records the result of offering TensorRT one cache."""
 
     taken: bool
     entries: int | None = None  # None where this TensorRT neither logs nor lists them
@@ -21,13 +21,14 @@ class CacheLoad:
 
 
 def entry_count(lib: Library, cache: Any) -> int | None:
+    """Returns the number of entries in a cache, or None if this TensorRT does not say."""
     logged = re.findall(r"(?:Loaded|Serialized) (\d+) timing cache entries", "\n".join(lib.logged("info", "verbose")))
     listed = len(cache.queryKeys()) if lib.has("ITimingCache.queryKeys") else 0
     return listed or (int(logged[-1]) if logged else None)
 
 
 def combine(lib: Library, config: Any, blobs: Sequence[bytes]) -> tuple[Any, list[CacheLoad]]:
-    """One cache from many; the earlier one wins where two have the same key.
+    """Combines many caches into one, in which the earlier wins where two have the same key.
 
     Unreadable bytes silently become an empty cache, so return values are not believed on their own.
     """
@@ -50,6 +51,7 @@ def combine(lib: Library, config: Any, blobs: Sequence[bytes]) -> tuple[Any, lis
 
 
 def merge(target: Target, blobs: Sequence[bytes]) -> tuple[bytes, list[CacheLoad]]:
+    """Returns the serialized combination of these caches, and whether TensorRT took each."""
     lib = library.load(target)
     builder = lib.trt.Builder(lib.logger)
     config = builder.create_builder_config()

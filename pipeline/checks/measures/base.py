@@ -1,4 +1,4 @@
-"""What every measure is: a way to recognise a task's outputs, to count how two sets of them agree, and to say so."""
+"""Defines a metric: it recognises a task's outputs, counts how two sets of them agree, and reports the result."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def ignored_key(output: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """One output of the source model, as it was on the first few cases."""
+    """Holds one output of the source model, as it was on the first few cases."""
 
     name: str
     values: Sequence[np.ndarray]
@@ -41,26 +41,32 @@ class Output:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the output's shape in the first case."""
         return self.values[0].shape
 
     @functools.cached_property
     def is_float(self) -> bool:
-        """Decisions are not, even if they are cast to a float type."""
+        """Returns whether the output holds real numbers. Decisions do not count, even if cast to a float type."""
         decided = self.ending.op in DECIDING_OPS and all((array % 1 == 0).all() for array in self.values)
         return self.values[0].dtype.kind not in "biu" and not decided
 
     def named(self, pattern: str) -> bool:
+        """Returns whether the output's name matches this regular expression, in any letter case."""
         return re.search(pattern, self.name, re.IGNORECASE) is not None
 
     def within(self, low: float, high: float) -> bool:
+        """Returns whether every value lies between these bounds."""
         return all(low <= array.min() and array.max() <= high for array in self.values if array.size)
 
     def sums_to_one(self, axis: int) -> bool:
+        """Returns whether the values are probabilities that sum to one along this axis."""
         return self.within(0, 1) and all(np.allclose(array.sum(axis), 1, atol=0.01) for array in self.values)
 
 
 @dataclass(frozen=True)
 class Context:
+    """Holds what a metric may look at, besides the output itself, to recognise its task."""
+
     others: Sequence[Output]  # the outputs that no measure has taken yet
     feeds: Arrays  # of the first case
     declared: bool = False  # the user named this task, so any shape that can be read that way will do
@@ -68,7 +74,7 @@ class Context:
 
 @dataclass
 class Tally:
-    """What was counted on some samples. Tallies add up."""
+    """Holds what a metric counted on some samples. These counts add up over cases."""
 
     differences: list[Comparison] = field(default_factory=list)
     # By output and by the part of it that has units of its own; "" is all of it.
@@ -81,9 +87,14 @@ class Tally:
 
     @staticmethod
     def of(*differences: Comparison) -> Tally:
-        return Tally(list(differences), {(item.output, ""): item.squares for item in differences if item.squares})
+        """Returns counts that hold only these comparisons."""
+        return Tally(
+            list(differences),
+            {(comparison.output, ""): comparison.squares for comparison in differences if comparison.squares},
+        )
 
     def add(self, other: Tally) -> None:
+        """Adds the other counts to these."""
         self.differences += other.differences
         for part, squares in other.squares.items():
             self.squares[part] = self.squares.get(part, Squares()) + squares
@@ -99,6 +110,7 @@ class Tally:
             self.channels[key] = self.channels[key] + sums if key in self.channels else sums
 
     def count_group(self, group: str, kept: int, total: int) -> None:
+        """Counts answers of one class or flag: how many were kept, of how many."""
         before = self.groups.get(group, (0, 0))
         self.groups[group] = before[0] + kept, before[1] + total
 
@@ -115,20 +127,24 @@ class Tally:
             self.count_groups(template, np.nonzero(is_set)[1], kept[is_set])
 
     def count_channels(self, output: str, expected: np.ndarray, actual: np.ndarray, last_op: str) -> None:
+        """Counts an output's errors for each of its channels."""
         self.channels |= {(output, *key): sums for key, sums in channel_sums(expected, actual, last_op).items()}
 
     def answer(self, kind: str, agreed: float, total: float) -> None:
+        """Counts answers of one kind: how many agreed, of how many."""
         before = self.answers.get(kind, (0, 0))
         self.answers[kind] = before[0] + agreed, before[1] + total
 
     @property
     def agreement(self) -> float | None:
-        """That of the worst kind of answer."""
+        """Returns the lowest share of agreeing answers over all kinds, or None if there are no answers."""
         return min((agreed / total for agreed, total in self.answers.values() if total), default=None)
 
 
 @dataclass(frozen=True)
 class Measure(abc.ABC):
+    """Compares the outputs of one task with the reference, in that task's own terms."""
+
     outputs: tuple[str, ...]
     # Whether the task rests on shapes and values, and not on a declaration, the last operator or an unambiguous name.
     guessed: bool = field(default=False, kw_only=True)
@@ -144,28 +160,29 @@ class Measure(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def find(cls, output: Output, context: Context) -> Measure | None:
-        """The measure for this output, and for any others that belong with it; None if it is of another task."""
+        """Returns the metric for this output and any that belong with it, or None if it is of another task."""
 
     @abc.abstractmethod
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
-        """Count one batch, whose outputs are finite and of the right shapes."""
+        """Counts one batch, whose outputs are finite and of the right shapes."""
 
     @abc.abstractmethod
     def summary(self, tally: Tally) -> str:
-        """The result in the task's own terms."""
+        """Returns the result in the task's own terms."""
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
-        """Figures for the run's record."""
+        """Returns figures for the run's record."""
         return {}
 
     def problem(self, tally: Tally, tolerance: Tolerance) -> str | None:
-        """Why these answers are not good enough."""
+        """Returns why these answers are not good enough."""
         least, agreement = self.least_agreement(tolerance), tally.agreement
         if least is None or agreement is None or agreement >= least - 1e-9:
             return None
         return f"changes the answer: {self.summary(tally)}" + (f", limit {least:g}" if least < 1 else "")
 
     def least_agreement(self, tolerance: Tolerance) -> float | None:
+        """Returns the lowest share of answers that must agree."""
         return tolerance.min_agreement
 
     def group_loss_limit(self, tolerance: Tolerance) -> float:
@@ -174,21 +191,23 @@ class Measure(abc.ABC):
         return 0.5 if least is None else _GROUP_LOSS_FACTOR * (1 - least)
 
     def slack(self, tolerance: Tolerance) -> float:
-        """How much wider than usual the two error limits are, where the answers are checked more closely instead."""
+        """Returns the factor that widens the two error limits, where the answers are checked more closely instead."""
         return 1.0
 
     def max_limit(self, tolerance: Tolerance) -> float:
+        """Returns the limit on the error of any one element."""
         return tolerance.max_error * (1 if "max_error" in tolerance.asked else self.slack(tolerance))
 
     def rms_limit(self, tolerance: Tolerance) -> float:
+        """Returns the limit on the RMS error."""
         return tolerance.rms_error * (1 if "rms_error" in tolerance.asked else self.slack(tolerance))
 
     def pools_errors(self, tolerance: Tolerance) -> bool:
-        """Whether the RMS limit is for all cases together, and not for each."""
+        """Returns whether the RMS limit is for all cases together, and not for each."""
         return tolerance.budget and "min_agreement" in self.limits
 
     def caveat(self, tally: Tally) -> str | None:
-        """Why a pass proves little."""
+        """Returns why a pass proves little."""
         return None
 
     def shortfall(self, tally: Tally) -> str | None:
@@ -202,5 +221,5 @@ class Measure(abc.ABC):
 
     @property
     def any_length(self) -> bool:
-        """Whether the outputs' sizes may depend on their values."""
+        """Returns whether the outputs' sizes may depend on their values."""
         return False

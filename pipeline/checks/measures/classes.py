@@ -1,4 +1,4 @@
-"""Classifiers: the same best class, unless the source model itself can barely tell the two apart."""
+"""Checks that a classifier picks the same class, unless the source model itself can barely tell the two apart."""
 
 from __future__ import annotations
 
@@ -88,7 +88,10 @@ class Classes(Measure):
         return scores.sums_to_one(min(1, len(scores.shape) - 1))
 
     def rows(self, scores: np.ndarray) -> np.ndarray:
-        """A row for each answer. A lone score is for the second of two classes."""
+        """Returns the scores with a row for each answer.
+
+        A lone score is for the second of two classes.
+        """
         rows = scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
         return rows if rows.shape[1] > 1 else np.hstack([(1 if self.probabilities else 0) - rows, rows])
 
@@ -96,12 +99,14 @@ class Classes(Measure):
         return np.log(np.maximum(rows, _LEAST_PROBABILITY)) if self.probabilities else rows
 
     def predictions(self, outputs: Arrays) -> np.ndarray:
+        """Returns the best class of each answer."""
         if self.labels:
             labels = outputs[self.labels].astype(np.int64)
             return (labels[..., 0] if self.ranked else labels).reshape(-1)
         return self.rows(outputs[self.outputs[0]]).argmax(axis=1)
 
     def class_count(self, outputs: Arrays) -> int | None:
+        """Returns the number of classes, or None if the outputs do not show it."""
         return self.rows(outputs[self.scores]).shape[1] if self.scores and not self.ranked else None
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
@@ -116,14 +121,19 @@ class Classes(Measure):
         if self.ranked:
             close = self._ranks_hold(expected, actual, tolerance)
         elif self.scores:
-            wanted, got = self.rows(expected[name]), self.rows(actual[name])
-            close, changed = same.copy(), np.flatnonzero(counted & ~same & (picked >= 0) & (picked < wanted.shape[1]))
-            close[changed] = self._tied(wanted[changed], picked[changed], tolerance)
-            rank = (got > np.take_along_axis(got, wanted.argmax(axis=1)[:, None], axis=1)).sum(axis=1)
+            expected_rows, actual_rows = self.rows(expected[name]), self.rows(actual[name])
+            close, changed = (
+                same.copy(),
+                np.flatnonzero(counted & ~same & (picked >= 0) & (picked < expected_rows.shape[1])),
+            )
+            close[changed] = self._tied(expected_rows[changed], picked[changed], tolerance)
+            rank = (actual_rows > np.take_along_axis(actual_rows, expected_rows.argmax(axis=1)[:, None], axis=1)).sum(
+                axis=1
+            )
             tally.counts["top5"] = int((rank < 5)[counted].sum())
-            tally.lowest["classes"] = wanted.shape[1]
+            tally.lowest["classes"] = expected_rows.shape[1]
             if self.flags:
-                _count_flags(tally, wanted[counted], got[counted], tolerance)
+                _count_flags(tally, expected_rows[counted], actual_rows[counted], tolerance)
         else:
             close = same
         tally.counts["same"] = int((same & close)[counted].sum())
@@ -141,17 +151,22 @@ class Classes(Measure):
         return best - logits[np.arange(len(rows)), picked] <= width
 
     def _ranks_hold(self, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> np.ndarray:
-        """Each index must have had its place's score in the source too, or be one that just missed the list."""
-        values, wanted, got = (
+        """Returns whether each row of a TopK keeps its ranking.
+
+        Each index must have had its place's score in the source too, or be one that just missed the list.
+        """
+        values, expected_indices, actual_indices = (
             array.reshape(-1, array.shape[-1])
             for array in (expected[self.outputs[0]], expected[self.outputs[1]], actual[self.outputs[1]])
         )
-        holds = (wanted == got).all(axis=1)
+        holds = (expected_indices == actual_indices).all(axis=1)
         for row in np.flatnonzero(~holds):
-            had = dict(zip(wanted[row].tolist(), values[row].tolist(), strict=True))
-            gaps = np.abs([had.get(index, values[row, -1]) for index in got[row].tolist()] - values[row])
-            strangers = sum(index not in had for index in got[row].tolist())
-            holds[row] = gaps.max() <= tolerance.tie * magnitude(values[row]) and strangers <= len(had) // 2
+            source_scores = dict(zip(expected_indices[row].tolist(), values[row].tolist(), strict=True))
+            gaps = np.abs(
+                [source_scores.get(index, values[row, -1]) for index in actual_indices[row].tolist()] - values[row]
+            )
+            new_entries = sum(index not in source_scores for index in actual_indices[row].tolist())
+            holds[row] = gaps.max() <= tolerance.tie * magnitude(values[row]) and new_entries <= len(source_scores) // 2
         return holds
 
     def least_agreement(self, tolerance: Tolerance) -> float | None:
@@ -186,8 +201,8 @@ class Classes(Measure):
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
         total = tally.answers.get("top-1", (0, 0))[1]
-        found = {"top1_agreement": "same"} | ({"top5_agreement": "top5"} if "top5" in tally.counts else {})
-        return {name: tally.counts[count] / total for name, count in found.items() if total}
+        count_names = {"top1_agreement": "same"} | ({"top5_agreement": "top5"} if "top5" in tally.counts else {})
+        return {name: tally.counts[count] / total for name, count in count_names.items() if total}
 
 
 def _lead(logits: np.ndarray) -> np.ndarray:
@@ -201,10 +216,10 @@ def _lead(logits: np.ndarray) -> np.ndarray:
 
 def _count_flags(tally: Tally, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> None:
     """Counts each probability as a yes or a no. One that the source model puts nearly at a half may go either way."""
-    wanted, got = expected > 0.5, actual > 0.5
-    kept = (wanted == got) | (np.abs(expected - 0.5) <= tolerance.tie)
+    expected_flags, actual_flags = expected > 0.5, actual > 0.5
+    kept = (expected_flags == actual_flags) | (np.abs(expected - 0.5) <= tolerance.tie)
     tally.answer("flags", int(kept.sum()), kept.size)
-    tally.count_flags(wanted, got, kept)
+    tally.count_flags(expected_flags, actual_flags, kept)
 
 
 def _is_ranking(values: Output, indices: Output) -> bool:
@@ -223,4 +238,4 @@ def _is_argmax(labels: Output, scores: Output) -> bool:
     if labels.is_float or labels.ending.op != "ArgMax" or len(scores.shape) < 2 or not scores.values[0].size:
         return False
     pairs = zip(labels.values, scores.values, strict=True)
-    return all(np.array_equal(given.reshape(-1), array.argmax(axis=-1).reshape(-1)) for given, array in pairs)
+    return all(np.array_equal(indices.reshape(-1), array.argmax(axis=-1).reshape(-1)) for indices, array in pairs)

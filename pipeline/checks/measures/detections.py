@@ -1,4 +1,4 @@
-"""Detectors: outputs are decoded into objects, and each side must have the other's, in any order."""
+"""Checks a detector by decoding its outputs into objects. Each side must have the other's, in any order."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _MOST_OBJECTS = 100  # in one image
 
 @dataclass(frozen=True)
 class Detections(Measure):
+    """Compares a detector's outputs as objects, and element by element where their order is fixed."""
+
     head: Head
     ending: Ending
     confident: float
@@ -36,16 +38,22 @@ class Detections(Measure):
     def find(cls, output: Output, context: Context) -> Measure | None:
         if (head := find_head(output, context)) is None:
             return None
-        group = [item for item in (output, *context.others) if item.name in head.outputs]
-        cases = [{item.name: item.values[index] for item in group} for index in range(len(output.values))]
-        ending = max((item.ending for item in group), key=lambda item: (item.sorted, item.min_score))
-        confident, scales = CONFIDENT, {item.name: magnitude(*item.values) for item in group}
+        group = [member for member in (output, *context.others) if member.name in head.outputs]
+        cases = [{member.name: member.values[index] for member in group} for index in range(len(output.values))]
+        ending = max((member.ending for member in group), key=lambda member: (member.sorted, member.min_score))
+        confident, scales = CONFIDENT, {member.name: magnitude(*member.values) for member in group}
         if isinstance(head, Joined):
             rows = [head.rows(case) for case in cases]
-            scales = {part: magnitude(*(x[..., at] for x in rows)) for part, at in head.parts(rows[0].shape[2]).items()}
+            scales = {
+                part: magnitude(*(table[..., at] for table in rows))
+                for part, at in head.parts(rows[0].shape[2]).items()
+            }
         if isinstance(head, Listed) or ending.sorted:
             # Rows in an order of their own can only be compared as objects, so faint ones must do if none is sure.
-            best = max((float(x.scores[0]) for case in cases for x in head.decode(case, 1e-6) if len(x)), default=1.0)
+            best = max(
+                (float(boxes.scores[0]) for case in cases for boxes in head.decode(case, 1e-6) if len(boxes)),
+                default=1.0,
+            )
             confident = CONFIDENT if best >= CONFIDENT else best / 2
         return cls(head.outputs, head, ending, confident, scales, guessed=not _is_clearly_a_head(head, group, scales))
 
@@ -63,10 +71,14 @@ class Detections(Measure):
 
     @property
     def _has_queries(self) -> bool:
-        """As DETR has. They compete for the objects, so rounding can change an unsure one altogether."""
+        """Returns whether the head has object queries, as DETR has.
+
+        They compete for the objects, so rounding can change an unsure one altogether.
+        """
         return isinstance(self.head, Paired) and self.head.activation != "none"
 
     def objects(self, candidates: Boxes, least: float) -> Boxes:
+        """Returns the objects among the candidates that score `least` or more."""
         sure = candidates.take(candidates.scores >= least)
         return sure if self.any_length else sure.suppressed(_SAME_OBJECT_IOU, _MOST_OBJECTS)
 
@@ -78,21 +90,26 @@ class Detections(Measure):
         except (ValueError, IndexError):  # lists may have any length, but the outputs of one list must agree on it
             tally.answer("found", 0, 1)
             return tally
-        for wanted, got in images:
-            for kind, ours, theirs in (("found", wanted, got), ("real", got, wanted)):
-                objects = self.objects(ours, self.confident)
-                matches = list(self.matches(objects, theirs, tolerance))
-                tally.answer(kind, sum(how != "lost" for how, _ in matches), len(objects))
+        for expected_boxes, actual_boxes in images:
+            for kind, boxes, other_boxes in (
+                ("found", expected_boxes, actual_boxes),
+                ("real", actual_boxes, expected_boxes),
+            ):
+                objects = self.objects(boxes, self.confident)
+                matches = list(self.matches(objects, other_boxes, tolerance))
+                tally.answer(kind, sum(outcome != "lost" for outcome, _ in matches), len(objects))
                 template = "class {}" if kind == "found" else "its reports of class {}"
-                tally.count_groups(template, objects.labels, np.array([how != "lost" for how, _ in matches], bool))
-                tally.counts["rivals"] += sum(how == "rival" for how, _ in matches)
+                tally.count_groups(
+                    template, objects.labels, np.array([outcome != "lost" for outcome, _ in matches], bool)
+                )
+                tally.counts["rivals"] += sum(outcome == "rival" for outcome, _ in matches)
                 pairs += [pair for _, pair in matches if pair is not None and kind == "found"]
         if not self._in_order and pairs:
             tally.add(self._errors_of_pairs(np.array(pairs)))
         return tally
 
     def matches(self, objects: Boxes, others: Boxes, tolerance: Tolerance) -> Iterator[tuple[str, np.ndarray | None]]:
-        """What became of each object on the other side; and if it is there, both sides' box and score."""
+        """Yields what became of each object on the other side, with both sides' box and score if it is there."""
         cut = max(others.cut, self.ending.min_score)
         near_cut = cut * (1 + tolerance.score_tie)
         for box, score, label in zip(objects.corners, objects.scores, objects.labels, strict=True):
@@ -113,19 +130,30 @@ class Detections(Measure):
     def _errors(self, expected: Arrays, actual: Arrays) -> Tally:
         head = self.head
         if isinstance(head, Paired):
-            tally = Tally.of(*(difference(x, expected[x], actual[x], self.scales[x]) for x in self.outputs))
+            tally = Tally.of(
+                *(difference(output, expected[output], actual[output], self.scales[output]) for output in self.outputs)
+            )
             if head.activation == "none":  # beside a background of nearly 1, the classes would not show
                 tally.squares[self.outputs[1], "scores"] = _squares(head.scores(expected), head.scores(actual))
             else:
-                tally.squares = {(x, ""): _squares(*_steadiest(expected[x], actual[x])) for x in self.outputs}
+                tally.squares = {
+                    (output, ""): _squares(*_without_outlier_queries(expected[output], actual[output]))
+                    for output in self.outputs
+                }
             return tally
         assert isinstance(head, Joined)
-        (name,), wanted, got = self.outputs, head.rows(expected), head.rows(actual)
-        parts, scale = head.parts(wanted.shape[2]), np.ones(wanted.shape[2], np.float32)
+        (name,), expected_rows, actual_rows = self.outputs, head.rows(expected), head.rows(actual)
+        parts, scale = head.parts(expected_rows.shape[2]), np.ones(expected_rows.shape[2], np.float32)
         for part, columns in parts.items():
             scale[columns] = self.scales[part]
         whole = difference(name, expected[name], actual[name], scale if head.in_rows else scale[:, None])
-        return Tally([whole], {(name, part): _squares(wanted[..., at], got[..., at]) for part, at in parts.items()})
+        return Tally(
+            [whole],
+            {
+                (name, part): _squares(expected_rows[..., columns], actual_rows[..., columns])
+                for part, columns in parts.items()
+            },
+        )
 
     def _errors_of_pairs(self, pairs: np.ndarray) -> Tally:
         name, boxes = self.outputs[0], magnitude(pairs[:, 0, :4])
@@ -143,7 +171,10 @@ class Detections(Measure):
         return tolerance.detector_slack
 
     def max_limit(self, tolerance: Tolerance) -> float:
-        """A query that finds no object may put its box anywhere, so no single element of such a head is bounded."""
+        """Returns the limit on the error of any one element.
+
+        A query that finds no object may put its box anywhere, so no single element of such a head is bounded.
+        """
         free = (self._has_queries or not self._in_order) and "max_error" not in tolerance.asked
         return math.inf if free else super().max_limit(tolerance)
 
@@ -151,15 +182,31 @@ class Detections(Measure):
         return True  # in an image without objects, all scores are noise
 
     def summary(self, tally: Tally) -> str:
-        (found, wanted), (real, got) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
+        (found_count, expected_count), (real_count, actual_count) = (
+            tally.answers.get(kind, (0, 0)) for kind in ("found", "real")
+        )
         noun = "objects" if self.confident == CONFIDENT else "faint candidates"
-        extra = f", and {got - real:.0f} that the source model does not see" * (got > real)
-        return (f"{found:.0f} of {wanted:.0f} {noun}" if wanted else "no object in the source model's outputs") + extra
+        extra = (
+            f", and {actual_count - real_count:.0f} that the source model does not see"
+            if actual_count > real_count
+            else ""
+        )
+        return (
+            f"{found_count:.0f} of {expected_count:.0f} {noun}"
+            if expected_count
+            else "no object in the source model's outputs"
+        ) + extra
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
-        (found, wanted), (real, got) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
-        count = {"detections": int(wanted) if self.confident == CONFIDENT else 0}
-        return count | ({"detections_matched": (found + real) / (wanted + got)} if wanted + got else {})
+        (found_count, expected_count), (real_count, actual_count) = (
+            tally.answers.get(kind, (0, 0)) for kind in ("found", "real")
+        )
+        count = {"detections": int(expected_count) if self.confident == CONFIDENT else 0}
+        return count | (
+            {"detections_matched": (found_count + real_count) / (expected_count + actual_count)}
+            if expected_count + actual_count
+            else {}
+        )
 
     def caveat(self, tally: Tally) -> str | None:
         return None if self.metrics(tally)["detections"] else "the source model finds no object in these inputs"
@@ -182,8 +229,11 @@ def _squares(expected: np.ndarray, actual: np.ndarray) -> Squares:
     return Squares(sum_of_squares(actual - expected), sum_of_squares(expected), expected.size)
 
 
-def _steadiest(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Without the tenth of the queries that moved most. Queries compete, so rounding sends a few far away."""
+def _without_outlier_queries(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns both sides without the tenth of the queries that moved most.
+
+    Queries compete, so rounding sends a few far away.
+    """
     expected, actual = (side.reshape(-1, side.shape[-1]) for side in (expected, actual))
     kept = np.argsort(np.abs(actual - expected).max(axis=1))[: len(expected) - len(expected) // 10]
     return expected[kept], actual[kept]

@@ -1,4 +1,4 @@
-"""Embeddings and hidden states: every vector must point the same way."""
+"""Checks embeddings and hidden states, in which every vector must point the same way."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _EMPTY = 1e-3  # a vector this much shorter than the longest has no direction to
 
 @dataclass(frozen=True)
 class Embeddings(Measure):
+    """Compares vectors by their cosine similarity."""
+
     reads_min_agreement: bool = True  # not where that limit is for another output's answers
 
     task = "embeddings"
@@ -42,12 +44,17 @@ class Embeddings(Measure):
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
         tally = Tally.of(difference(name, expected[name], actual[name], magnitude(expected[name])))
-        wanted, got = (_vectors(side[name]).astype(np.float64) for side in (expected, actual))
-        lengths = np.linalg.norm(wanted, axis=1), np.linalg.norm(got, axis=1)
+        expected_vectors, actual_vectors = (_vectors(side[name]).astype(np.float64) for side in (expected, actual))
+        lengths = np.linalg.norm(expected_vectors, axis=1), np.linalg.norm(actual_vectors, axis=1)
         real = np.maximum(*lengths) > _EMPTY * lengths[0].max(initial=0)
-        cosines = np.einsum("ij,ij->i", wanted, got)[real] / np.maximum(lengths[0] * lengths[1], 1e-300)[real]
+        cosines = (
+            np.einsum("ij,ij->i", expected_vectors, actual_vectors)[real]
+            / np.maximum(lengths[0] * lengths[1], 1e-300)[real]
+        )
         ignored = expected.get(ignored_key(name))
-        tally.counts["vectors"] = len(wanted) - (0 if ignored is None else int(_vectors(ignored).all(axis=1).sum()))
+        tally.counts["vectors"] = len(expected_vectors) - (
+            0 if ignored is None else int(_vectors(ignored).all(axis=1).sum())
+        )
         tally.lowest["cosine"] = float(cosines.min(initial=1))
         return tally
 
@@ -66,6 +73,6 @@ class Embeddings(Measure):
 
 
 def _vectors(array: np.ndarray) -> np.ndarray:
-    """Along the last axis, or along the channels of a pooled NCHW map."""
+    """Returns the vectors along the last axis, or along the channels of a pooled NCHW map."""
     pooled = array.ndim > 2 and array.shape[-1] == 1
     return array.reshape(len(array), -1) if pooled else array.reshape(-1, array.shape[-1])

@@ -1,4 +1,4 @@
-"""The ways in which detectors lay out their outputs: how each is recognised, and how it is decoded."""
+"""Recognises and decodes the layouts of detectors' outputs."""
 
 from __future__ import annotations
 
@@ -19,22 +19,27 @@ _SAMPLE = 4096  # rows that are looked at to tell one layout from another
 
 @dataclass(frozen=True)
 class Head(abc.ABC):
+    """Describes how a detector lays out its outputs."""
+
     outputs: tuple[str, ...]
     centres: bool  # boxes are a centre and a size, and not corners
 
     @abc.abstractmethod
     def decode(self, outputs: Arrays, least: float) -> Iterator[Boxes]:
-        """Each image's candidates that score `least` or more."""
+        """Returns each image's candidates that score `least` or more."""
 
     def corners(self, boxes: np.ndarray) -> np.ndarray:
-        """In order, though suppression takes any diagonal pair and gives it back as it was."""
+        """Returns the boxes as ordered corners, since suppression passes any diagonal pair through unchanged."""
         first, second = np.split(from_centres(boxes) if self.centres else boxes, 2, axis=-1)
         return np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=-1)
 
 
 @dataclass(frozen=True)
 class Joined(Head):
-    """YOLO: for each anchor a box, perhaps objectness, class scores, and perhaps keypoints or mask coefficients."""
+    """Describes a YOLO head, which has everything about an anchor in one output.
+
+    That is a box, perhaps objectness, class scores, and perhaps keypoints or mask coefficients.
+    """
 
     in_rows: bool
     objectness: bool
@@ -42,6 +47,7 @@ class Joined(Head):
 
     @staticmethod
     def find(output: Output, context: Context) -> Head | None:
+        """Returns the head if the output is laid out as YOLO's, or else None."""
         if not output.is_float or len(output.shape) != 3 or not output.values[0].size:
             return None
         if head := Joined._as_declared(output):
@@ -51,7 +57,7 @@ class Joined(Head):
             anchors, width = arrays[0].shape[1:]
             if width < 5 or (anchors < _LEAST_ANCHORS and not context.declared) or arrays[0][..., 2:5].min() < 0:
                 continue
-            rows = np.concatenate([_some(array, width) for array in arrays if array.shape[2] == width])
+            rows = np.concatenate([_sampled_rows(array, width) for array in arrays if array.shape[2] == width])
             is_score = (rows.min(axis=0) >= 0) & (rows.max(axis=0) <= 1)
             end = 4 + int(np.argmin([*is_score[4:], False]))
             joined, in_pixels = output.ending.op == "Concat", rows[:, :4].max(axis=0).min() > 2
@@ -72,16 +78,19 @@ class Joined(Head):
         widths = {in_rows: output.shape[2 if in_rows else 1] for in_rows in sides}
         fitting = [in_rows for in_rows in sides if widths[in_rows] == end] or [min(sides, key=widths.__getitem__)]
         columns = [array if fitting[0] else array.transpose(0, 2, 1) for array in output.values]
-        if widths[fitting[0]] < end or any(x[..., 4:end].min() < 0 or x[..., 4:end].max() > 1 for x in columns):
+        if widths[fitting[0]] < end or any(
+            array[..., 4:end].min() < 0 or array[..., 4:end].max() > 1 for array in columns
+        ):
             return None  # the graph was changed after its metadata was written
         return Joined((output.name,), True, fitting[0], declared.objectness, end)
 
     def rows(self, outputs: Arrays) -> np.ndarray:
+        """Returns the output with one row for each anchor."""
         array = outputs[self.outputs[0]]
         return array if self.in_rows else array.transpose(0, 2, 1)
 
     def parts(self, width: int) -> dict[str, slice]:
-        """The columns that share their units."""
+        """Returns the columns that share their units."""
         first = 4 + self.objectness
         edges = {"boxes": (0, 4), "objectness": (4, first), "scores": (first, self.end), "extras": (self.end, width)}
         return {name: slice(*pair) for name, pair in edges.items() if pair[0] < pair[1]}
@@ -96,7 +105,7 @@ class Joined(Head):
 
 @dataclass(frozen=True)
 class Paired(Head):
-    """SSD and DETR: boxes in one output, and in another their class scores or logits."""
+    """Describes an SSD or DETR head, which has boxes in one output and class scores or logits in another."""
 
     transposed: bool  # the scores have classes first
     activation: str  # what turns them into probabilities: softmax, sigmoid or none
@@ -104,6 +113,7 @@ class Paired(Head):
 
     @staticmethod
     def find(output: Output, context: Context) -> Head | None:
+        """Returns the head if this output and another are boxes and their scores, or else None."""
         for other in context.others:
             for boxes, scores in ((output, other), (other, output)):
                 if head := Paired._of(boxes, scores, context.declared):
@@ -120,12 +130,14 @@ class Paired(Head):
             return None
         if boxes.named("logit|score|conf") or scores.named("box"):
             return None
-        corners = np.concatenate([_some(array, 4) for array in boxes.values])
+        corners = np.concatenate([_sampled_rows(array, 4) for array in boxes.values])
         centres = not _are_corners(corners)
         if (centres and corners[:, 2:].min() < 0) or not (declared or boxes.named("box") or shape[1] >= _LEAST_ANCHORS):
             return None  # offsets from anchors that are not in the model
         classes = scores.shape[2 - transposed]
-        rows = np.concatenate([_some(x.transpose(0, 2, 1) if transposed else x, classes) for x in scores.values])
+        rows = np.concatenate(
+            [_sampled_rows(array.transpose(0, 2, 1) if transposed else array, classes) for array in scores.values]
+        )
         winners = np.bincount(rows.argmax(axis=1), minlength=classes) / len(rows)
         edge = 0 if winners[0] >= winners[-1] else classes - 1
         names = (boxes.name, scores.name)
@@ -137,7 +149,7 @@ class Paired(Head):
         return Paired(names, centres, transposed, "sigmoid", None)
 
     def scores(self, outputs: Arrays) -> np.ndarray:
-        """Probabilities by image, box and class; the background's are zero."""
+        """Returns probabilities by image, box and class; the background's are zero."""
         scores = outputs[self.outputs[1]].transpose((0, 2, 1) if self.transposed else (0, 1, 2)).astype(np.float32)
         if self.activation == "softmax":
             scores = np.exp(scores - scores.max(axis=2, keepdims=True))
@@ -155,7 +167,7 @@ class Paired(Head):
 
 @dataclass(frozen=True)
 class Listed(Head):
-    """Finished objects: rows of box, score and label, or an output for each of those, and perhaps a count."""
+    """Describes finished objects: rows of box, score and label, or an output for each of those, and perhaps a count."""
 
     scores: str | None = None
     labels: str | None = None
@@ -163,24 +175,38 @@ class Listed(Head):
 
     @staticmethod
     def find(output: Output, context: Context) -> Head | None:
+        """Returns the head if the output belongs to a list of finished objects, or else None."""
         if output.is_float and len(output.shape) in (2, 3) and output.shape[-1] == 6:
             rows = np.concatenate([array.reshape(-1, 6) for array in output.values])
             listed = _are_whole(rows[:, 5]) and (rows[:, 4] >= 0).all() and (rows[:, 4] <= 1).all()
             if listed and (context.declared or output.ending.sorted or rows[:, 5].max(initial=0) > 1):
                 return Listed((output.name,), not _are_corners(rows[:, :4]))
         group = [output, *context.others]
-        for boxes in (item for item in group if item.is_float and len(item.shape) in (2, 3) and item.shape[-1] == 4):
-            beside = [item for item in group if item.shape == boxes.shape[:-1]]
-            scores = _first([item for item in beside if item.is_float and item.within(0, 1)], "score|conf")
-            labels = _first([x for x in beside if x is not scores and all(map(_are_whole, x.values))], "label|class")
+        for boxes in (
+            member for member in group if member.is_float and len(member.shape) in (2, 3) and member.shape[-1] == 4
+        ):
+            beside = [member for member in group if member.shape == boxes.shape[:-1]]
+            scores = _first([member for member in beside if member.is_float and member.within(0, 1)], "score|conf")
+            labels = _first(
+                [member for member in beside if member is not scores and all(map(_are_whole, member.values))],
+                "label|class",
+            )
             images = boxes.shape[0] if len(boxes.shape) == 3 else 1
-            counts = [item for item in group if item.shape in ((images,), (images, 1)) and item not in (scores, labels)]
-            count = _first([item for item in counts if all(map(_are_whole, item.values))], "count|num")
-            found = [item for item in (boxes, scores, labels, count) if item]
-            if scores and output in found and (context.declared or labels or boxes.ending.sorted or boxes.named("box")):
+            counts = [
+                member
+                for member in group
+                if member.shape in ((images,), (images, 1)) and member not in (scores, labels)
+            ]
+            count = _first([member for member in counts if all(map(_are_whole, member.values))], "count|num")
+            members = [member for member in (boxes, scores, labels, count) if member]
+            if (
+                scores
+                and output in members
+                and (context.declared or labels or boxes.ending.sorted or boxes.named("box"))
+            ):
                 centres = not _are_corners(np.concatenate([array.reshape(-1, 4) for array in boxes.values]))
                 names = labels.name if labels else None, count.name if count else None
-                return Listed(tuple(item.name for item in found), centres, scores.name, *names)
+                return Listed(tuple(member.name for member in members), centres, scores.name, *names)
         return None
 
     def decode(self, outputs: Arrays, least: float) -> Iterator[Boxes]:
@@ -197,6 +223,7 @@ class Listed(Head):
 
 
 def find_head(output: Output, context: Context) -> Head | None:
+    """Returns the detector head that this output belongs to, or None."""
     return Listed.find(output, context) or Paired.find(output, context) or Joined.find(output, context)
 
 
@@ -204,8 +231,8 @@ def _first(outputs: Sequence[Output], pattern: str) -> Output | None:
     return min(outputs, key=lambda output: not output.named(pattern), default=None)
 
 
-def _some(array: np.ndarray, width: int) -> np.ndarray:
-    """Rows from all over the array. The step is odd, so that it does not fall on one of a cell's anchors."""
+def _sampled_rows(array: np.ndarray, width: int) -> np.ndarray:
+    """Returns rows from all over the array. The step is odd, so that it does not fall on one of a cell's anchors."""
     return array[:, :: (array.shape[0] * array.shape[1] // _SAMPLE) | 1].reshape(-1, width)
 
 
@@ -222,8 +249,11 @@ def _are_corners(boxes: np.ndarray) -> bool:
 
 
 def _has_objectness(batches: Sequence[np.ndarray]) -> bool:
-    """Without objectness, the first score is one class of many: the others are low in the background, and high
-    where it is not."""
+    """Returns whether the first score of each anchor is objectness.
+
+    Without objectness, the first score is one class of many: the others are low in the background, and high where it is
+    not.
+    """
     best = np.concatenate([scores[..., 1:].max(axis=-1).reshape(-1) for scores in batches])
     first = np.concatenate([scores[..., 0].reshape(-1) for scores in batches])
     return bool(np.median(best) > 0.05 or (best >= 0.35).sum() <= 2 * ((best >= 0.35) & (first >= 0.2)).sum())

@@ -1,4 +1,4 @@
-"""Upscalers, denoisers and depth maps: the peak signal-to-noise ratio of each picture."""
+"""Checks upscalers, denoisers and depth maps by the peak signal-to-noise ratio of each image."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _EXACT_DB = 200.0
 
 @dataclass(frozen=True)
 class Images(Measure):
+    """Compares images by their PSNR."""
+
     peak: float = 1.0
     last_op: str = ""
 
@@ -33,19 +35,30 @@ class Images(Measure):
         has_channels = channel_axis(shape) is not None or (dtype == np.uint8 and len(shape) == 3)
         if not context.declared and not (has_channels and sorted(shape[1:])[-2] >= LEAST_SIDE):
             return None
-        low, high = min(float(x.min()) for x in output.values), max(float(x.max()) for x in output.values)
+        low, high = (
+            min(float(array.min()) for array in output.values),
+            max(float(array.max()) for array in output.values),
+        )
         peak = 255.0 if dtype == np.uint8 else 1.0 if low >= 0 and high <= 1 else max(high, 0) - min(low, 0)
         return cls((output.name,), peak, output.ending.op, guessed=True)
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
-        wanted, got = (side[name].astype(np.float32, copy=False) for side in (expected, actual))
+        expected_images, actual_images = (side[name].astype(np.float32, copy=False) for side in (expected, actual))
         rounded = is_discrete(expected[name])
         # One level is what rounding the same picture may give.
-        near = np.where(np.abs(got - wanted) <= 1, wanted, got) if rounded else got
-        tally = Tally.of(difference(name, wanted, near, self.peak if rounded else None))
-        tally.count_channels(name, wanted, near, self.last_op)
-        pairs = zip(wanted, got, strict=True) if wanted.ndim > 2 else [(wanted, got)]
+        near = (
+            np.where(np.abs(actual_images - expected_images) <= 1, expected_images, actual_images)
+            if rounded
+            else actual_images
+        )
+        tally = Tally.of(difference(name, expected_images, near, self.peak if rounded else None))
+        tally.count_channels(name, expected_images, near, self.last_op)
+        pairs = (
+            zip(expected_images, actual_images, strict=True)
+            if expected_images.ndim > 2
+            else [(expected_images, actual_images)]
+        )
         ratios = [psnr_db(first, second, self.peak) for first, second in pairs]
         tally.counts.update(pictures=len(ratios), total_db=sum(ratios))
         tally.lowest["psnr_db"] = min(ratios, default=_EXACT_DB)
@@ -58,12 +71,13 @@ class Images(Measure):
     def summary(self, tally: Tally) -> str:
         count, lowest = int(tally.counts["pictures"]), tally.lowest.get("psnr_db", _EXACT_DB)
         ratio = "no difference" if lowest == _EXACT_DB else f"PSNR {lowest:.1f} dB or more"
-        return f"{ratio} on {count} image{'s' * (count != 1)}"
+        return f"{ratio} on {count} image{'s' if count != 1 else ''}"
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
         return {"psnr_db": tally.counts["total_db"] / tally.counts["pictures"]} if tally.counts["pictures"] else {}
 
 
 def psnr_db(expected: np.ndarray, actual: np.ndarray, peak: float) -> float:
+    """Returns the peak signal-to-noise ratio in decibels, which is capped for equal images."""
     error = sum_of_squares(actual - expected) / max(1, expected.size)
     return min(_EXACT_DB, 10 * math.log10(peak**2 / error)) if 0 < error < math.inf else _EXACT_DB * (not error)

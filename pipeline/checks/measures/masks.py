@@ -1,4 +1,4 @@
-"""Segmentation: intersection over union for each class, so that a small one cannot vanish beside the background."""
+"""Checks segmentation by the IoU of each class, so that a small class cannot vanish beside the background."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Masks(Measure):
         return cls((output.name,), axis, None, scale, guessed=guessed)
 
     def class_maps(self, array: np.ndarray) -> np.ndarray:
-        """Classes by sample, layer and position. There is one layer, unless masks may overlap."""
+        """Returns classes by sample, layer and position. There is one layer, unless masks may overlap."""
         array = array[None] if array.ndim == 2 else array
         if self.axis is None and array.ndim == 4 and 1 in (array.shape[1], array.shape[3]):
             array = array.squeeze(1 if array.shape[1] == 1 else 3)
@@ -78,35 +78,41 @@ class Masks(Measure):
         sides, is_map = [expected[name], actual[name]], self.axis is None and self.threshold is None
         if not is_map and (ignored := expected.get(ignored_key(name))) is not None:  # what is ignored must not win
             sides = [np.where(ignored, -np.inf, side) for side in sides]
-        wanted, got = map(self.class_maps, sides)
-        changed = wanted != got
+        expected_maps, actual_maps = map(self.class_maps, sides)
+        changed = expected_maps != actual_maps
         if is_map:
             tally = Tally.of(mismatches(name, expected[name], actual[name], 1.0))
         else:
             tally = Tally.of(difference(name, expected[name], actual[name], self.scale))
             tally.counts.update(batches=1, total_db=psnr_db(expected[name], actual[name], self.scale))
-            changed[changed] = self._gaps(sides[0], got, changed) > tolerance.tie * self.scale
-        for sample, layer in np.ndindex(wanted.shape[:2]):
+            changed[changed] = self._gaps(sides[0], actual_maps, changed) > tolerance.tie * self.scale
+        for sample, layer in np.ndindex(expected_maps.shape[:2]):
             only = layer + 1 if self.threshold is not None else None
-            _count_survivors(tally, wanted[sample, layer], changed[sample, layer], only)
+            _count_survivors(tally, expected_maps[sample, layer], changed[sample, layer], only)
         if tolerance.min_agreement is not None and "min_agreement" not in tolerance.asked:
             # Rounding moves borders. That is held to a share of all pixels, and the rest to each class's area.
             tally.differences.append(_too_many(name, changed, tolerance))
-            changed &= ~(_borders(wanted) | _borders(got)) if changed.any() else False
-        tally.counts["masks"] = len(wanted)
-        for sample, layer in np.ndindex(wanted.shape[:2]):
+            changed &= ~(_borders(expected_maps) | _borders(actual_maps)) if changed.any() else False
+        tally.counts["masks"] = len(expected_maps)
+        for sample, layer in np.ndindex(expected_maps.shape[:2]):
             at = sample, layer
-            _count(tally, wanted[at], got[at], changed[at], layer + 1 if self.threshold is not None else None)
+            _count(
+                tally,
+                expected_maps[at],
+                actual_maps[at],
+                changed[at],
+                layer + 1 if self.threshold is not None else None,
+            )
         return tally
 
-    def _gaps(self, scores: np.ndarray, got: np.ndarray, changed: np.ndarray) -> np.ndarray:
-        """At each changed pixel, how far the source model was from giving the other answer."""
+    def _gaps(self, scores: np.ndarray, actual_maps: np.ndarray, changed: np.ndarray) -> np.ndarray:
+        """Returns how far the source model was from giving the other answer, at each changed pixel."""
         scores = scores[None] if scores.ndim == 2 else scores
         scores = scores[:, None] if self.axis is None else np.moveaxis(scores, self.axis, 1)
         if self.threshold is not None:
             return np.abs(scores[changed] - self.threshold)
         rows = np.moveaxis(scores, 1, -1)[changed[:, 0]]
-        return rows.max(axis=1) - rows[np.arange(len(rows)), got[changed]]
+        return rows.max(axis=1) - rows[np.arange(len(rows)), actual_maps[changed]]
 
     def least_agreement(self, tolerance: Tolerance) -> float | None:
         least = tolerance.min_agreement
@@ -123,16 +129,18 @@ class Masks(Measure):
 
     def summary(self, tally: Tally) -> str:
         count, by_class = int(tally.counts["masks"]), _ious(tally)
-        masks = f"{count} mask{'s' * (count != 1)}"
+        masks = f"{count} mask{'s' if count != 1 else ''}"
         if not by_class:
             return f"nothing marked in {masks}"
         worst = min(tally.answers, key=lambda kind: (tally.answers[kind][0] / tally.answers[kind][1], by_class[kind]))
         mean = f"mean IoU {np.mean(list(by_class.values())):.3f} on {masks}"
-        return mean + f", {by_class[worst]:.3f} for {worst}" * (min(by_class.values()) < 0.9995 and len(by_class) > 1)
+        return mean + (
+            f", {by_class[worst]:.3f} for {worst}" if min(by_class.values()) < 0.9995 and len(by_class) > 1 else ""
+        )
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
-        found = {"iou": float(np.mean(list(_ious(tally).values()) or [1.0]))}
-        return found | (
+        figures = {"iou": float(np.mean(list(_ious(tally).values()) or [1.0]))}
+        return figures | (
             {"psnr_db": tally.counts["total_db"] / tally.counts["batches"]} if "batches" in tally.counts else {}
         )
 
@@ -142,24 +150,34 @@ class Masks(Measure):
         return f"the source model marks nothing in '{self.outputs[0]}' on these inputs"
 
 
-def _count(tally: Tally, wanted: np.ndarray, got: np.ndarray, changed: np.ndarray, only: int | None) -> None:
-    """Add one map. `only` is the class that a map of yes and no stands for."""
-    differ = wanted != got
+def _count(
+    tally: Tally, expected_map: np.ndarray, actual_map: np.ndarray, changed: np.ndarray, only: int | None
+) -> None:
+    """Adds one map.
+
+    `only` is the class that a map of yes and no stands for.
+    """
+    differ = expected_map != actual_map
     areas, gained, wrong, faults = (
         _areas(*pieces)
-        for pieces in ([wanted], [got[differ]], [wanted[differ], got[differ]], [wanted[changed], got[changed]])
+        for pieces in (
+            [expected_map],
+            [actual_map[differ]],
+            [expected_map[differ], actual_map[differ]],
+            [expected_map[changed], actual_map[changed]],
+        )
     )
     for label in areas.keys() | gained.keys() if only is None else {1} & (areas.keys() | gained.keys()):
         kind, union = f"class {only or label}", areas.get(label, 0) + gained.get(label, 0)
-        tally.answer(kind, 1 - faults.get(label, 0) / max(union, min(_LEAST_AREA, wanted.size // 8)), 1)
+        tally.answer(kind, 1 - faults.get(label, 0) / max(union, min(_LEAST_AREA, expected_map.size // 8)), 1)
         tally.counts[f"union of {kind}"] += union
         tally.counts[f"wrong in {kind}"] += wrong.get(label, 0)
 
 
-def _count_survivors(tally: Tally, wanted: np.ndarray, changed: np.ndarray, only: int | None) -> None:
+def _count_survivors(tally: Tally, expected_map: np.ndarray, changed: np.ndarray, only: int | None) -> None:
     """Counts whether each class keeps half its pixels in one map. The IoU excuses thin and small classes."""
-    lost = _areas(wanted[changed])
-    for label, area in _areas(wanted).items():
+    lost = _areas(expected_map[changed])
+    for label, area in _areas(expected_map).items():
         if area >= _LEAST_OBJECT_AREA and (only is None or label == 1):
             tally.count_group(f"the masks of class {only or label}", int(2 * lost.get(label, 0) <= area), 1)
 
@@ -182,14 +200,14 @@ def _too_many(name: str, changed: np.ndarray, tolerance: Tolerance) -> Compariso
 
 
 def _borders(maps: np.ndarray) -> np.ndarray:
-    """The pixels that have a neighbour of another class."""
-    found = np.zeros(maps.shape, bool)
+    """Returns the pixels that have a neighbour of another class."""
+    borders = np.zeros(maps.shape, bool)
     for axis in range(2, maps.ndim):
-        values, marks = np.moveaxis(maps, axis, 0), np.moveaxis(found, axis, 0)
+        values, marks = np.moveaxis(maps, axis, 0), np.moveaxis(borders, axis, 0)
         steps = values[1:] != values[:-1]
         marks[1:] |= steps
         marks[:-1] |= steps
-    return found
+    return borders
 
 
 def _is_class_map(output: Output) -> bool:
@@ -208,7 +226,7 @@ def _is_class_map(output: Output) -> bool:
 
 
 def _pictures(feeds: Arrays) -> list[tuple[int, list[int]]]:
-    """The channels, and the height and width, of each input that is a batch of images."""
+    """Returns the channels, and the height and width, of each input that is a batch of images."""
     return [
         (array.shape[axis], [array.shape[index] for index in (1, 2, 3) if index != axis])
         for array in feeds.values()
@@ -217,7 +235,7 @@ def _pictures(feeds: Arrays) -> list[tuple[int, list[int]]]:
 
 
 def _class_axis(shape: tuple[int, ...], feeds: Arrays) -> int | None:
-    """First, unless only the axes before the last have the proportions of an input."""
+    """Returns the axis of the classes: 1, unless only the axes before the last have the proportions of an input."""
     if len(shape) != 4:
         return 1 if len(shape) > 4 else None
     for _, (height, width) in _pictures(feeds):
@@ -228,7 +246,10 @@ def _class_axis(shape: tuple[int, ...], feeds: Arrays) -> int | None:
 
 
 def _covers_the_input(sides: list[int], feeds: Arrays) -> bool:
-    """At a quarter of its size or more; a detector's raw heads are coarser, and an upscaler's picture is finer."""
+    """Returns whether a map is from a quarter of an input image's size to the whole of it.
+
+    A detector's raw heads are coarser, and an upscaler's picture is finer.
+    """
     return any(size[0] <= 4 * sides[0] <= 4 * size[0] for _, size in _pictures(feeds))
 
 

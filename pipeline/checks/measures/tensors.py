@@ -1,4 +1,4 @@
-"""Outputs of no known task, which are compared element by element and channel by channel."""
+"""Compares outputs of no known task element by element and channel by channel."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _MOST_VALUES = 16  # integers with more are numbers, and not flags or labels
 
 @dataclass(frozen=True)
 class Tensors(Measure):
+    """Compares a tensor by its errors alone."""
+
     usual_rms: float = 0.0  # of one case's values
     last_op: str = ""
 
@@ -30,22 +32,25 @@ class Tensors(Measure):
 
     @classmethod
     def of(cls, output: Output) -> Tensors:
+        """Returns the metric for any output."""
         sizes = [_rms(array) for array in output.values if 0 < array.size <= _FEW_ELEMENTS and not is_discrete(array)]
         return cls((output.name,), float(np.median(sizes)) if sizes else 0.0, output.ending.op)
 
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         (name,) = self.outputs
-        wanted, got = expected[name], actual[name]
-        if not is_discrete(wanted):
-            tally = Tally.of(self._difference(wanted, got))
-            tally.count_channels(name, wanted, got, self.last_op)
+        expected_values, actual_values = expected[name], actual[name]
+        if not is_discrete(expected_values):
+            tally = Tally.of(self._difference(expected_values, actual_values))
+            tally.count_channels(name, expected_values, actual_values, self.last_op)
             return tally
-        counted = ~expected[ignored_key(name)] if ignored_key(name) in expected else np.ones(wanted.shape, bool)
-        tally = Tally.of(mismatches(name, wanted[counted], got[counted], tolerance.mismatches))
-        if wanted.dtype == bool and wanted.ndim == 2 and ignored_key(name) not in expected:
-            tally.count_flags(wanted, got, wanted == got)
-        elif wanted.size and int(wanted.max()) - int(wanted.min()) < _MOST_VALUES:
-            tally.count_groups("the value {}", wanted[counted], (wanted == got)[counted])
+        counted = (
+            ~expected[ignored_key(name)] if ignored_key(name) in expected else np.ones(expected_values.shape, bool)
+        )
+        tally = Tally.of(mismatches(name, expected_values[counted], actual_values[counted], tolerance.mismatches))
+        if expected_values.dtype == bool and expected_values.ndim == 2 and ignored_key(name) not in expected:
+            tally.count_flags(expected_values, actual_values, expected_values == actual_values)
+        elif expected_values.size and int(expected_values.max()) - int(expected_values.min()) < _MOST_VALUES:
+            tally.count_groups("the value {}", expected_values[counted], (expected_values == actual_values)[counted])
         return tally
 
     def _difference(self, expected: np.ndarray, actual: np.ndarray) -> Comparison:
@@ -64,7 +69,7 @@ class Tensors(Measure):
         return 0.5 if tolerance.budget else 0.15
 
     def summary(self, tally: Tally) -> str:
-        worst = max((each.max_error or 0.0 for each in tally.differences), default=0.0)
+        worst = max((comparison.max_error or 0.0 for comparison in tally.differences), default=0.0)
         return f"max error {worst:.2g}" if tally.squares else f"{1 - worst:.2%} of elements equal"
 
 

@@ -1,4 +1,4 @@
-"""Language models, taggers and recognisers: a choice of class at each position of a sequence."""
+"""Checks language models, taggers and recognisers, which choose a class at each position of a sequence."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from pipeline.checks.measures.classes import SCORING_OPS, SOFTMAXES, Classes
 
 @dataclass(frozen=True)
 class Tokens(Classes):
+    """Compares the best token at each position."""
+
     task = "tokens"
     answer = "same token at {same} of {total} positions"
 

@@ -1,1 +1,1 @@
-"""Precision, expressed in the graph: TensorRT is always given a strongly typed network."""
+"""Expresses precision in the graph, since TensorRT is always given a strongly typed network."""

@@ -1,4 +1,6 @@
-"""Exact graph rewrites. Each matches a pattern in any model, edits in place, and returns whether it did.
+"""Applies exact graph rewrites.
+
+Each matches a pattern in any model, edits in place, and returns whether it did.
 
 Whether one is faster depends on the model and the GPU, so none is applied until asked for or measured.
 """
@@ -68,6 +70,7 @@ _OPSET = 11  # Slice takes inputs, and DepthToSpace has a mode
 
 
 def upgraded(model: ir.Model) -> ir.Model:
+    """Returns the model at an opset that the rewrites can write."""
     return at_opset(model, _OPSET, "rewriting")
 
 
@@ -78,7 +81,10 @@ def apply(
     shape_tensors: frozenset[str] = frozenset(),
     corners: Sequence[static.Facts] = (),
 ) -> tuple[ir.Model, list[str]]:
-    """The rewritten model, and the names of the rewrites that matched. `corners` saves finding the facts again."""
+    """Returns the rewritten model, and the names of the rewrites that matched.
+
+    `corners` saves finding the facts again.
+    """
     for name in names:
         if name not in REWRITES:
             raise InputError(f"tuning.rewrites: there is no rewrite '{name}'.", choices(name, REWRITES))

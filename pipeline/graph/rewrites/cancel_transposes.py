@@ -1,4 +1,4 @@
-"""Two Transposes with only activations between them become one, or none."""
+"""Replaces two Transposes that have only activations between them by one, or by none."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pipeline.graph.static import Facts
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Merges each such pair, and returns whether there was one."""
     editor, changed = Editor(model), False
     for last in list(model.graph):
         if last.op_type != "Transpose" or not last.inputs[0]:

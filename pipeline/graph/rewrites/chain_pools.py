@@ -1,4 +1,4 @@
-"""Max pools of one tensor with growing windows, as in spatial pyramid pooling, reuse each other's results.
+"""Makes max pools of one tensor with growing windows, as in spatial pyramid pooling, reuse each other's results.
 
 A 9x9 maximum is the 5x5 maximum of 5x5 maxima, which reads a third as much.
 """
@@ -16,7 +16,7 @@ from pipeline.graph.static import Facts
 
 
 def _reach(node: ir.Node) -> int:
-    """How far a square, same-padded pool of stride 1 looks to each side; 0 for any other node."""
+    """Returns how far a square, same-padded pool of stride 1 looks to each side; 0 for any other node."""
     if node.op_type != "MaxPool" or len(node.outputs) > 1:
         return 0
     reach = attribute(node, "kernel_shape")[0] // 2
@@ -26,6 +26,7 @@ def _reach(node: ir.Node) -> int:
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Feeds each such pool from the next smaller one, and returns whether there was one."""
     groups: dict[object, dict[int, ir.Node]] = defaultdict(dict)
     for node in model.graph:
         if reach := _reach(node):

@@ -22,10 +22,12 @@ _MOST_CHANNELS = 64
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Moves each such Conv, and returns whether there was one."""
     return _move_all(model, offset=False)
 
 
 def rewrite_offset(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Moves each such Conv in the offset form, and returns whether there was one."""
     return _move_all(model, offset=True)
 
 
@@ -46,20 +48,22 @@ def _move(editor: Editor, conv: Conv, offset: bool) -> bool:
     shift = -reach % block if offset else 0
     if not same or len(conv.weights) * block**2 > _MOST_CHANNELS or (offset and not shift):
         return False
-    weights, before, after = _spread(conv.weights, block, shift, attribute(shuffle, "mode", "DCR"))
+    weights, before, after = _coarse_weights(conv.weights, block, shift, attribute(shuffle, "mode", "DCR"))
     source = shuffle.inputs[0]
     assert source is not None
     if activation:
         source = editor.repeat(activation, [source], conv.node)
     pads = (before,) * 2 + (after + bool(shift),) * 2
-    value = add_conv(editor, conv, source, weights, np.tile(conv.bias, block**2), pads)
+    value = add_conv(editor, conv, source, weights, bias=np.tile(conv.bias, block**2), pads=pads)
     value = editor.add("DepthToSpace", [value], value, blocksize=block, mode="DCR")
-    editor.replace(conv.result, add_slice(editor, value, value, [2, 3], shift, shift - block) if shift else value)
+    editor.replace(
+        conv.result, add_slice(editor, value, value, axes=[2, 3], start=shift, end=shift - block) if shift else value
+    )
     return True
 
 
-def _spread(weights: np.ndarray, block: int, shift: int, mode: str) -> tuple[np.ndarray, int, int]:
-    """Weights on the coarse grid, and how many cells their window reaches before and after its own."""
+def _coarse_weights(weights: np.ndarray, block: int, shift: int, mode: str) -> tuple[np.ndarray, int, int]:
+    """Returns weights on the coarse grid, and how many cells their window reaches before and after its own."""
     outputs, inputs, size, _ = weights.shape
     taps = [
         (phase, tap, *divmod(phase - shift + tap - size // 2, block)) for phase in range(block) for tap in range(size)

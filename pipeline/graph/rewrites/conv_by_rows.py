@@ -1,4 +1,4 @@
-"""A deep Conv on a small map computes each row of its kernel as channels of their own, and adds them, shifted.
+"""Makes a deep Conv on a small map compute each row of its kernel as separate channels, and add them, shifted.
 
 Late in a network a Conv has too few outputs to occupy the GPU, and each is a long sum. With three rows apart there are
 three times as many sums, a third as long.
@@ -21,6 +21,7 @@ _LEAST_TERMS = 2048  # in a shorter sum the extra kernel costs more than is save
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Splits each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model):
         deep = conv.kernel[0] > 1 and conv.weights[0].size >= _LEAST_TERMS and conv.strides[0] < conv.kernel[0]
@@ -34,7 +35,7 @@ def _split(editor: Editor, conv: Conv) -> None:
     name, channels, rows = str(conv.node.name), len(conv.weights), conv.kernel[0]
     weights = np.concatenate(np.split(conv.weights, rows, axis=2))
     bias = np.zeros(len(weights), weights.dtype)
-    products = add_conv(editor, conv, conv.source, weights, bias, conv.pads, (1, conv.strides[1]))
+    products = add_conv(editor, conv, conv.source, weights, bias, pads=conv.pads, strides=(1, conv.strides[1]))
     parts = [
         add_window(
             editor,

@@ -1,4 +1,4 @@
-"""A ConvTranspose that enlarges s times becomes a Conv to s*s as many channels, then DepthToSpace."""
+"""Replaces a ConvTranspose that enlarges s times by a Conv to s*s as many channels, and a DepthToSpace."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from pipeline.graph.static import Facts
 
 
 def _taps(kernel: int, pad: int, stride: int) -> list[tuple[int, int, int]]:
-    """For each kernel tap: the output phase that it feeds, and how far from that output's cell its input lies."""
+    """Returns each kernel tap with the output phase that it feeds, and its input's distance from that cell."""
     return [(tap, (tap - pad) % stride, -((tap - pad) // stride)) for tap in range(kernel)]
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Replaces each such node, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model, "ConvTranspose"):
         stride, extra = conv.strides[0], attribute(conv.node, "output_padding", [0, 0])
@@ -33,7 +34,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
         for (y, phase_y, shift_y), (x, phase_x, shift_x) in itertools.product(rows, columns):
             weights[phase_y, phase_x, :, :, top + shift_y, left + shift_x] = conv.weights[:, :, y, x].T
         weights, bias = weights.reshape(-1, *weights.shape[3:]), np.tile(conv.bias, stride**2)
-        value, old = add_conv(editor, conv, conv.source, weights, bias, (top, left, bottom, right)), conv.result
+        value, old = add_conv(editor, conv, conv.source, weights, bias, pads=(top, left, bottom, right)), conv.result
         if (user := only_consumer(old)) and user.op_type in ACTIVATIONS:  # before the shuffle, it fuses with the Conv
             value, old = editor.repeat(user, [value], value), user.outputs[0]
         editor.replace(old, editor.add("DepthToSpace", [value], value, blocksize=stride, mode="DCR"))

@@ -1,4 +1,4 @@
-"""A widely dilated Conv becomes a 1x1 Conv that computes every tap, and a sum of those results, each shifted.
+"""Replaces a widely dilated Conv by a 1x1 Conv that computes every tap, and a sum of those results, each shifted.
 
 The arithmetic is the same, but the fast kernels cannot reach that far, and a 1x1 Conv is a plain matrix product. The
 shifts are made along the flattened image, with a mask for what wraps round: padding each tap in two directions was
@@ -24,6 +24,7 @@ _MOST_TAPS = 9  # each is written to memory and read again
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
         shape = steady.shape(conv.result, corners) if (conv := any_view(node)) and _is_wide(conv) else None
@@ -51,7 +52,7 @@ def _split(editor: Editor, conv: Conv, height: int, width: int) -> bool:
     name, channels, pixels = str(conv.node.name), len(conv.weights), height * width
     margin = max(abs(down * width + right) for down, right in shifts.values())
     weights = np.concatenate([conv.weights[:, :, y, x] for y, x in shifts])[:, :, None, None]
-    products = add_conv(editor, conv, conv.source, weights, np.zeros(len(weights), weights.dtype), (0,) * 4)
+    products = add_conv(editor, conv, conv.source, weights, np.zeros(len(weights), weights.dtype), pads=(0,) * 4)
     products = add_reshape(editor, editor.add("Transpose", [products], products, perm=[0, 2, 3, 1]), [0, pixels, -1])
     products = add_pad(editor, products, [0, margin, 0], [0, margin, 0])
     total, columns = editor.constant(conv.bias, f"{name}_bias"), np.arange(pixels)[:, None] % width

@@ -13,13 +13,14 @@ _MOST_NEW_ELEMENTS = 1 << 18  # enough for an attention mask, which TensorRT oth
 
 
 def rewrite(model: ir.Model, corners: Sequence[static.Facts]) -> bool:
+    """Replaces each result that never changes by a constant, and returns whether there was one."""
     editor, facts, changed = Editor(model), corners[0], False
     for node in list(model.graph):
         if any(value.is_graph_output() or value not in facts for value in node.outputs):
             continue
         inputs = {str(value.name): value.const_value for value in node.inputs if value is not None}
         known = [facts[value].value for value in node.outputs]
-        if len(corners) == 1 and all(item is not None for item in known):
+        if len(corners) == 1 and all(result is not None for result in known):
             results = known
         elif all(tensor is not None for tensor in inputs.values()):
             arrays = {name: tensor.numpy() for name, tensor in inputs.items() if tensor is not None}

@@ -1,4 +1,4 @@
-"""A 1x1 Conv of a single pixel, as in a squeeze-and-excitation gate, becomes a multiplication and a sum.
+"""Replaces a 1x1 Conv of a single pixel, as in a squeeze-and-excitation gate, by a multiplication and a sum.
 
 A convolution kernel takes longer to start than to do so little, and these two fuse with their neighbours.
 """
@@ -19,6 +19,7 @@ _AXES_AS_INPUT = 13  # the opset
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model):
         outputs, inputs = conv.weights.shape[:2]

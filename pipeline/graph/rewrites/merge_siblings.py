@@ -1,4 +1,4 @@
-"""Convolutions of one tensor with the same geometry become one wider Conv, whose result is sliced.
+"""Merges convolutions of one tensor with the same geometry into one wider Conv, whose result is sliced.
 
 Those that feed a network output are left alone: copying their slices out costs more than merging saves.
 """
@@ -17,26 +17,30 @@ from pipeline.graph.static import Facts
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Merges each such group, and returns whether there was one."""
     groups: dict[object, list[tuple[Conv, list[ir.Node]]]] = defaultdict(list)
     for conv in convs(model):
         nodes = activation_of(conv)
         if not any(node.outputs[0].is_graph_output() for node in (conv.node, *nodes)):
             kind = str(
-                [(node.op_type, [(name, item.value) for name, item in node.attributes.items()]) for node in nodes]
+                [(node.op_type, [(name, attr.value) for name, attr in node.attributes.items()]) for node in nodes]
             )
             groups[conv.source, conv.kernel, conv.strides, conv.pads, kind].append((conv, nodes))
     siblings = [group for group in groups.values() if len(group) > 1]
     editor = Editor(model)
     for group in siblings:
         first, activation = group[0]
-        weights, bias = np.concatenate([c.weights for c, _ in group]), np.concatenate([c.bias for c, _ in group])
+        weights, bias = (
+            np.concatenate([sibling.weights for sibling, _ in group]),
+            np.concatenate([sibling.bias for sibling, _ in group]),
+        )
         source = first.node.inputs[0]  # not first.source, which an earlier merge may have replaced
         assert source is not None
-        value = add_conv(editor, first, source, weights, bias, first.pads, first.strides)
+        value = add_conv(editor, first, source, weights, bias, pads=first.pads, strides=first.strides)
         value = add_activation(editor, activation, value)
         start = 0
         for conv, nodes in group:
-            part = add_slice(editor, value, value, [1], start, start + len(conv.weights))
+            part = add_slice(editor, value, value, axes=[1], start=start, end=start + len(conv.weights))
             editor.replace(nodes[-1].outputs[0] if nodes else conv.result, part)
             start += len(conv.weights)
     return bool(siblings)

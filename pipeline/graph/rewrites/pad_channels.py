@@ -27,19 +27,20 @@ _CARRIERS = _ELEMENTWISE | _SPATIAL | {"Conv", "BatchNormalization", "Concat", "
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Pads each Conv that needs it and the nodes that follow, and returns whether any changed."""
     padder, useful = _Padder(model, corners), _ahead_of_a_conv(model)
     changed = [padder.widen(node) for node in list(model.graph) if node in useful or node.op_type in _ALWAYS]
     return any(changed)
 
 
 def _ahead_of_a_conv(model: ir.Model) -> set[ir.Node]:
-    """The nodes from which padding can reach an ungrouped Conv. Carrying it anywhere else is only more work."""
-    found: set[ir.Node] = set()
+    """Returns the nodes from which padding can reach an ungrouped Conv. Carrying it anywhere else is only more work."""
+    nodes: set[ir.Node] = set()
     for node in reversed(model.graph):
         dense = node.op_type == "Conv" and attribute(node, "group", 1) == 1
-        if dense or (node.op_type in _CARRIERS and found.intersection(node.successors())):
-            found.add(node)
-    return found
+        if dense or (node.op_type in _CARRIERS and nodes.intersection(node.successors())):
+            nodes.add(node)
+    return nodes
 
 
 class _Padder:
@@ -49,7 +50,7 @@ class _Padder:
         self._replaced: dict[ir.Value | None, ir.Value] = {}  # the facts know a tensor only by its first value
 
     def widen(self, node: ir.Node) -> bool:
-        """Whether the node now works on padded tensors."""
+        """Makes a node work on padded tensors if it can, and returns whether it did."""
         spreads = [] if node.domain else self._results(node)
         for value, spread in zip(node.outputs, spreads, strict=False):
             narrow = spread.narrow(self._editor, node)
@@ -61,28 +62,28 @@ class _Padder:
 
     def _results(self, node: ir.Node) -> list[Spread]:
         first = self._spreads.get(operand(node, 0))
-        found = None
+        result = None
         if conv := any_view(node):
-            found = self._dense(conv, first) if conv.groups == 1 else first and self._depthwise(conv, first)
+            result = self._dense(conv, first) if conv.groups == 1 else first and self._depthwise(conv, first)
         elif node.op_type == "Reshape":
-            found = self._shuffle(node)
+            result = self._shuffle(node)
         elif not any(value in self._spreads for value in node.inputs):
             return []
         elif node.op_type in _ELEMENTWISE:
-            found = self._elementwise(node)
+            result = self._elementwise(node)
         elif node.op_type == "Concat":
-            found = self._concat(node)
+            result = self._concat(node)
         elif first and node.op_type in ("Slice", "Split"):
             return self._parts(node, first)
         elif first and len(node.outputs) == 1 and (inputs := self._other_inputs(node, first)) is not None:
-            found = Spread(self._editor.repeat(node, [first.wide, *inputs], node), first.slots, first.width)
-        return [found] if found else []
+            result = Spread(self._editor.repeat(node, [first.wide, *inputs], node), first.slots, first.width)
+        return [result] if result else []
 
     def _shape(self, value: ir.Value | None) -> steady.Sizes:
         return steady.shape(self._replaced.get(value, value), self._corners) or ()
 
     def _spread(self, value: ir.Value | None) -> Spread | None:
-        """An image that is not padded lies in itself."""
+        """Returns where a tensor's channels lie. Those of an image that is not padded lie in the image itself."""
         if value is None or value in self._spreads:
             return self._spreads.get(value)
         shape = self._shape(value)
@@ -93,19 +94,21 @@ class _Padder:
         if not source and len(slots) == width:
             return None
         weights = scattered(conv.weights, 1, source.slots, source.width) if source else conv.weights
-        return self._conv(conv, source.wide if source else conv.source, weights, conv.bias, slots, width)
+        return self._conv(conv, source.wide if source else conv.source, weights, conv.bias, slots=slots, width=width)
 
     def _depthwise(self, conv: Conv, source: Spread) -> Spread | None:
         if not conv.groups == len(conv.weights) == len(source.slots):
             return None
-        return self._conv(conv, source.wide, conv.weights, conv.bias, source.slots, source.width)
+        return self._conv(conv, source.wide, conv.weights, conv.bias, slots=source.slots, width=source.width)
 
     def _conv(
         self, old: Conv, source: ir.Value, weights: np.ndarray, bias: np.ndarray, slots: Slots, width: int
     ) -> Spread:
         weights, bias = (scattered(array, 0, slots, width) for array in (weights, bias))
         more = {"dilations": list(old.dilations), "group": 1 if old.groups == 1 else width}
-        return Spread(add_conv(self._editor, old, source, weights, bias, old.pads, old.strides, **more), slots, width)
+        return Spread(
+            add_conv(self._editor, old, source, weights, bias, pads=old.pads, strides=old.strides, **more), slots, width
+        )
 
     def _elementwise(self, node: ir.Node) -> Spread | None:
         spreads = [self._spreads[value] for value in node.inputs if value in self._spreads]
@@ -128,7 +131,7 @@ class _Padder:
         return Spread(self._editor.repeat(node, inputs, node), like.slots, like.width)
 
     def _other_inputs(self, node: ir.Node, source: Spread) -> list[ir.Value | None] | None:
-        """What a node that treats each channel alone takes after the padded tensor; None for any other node."""
+        """Returns what a node that treats each channel alone takes after the padded tensor; None for any other node."""
         others = list(node.inputs[1:])
         if node.op_type == "BatchNormalization":
             arrays = [array for value in others if (array := constant(value)) is not None]
@@ -156,8 +159,8 @@ class _Padder:
 
     def _parts(self, node: ir.Node, source: Spread) -> list[Spread]:
         if node.op_type == "Slice":
-            found = steady.one_axis_slice(node, self._corners)
-            parts = [source.select(found[1])] if found and found[0] % 4 == 1 else []
+            axis_slice = steady.one_axis_slice(node, self._corners)
+            parts = [source.select(axis_slice[1])] if axis_slice and axis_slice[0] % 4 == 1 else []
         else:
             sizes = [shape[1] or 0 for value in node.outputs if (shape := self._shape(value))]
             whole = attribute(node, "axis", 0) % 4 == 1 and sum(sizes) == len(source.slots)
@@ -166,7 +169,7 @@ class _Padder:
         return parts if all(part.slots for part in parts) else []
 
     def _shuffle(self, last: ir.Node) -> Spread | None:
-        """Reshape, Transpose, Reshape, which deal the channels of each group out in turn."""
+        """Handles a channel shuffle, which is a Reshape, a Transpose and a Reshape that interleave the groups."""
         middle = last.inputs[0].producer() if last.inputs[0] else None
         if not middle or middle.op_type != "Transpose" or attribute(middle, "perm") != [0, 2, 1, 3, 4]:
             return None
@@ -196,12 +199,12 @@ class _Padder:
         return Spread(self._editor.repeat(node, [part.wide for part in parts], node), slots, starts[-1])
 
     def _in_place(self, node: ir.Node, parts: list[Spread]) -> Spread | None:
-        """Where one part is a share of a wider tensor, the Conv that makes the other writes into the rest of it."""
-        for index, (kept, made) in enumerate((parts, parts[::-1])):
-            free, value = kept.free[: len(made.slots)], node.inputs[1 - index]
-            if len(free) < len(made.slots) or not value or not only_consumer(value):
+        """Joins two parts by writing the second Conv's channels into the free slots of the first part."""
+        for index, (kept, computed) in enumerate((parts, parts[::-1])):
+            free, value = kept.free[: len(computed.slots)], node.inputs[1 - index]
+            if len(free) < len(computed.slots) or not value or not only_consumer(value):
                 continue
-            if moved := self._moved(made, free, kept.width):
+            if moved := self._moved(computed, free, kept.width):
                 assert moved.dtype is not None
                 mask = scattered(np.ones((len(kept.slots), 1, 1), moved.dtype.numpy()), 0, kept.slots, kept.width)
                 masked = self._editor.add("Mul", [kept.wide, self._editor.constant(mask, "kept")], node)
@@ -210,12 +213,12 @@ class _Padder:
         return None
 
     def _moved(self, spread: Spread, slots: Slots, width: int) -> ir.Value | None:
-        """A Conv and its activation again, with their channels in these slots and zeros in the others."""
+        """Repeats a Conv and its activation, with their channels in these slots and zeros in the others."""
         last = spread.wide.producer()
         activation = last if last and last.op_type in _ZERO_AT_ZERO and last.inputs[0] else None
         conv = any_view(activation.inputs[0].producer() if activation and activation.inputs[0] else last)
         if conv is None or conv.groups > 1:
             return None
         rows = list(spread.slots)
-        result = self._conv(conv, conv.source, conv.weights[rows], conv.bias[rows], slots, width).wide
+        result = self._conv(conv, conv.source, conv.weights[rows], conv.bias[rows], slots=slots, width=width).wide
         return self._editor.repeat(activation, [result], result) if activation else result

@@ -17,7 +17,7 @@ from pipeline.graph.static import Facts
 
 
 def _weights(node: ir.Node) -> np.ndarray | None:
-    """As inputs by outputs, if the node is a product that can be padded."""
+    """Returns the weights as inputs by outputs, if the node is a product that can be padded."""
     if node.op_type not in ("MatMul", "Gemm") or node.domain or attribute(node, "transA"):
         return None
     weights, bias = weights_of(node.inputs[1]), operand(node, 2)
@@ -27,6 +27,7 @@ def _weights(node: ir.Node) -> np.ndarray | None:
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Pads each product that needs it, and returns whether there was one."""
     editor, changed = Editor(model), False
     wide: dict[ir.Value | None, tuple[ir.Value, int]] = {}  # a tensor's padded twin, and its true width
 
@@ -59,7 +60,7 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
             node.replace_input_with(index, value)
         if width % MULTIPLE:
             result = node.outputs[0]
-            narrow = add_slice(editor, result, result, [-1], 0, width)
+            narrow = add_slice(editor, result, result, axes=[-1], start=0, end=width)
             editor.replace(result, narrow, keep=narrow.producer())
             result.shape = None
             wide[narrow] = result, width
@@ -71,5 +72,5 @@ def _is_elementwise(node: ir.Node) -> bool:
 
 
 def _fits(width: int) -> tuple[tuple[int, ...], ...]:
-    """The last dimensions of a constant that broadcasts against this width without widening it."""
+    """Returns the last dimensions of a constant that broadcasts against this width without widening it."""
     return (), (1,), (width,)

@@ -1,4 +1,4 @@
-"""Reshape, Transpose, Reshape as exporters write a pixel shuffle becomes one DepthToSpace."""
+"""Replaces the Reshape, Transpose and Reshape that exporters write for a pixel shuffle by one DepthToSpace."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def _block(facts: Facts, values: list[ir.Value], axis: int) -> int | None:
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Replaces each pixel shuffle, and returns whether there was one."""
     editor, changed = Editor(model), False
     for first in list(model.graph):
         middle = only_consumer(first.outputs[0]) if first.op_type == "Reshape" else None

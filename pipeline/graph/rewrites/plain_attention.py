@@ -1,4 +1,4 @@
-"""Attention as PyTorch exports it becomes the textbook form: a product, one factor, a mask, a softmax and a product.
+"""Rewrites PyTorch's exported attention in the textbook form: product, one factor, mask, softmax and product.
 
 PyTorch scales the queries and the keys apart, which with a mask costs TensorRT two more kernels a layer. It also turns
 the softmax's NaNs into zeros, for which TensorRT picks another fused kernel. Only a mask of -inf can make those NaNs.
@@ -17,6 +17,7 @@ from pipeline.graph.static import Facts
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Simplifies each attention in fp32, and returns whether any changed."""
     editor, changed = Editor(model), False
     for softmax in [node for node in model.graph if node.op_type == "Softmax"]:
         masked = _made_by(softmax.inputs[0], "Add")
@@ -37,7 +38,7 @@ def _made_by(value: ir.Value | None, op: str) -> ir.Node | None:
 
 
 def _scaled(value: ir.Value | None, corners: Sequence[Facts]) -> tuple[ir.Value, float] | None:
-    """The tensor and the number that this is the product of."""
+    """Returns the tensor and the number that this is the product of."""
     if value and only_consumer(value) and (node := _made_by(value, "Mul")):
         for tensor, other in (node.inputs, node.inputs[::-1]):
             number = steady.data(other, corners)

@@ -1,4 +1,4 @@
-"""A deep 1x1 Conv on a small map becomes one matrix product over the pixels of the whole batch.
+"""Replaces a deep 1x1 Conv on a small map by one matrix product over the pixels of the whole batch.
 
 As a Conv it may run as a product for each image, whose few rows fill only part of a tile.
 """
@@ -19,6 +19,7 @@ _LEAST_CHANNELS = 1024  # with fewer, the Conv is no slower than the product and
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model):
         outputs, inputs = conv.weights.shape[:2]

@@ -1,4 +1,4 @@
-"""A global average of a large map starts with an AveragePool.
+"""Puts an AveragePool in front of each global average of a large map.
 
 TensorRT reads a global average channel by channel, so it changes the layout of the whole map, and back again for the
 gate that follows. A pool reads the map as the convolutions leave it.
@@ -19,6 +19,7 @@ _WINDOWS = (4, 5, 3, 2)  # a larger one makes the pool itself slow
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Adds the pools, and returns whether there was a place for one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
         averages = node.op_type == "GlobalAveragePool" or (

@@ -1,4 +1,4 @@
-"""Where only some rows of a result are used, as a classifier uses one token, only those rows are computed.
+"""Computes only the rows of a result that are used, as where a classifier uses one token.
 
 The selection moves up through the products, normalizations and elementwise nodes that treat each row alone, which in a
 transformer is all that follows the last attention.
@@ -23,32 +23,33 @@ Axes = dict[int, int]
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Moves each such selection up, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
         if not (selection := _selection(node, corners)):
             continue
         axis, rows = selection
         region = _region(node, axis, corners)
-        if any(item.op_type == "MatMul" for item in region):
+        if any(member.op_type == "MatMul" for member in region):
             _move(editor, node, region, rows, corners[0])
             # The facts about what was narrowed no longer hold.
-            narrowed = {item.outputs[0] for item in region}
+            narrowed = {member.outputs[0] for member in region}
             corners = [{value: fact for value, fact in facts.items() if value not in narrowed} for facts in corners]
             changed = True
     return changed
 
 
 def _selection(node: ir.Node, corners: Sequence[Facts]) -> tuple[int, slice] | None:
-    found = steady.one_axis_slice(node, corners)
+    selection = steady.one_axis_slice(node, corners)
     index = steady.data(node.inputs[1], corners) if node.op_type == "Gather" else None
     if index is not None and index.size == 1:
-        found = attribute(node, "axis", 0), slice(index.item(), index.item() + 1 or END, 1)
-    shape = steady.shape(node.inputs[0], corners) if found else None
-    return (found[0] % len(shape) - len(shape), found[1]) if found and shape else None
+        selection = attribute(node, "axis", 0), slice(index.item(), index.item() + 1 or END, 1)
+    shape = steady.shape(node.inputs[0], corners) if selection else None
+    return (selection[0] % len(shape) - len(shape), selection[1]) if selection and shape else None
 
 
 def _region(selector: ir.Node, axis: int, corners: Sequence[Facts]) -> dict[ir.Node, Axes]:
-    """The nodes of whose results nothing but the selected rows is used."""
+    """Returns the nodes of whose results nothing but the selected rows is used."""
     region: dict[ir.Node, Axes] = {}
     asked: dict[ir.Value, list[int]] = defaultdict(list)
     pending = [(selector.inputs[0], axis)]
@@ -66,7 +67,7 @@ def _region(selector: ir.Node, axis: int, corners: Sequence[Facts]) -> dict[ir.N
 
 
 def _input_axes(node: ir.Node, axis: int, corners: Sequence[Facts]) -> Axes | None:
-    """None if the node mixes rows."""
+    """Returns the axis of the rows in each input that has them, or None if the node mixes rows."""
     result, shapes = node.outputs[0], [steady.shape(value, corners) for value in node.inputs]
     if None in shapes or not (shape := steady.shape(result, corners)):
         return None

@@ -1,4 +1,4 @@
-"""A strided Conv of few channels, such as a network's stem or its patch embedding, reads folded pixels instead.
+"""Makes a strided Conv of few channels, such as a network's stem or patch embedding, read folded pixels instead.
 
 On an image's three channels a fallback kernel runs, and the fast ones want 32. Folding each block of pixels into
 channels leaves a Conv of stride 1 with a small window. Where windows overlap, a block is two strides wide, so that the
@@ -32,6 +32,7 @@ _FAST_CHANNELS = 32
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Folds the input of each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     sizes = {conv.node: steady.shape(conv.source, corners) for conv in convs(model) if _is_stem(conv)}
     for conv in convs(model):
@@ -60,7 +61,9 @@ def _fold(editor: Editor, conv: Conv, size: np.ndarray) -> bool:
     activation = activation_of(conv)
     value = add_pad(editor, conv.source, [0] * 4, [0, spare_channels, *(cells * block - size)])
     value = editor.add("SpaceToDepth", [value], conv.node, blocksize=block)
-    value = add_conv(editor, conv, value, weights, np.tile(conv.bias, phases**2), (*before.tolist(), *after.tolist()))
+    value = add_conv(
+        editor, conv, value, weights, np.tile(conv.bias, phases**2), pads=(*before.tolist(), *after.tolist())
+    )
     value = add_activation(editor, activation, value)  # before the shuffle, it fuses with the Conv
     if phases > 1:
         value = editor.add("DepthToSpace", [value], value, blocksize=phases, mode="DCR")
@@ -71,7 +74,7 @@ def _fold(editor: Editor, conv: Conv, size: np.ndarray) -> bool:
 
 
 def _folded(weights: np.ndarray, stride: int, phases: int) -> np.ndarray:
-    """For inputs as SpaceToDepth orders them, and outputs as DepthToSpace takes them."""
+    """Returns the weights for inputs as SpaceToDepth orders them, and outputs as DepthToSpace takes them."""
     outputs, inputs, height, width = weights.shape
     block = stride * phases
     rows, columns = (-(-(size + block - stride) // block) for size in (height, width))

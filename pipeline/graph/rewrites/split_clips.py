@@ -1,4 +1,4 @@
-"""A Clip with two constant bounds becomes a Min, then a Max.
+"""Replaces a Clip with two constant bounds by a Min, then a Max.
 
 TensorRT can take Clip(0, 6) for a plain Relu when it fuses it with its neighbours. It does the same to a Max followed
 by a Min, so the upper bound must come first.
@@ -15,6 +15,7 @@ from pipeline.graph.static import Facts
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Replaces each such Clip, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in [node for node in model.graph if node.op_type == "Clip" and not node.domain]:
         source, low, high = (operand(node, index) for index in range(3))

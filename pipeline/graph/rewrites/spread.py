@@ -1,4 +1,4 @@
-"""A tensor whose channels lie, in any order, among those of a wider one."""
+"""Describes a tensor whose channels lie, in any order, among those of a wider one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Slots = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Spread:
-    """The other channels of `wide` hold finite values that mean nothing here."""
+    """Says where a tensor's channels lie in `wide`, whose other channels hold finite values that mean nothing."""
 
     wide: ir.Value
     slots: Slots  # where each channel lies
@@ -23,26 +23,29 @@ class Spread:
 
     @property
     def in_order(self) -> bool:
+        """Returns whether the channels lie side by side, in their own order."""
         return self.slots == tuple(range(self.slots[0], self.slots[0] + len(self.slots)))
 
     @property
     def free(self) -> Slots:
+        """Returns the slots that hold none of the channels."""
         return tuple(sorted(set(range(self.width)) - set(self.slots)))
 
     def select(self, channels: slice | np.ndarray) -> Spread:
+        """Returns the same for some of the channels, without moving any data."""
         return Spread(self.wide, tuple(np.array(self.slots)[channels].tolist()), self.width)
 
     def narrow(self, editor: Editor, before: ir.Node) -> ir.Value:
-        """The tensor itself."""
+        """Returns the tensor itself, by adding a Slice or a Gather where one is needed."""
         if not self.in_order:
             return editor.add("Gather", [self.wide, editor.integers(self.slots, "channels")], before, axis=1)
         if len(self.slots) == self.width:
             return self.wide
-        return add_slice(editor, self.wide, before, [1], self.slots[0], self.slots[-1] + 1)
+        return add_slice(editor, self.wide, before, axes=[1], start=self.slots[0], end=self.slots[-1] + 1)
 
 
 def scattered(array: np.ndarray, axis: int, slots: Slots, width: int, fill: float = 0) -> np.ndarray:
-    """With its entries along the axis moved to these slots."""
+    """Returns a wider array, with this one's entries along the axis moved to these slots."""
     moved = np.moveaxis(array, axis, 0)
     result = np.full((width, *moved.shape[1:]), fill, array.dtype)
     result[list(slots)] = moved

@@ -1,4 +1,4 @@
-"""Which rewrites match a model, and which of its nodes each would change."""
+"""Finds which rewrites match a model, and which of its nodes each would change."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _DESCRIBED = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRI
 
 @dataclass(frozen=True)
 class Footprint:
+    """Holds which rewrites matched, and what they change."""
+
     matched: tuple[str, ...]
     nodes: frozenset[str]  # those that it changes and that touch data, by name
     pattern: tuple[str, ...]  # the same without their names and weights, which is all that their speed rests on
@@ -25,7 +27,10 @@ class Footprint:
 def survey(
     model: ir.Model, groups: Iterable[Sequence[str]], points: Sequence[Point], shape_tensors: frozenset[str]
 ) -> Iterator[Footprint]:
-    """One for each group of rewrites. The model stays as it is."""
+    """Yields what each group of rewrites would change.
+
+    The model stays as it is.
+    """
     model = rewrites.upgraded(model)
     corners = [static.propagate(model, point, shape_tensors) for point in points]
     by_name = [{value.name: fact for value, fact in facts.items()} for facts in corners]
@@ -33,7 +38,11 @@ def survey(
     constants = frozenset(str(node.name) for node in model.graph).difference(before)
     for names in groups:
         copy = model.clone()  # following shapes takes far longer than copying what was found
-        values = [*copy.graph.inputs, *copy.graph.initializers.values(), *(x for n in copy.graph for x in n.outputs)]
+        values = [
+            *copy.graph.inputs,
+            *copy.graph.initializers.values(),
+            *(value for node in copy.graph for value in node.outputs),
+        ]
         known = [{value: facts[value.name] for value in values if value.name in facts} for facts in by_name]
         copy, matched = rewrites.apply(copy, names, points, shape_tensors, known)
         after = _forms(copy, static.propagate(copy, points[0], shape_tensors)) if matched else before
@@ -43,12 +52,12 @@ def survey(
 
 
 def _forms(model: ir.Model, facts: static.Facts) -> dict[str, str]:
-    """What each node that touches data does, by its name."""
+    """Returns what each node that touches data does, by its name."""
     data, forms = set(model.graph.inputs), {}
     for node in model.graph:
         if subgraphs(node) or (node.op_type not in SHAPE_OPS and data.intersection(node.inputs)):
             data.update(node.outputs)
             shapes = [facts[value].shape if value in facts else None for value in (*node.inputs, *node.outputs)]
-            given = sorted((name, item.value) for name, item in node.attributes.items() if item.type in _DESCRIBED)
-            forms[str(node.name)] = f"{node.op_type} {given} {shapes}"
+            attributes = sorted((name, attr.value) for name, attr in node.attributes.items() if attr.type in _DESCRIBED)
+            forms[str(node.name)] = f"{node.op_type} {attributes} {shapes}"
     return forms

@@ -1,4 +1,4 @@
-"""An exact GELU gets a kernel of its own, by running on its tensor in another shape.
+"""Gives an exact GELU a kernel of its own, by running it on its tensor in another shape.
 
 Fused into the matrix product before it, the error function is computed by the few threads that write the product out,
 while the tensor cores wait.
@@ -19,6 +19,7 @@ _ARITHMETIC = frozenset({"Add", "Mul", "Div", "Erf", "Gelu"})
 
 
 def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+    """Separates each such GELU from its matrix product, and returns whether there was one."""
     editor, changed = Editor(model), False
     for product in [node for node in model.graph if node.op_type in ("MatMul", "Gemm")]:
         source = product.outputs[0]
@@ -43,12 +44,12 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
 
 
 def _gelu(source: ir.Value) -> list[ir.Node]:
-    """The nodes, in order, of an elementwise function of the tensor alone that has an error function and one result."""
+    """Returns the nodes of an elementwise function of this tensor alone, if it has an Erf and one result."""
     nodes: list[ir.Node] = []
     values = [source]
     for value in values:  # grows as it goes
         for node in value.consumers():
-            ready = all(item in values or _is_number(item) for item in node.inputs)
+            ready = all(operand in values or _is_number(operand) for operand in node.inputs)
             if ready and node.op_type in _ARITHMETIC and not node.domain and node not in nodes:
                 nodes.append(node)
                 values.append(node.outputs[0])
