@@ -1,4 +1,4 @@
-"""Engines: from the store, or from TensorRT."""
+"""Takes an engine from the store, or has TensorRT build it."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class EngineSpec:
         )
 
     def as_failure(self, host: Host) -> tuple[Recipe, GraphSpec]:
-        """All that decides whether this build fails, and what cures it."""
+        """Return all that decides whether this build fails, and what cures it."""
         return self.recipe(host), self.graph.spec
 
     def request(self, graph: Path, plan: Path) -> builder.Request:
@@ -80,7 +80,7 @@ def _describe(profile: Profile) -> str:
 
 @dataclass(frozen=True)
 class About:
-    """What explains a miss, beside the recipe."""
+    """Holds what explains a miss, beside the recipe."""
 
     model: str
     source: str
@@ -121,30 +121,30 @@ def obtain(spec: EngineSpec, context: Context, *, may_build: bool) -> Obtained:
     store, base, recipe = context.store, spec.graph.spec.base, spec.recipe(context.host)
     source, info = base.source, base.source.info
     about = About(source.name, source.file.digest, (info.nodes, info.parameters), spec.precision, base.rewrites)
-    family = files.fingerprint([[item.name for item in info.inputs], [item.name for item in info.outputs]])
-    key, found = plans.plan_key(family, files.plain(recipe)), Obtained(None)
+    family = files.fingerprint([[tensor.name for tensor in info.inputs], [tensor.name for tensor in info.outputs]])
+    key, lookup = plans.plan_key(family, files.plain(recipe)), Obtained(None)
 
     def miss() -> str:
         return plans.explain_miss(store, family, files.plain(about) | files.plain(recipe))
 
     def make(folder: Path) -> dict[str, object]:
-        nonlocal found
+        nonlocal lookup
         if known := remedies.recall(store, spec.as_failure(context.host)):
             raise UnbuildableError(known.failure, "set neither verify.repair_trials nor verify.repair_budget_s to 0.")
         reason = miss()
         report, cache = building.build(spec.request(spec.graph.readable(context), folder / plans.PLAN), context)
-        found = Obtained(None, reason, cache)
+        lookup = Obtained(None, reason, cache)
         return files.plain(Made(recipe, about, spec.graph.digest, report.seconds, tuple(report.warnings)))
 
     if may_build:
         entry, _ = store.obtain("plans", key, make)
-        return dataclasses.replace(found, entry=entry)
+        return dataclasses.replace(lookup, entry=entry)
     return Obtained(stored) if (stored := store.get("plans", key)) else Obtained(None, miss())
 
 
 @contextlib.contextmanager
 def trial(spec: EngineSpec, model: ir.Model, context: Context) -> Iterator[Path]:
-    """An engine like this one but of another graph, for a search to look at. It is not stored."""
+    """Build an engine like this one but of another graph, for a search to look at. It is not stored."""
     from pipeline.graph import load
 
     with files.scratch_folder() as folder:

@@ -1,4 +1,4 @@
-"""The graph with the nodes that TensorRT refuses, or is known to get wrong, replaced by equal graphs."""
+"""Stores the graph in which the nodes that TensorRT refuses, or is known to get wrong, are replaced."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Changes:
 
 
 def obtain(spec: LoweredSpec, context: Context) -> tuple[OnnxFile, Changes]:
-    """Raises GraphRefusedError for what cannot be lowered."""
+    """Return the lowered graph and what changed. Raises GraphRefusedError for what cannot be lowered."""
     stored = keys.obtain(context.store, "lowered", spec, Changes, lambda folder: _lower(spec, folder, context))
     for avoided in safe_forms.by_fault(stored.value.nodes):
         context.note(safe_forms.describe(avoided))
@@ -59,7 +59,7 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
     def refused(model: ir.Model) -> list[str]:
         context.progress("lowering what TensorRT refuses", 0, None)
         answers.append(refusals.ask(model, context) if spec.parser else answers[0])
-        return [item.node for item in answers[-1].refusals]
+        return [refusal.node for refusal in answers[-1].refusals]
 
     if spec.settings.enabled:
         # Ifs that shapes decide come in families, and a builder that dies on one is best spared them all.
@@ -75,21 +75,30 @@ def _lower(spec: LoweredSpec, folder: Path, context: Context) -> Changes:
     safe_forms.refuse_remaining(done.remaining)
     if done.remaining or answers[-1].refusals:
         listed, saw_all = refusals.list_all(done.model, answers[-1], context)
-        reasons = {item.node: item.reason for item in listed}
-        ours = [
-            Refusal(x.node, x.op, x.reason or reasons.get(x.refused_as, "the build fails on it; the log says how"))
-            for x in done.remaining
+        reasons = {refusal.node: refusal.reason for refusal in listed}
+        unlowered = [
+            Refusal(
+                refusal.node,
+                refusal.op,
+                refusal.reason or reasons.get(refusal.refused_as, "the build fails on it; the log says how"),
+            )
+            for refusal in done.remaining
         ]
-        further = [x for x in listed if x.node not in {item.refused_as for item in done.remaining}]
-        if spec.settings.enabled and (names := {item.node for item in further if item.node}):
+        further = [
+            refusal for refusal in listed if refusal.node not in {refusal.refused_as for refusal in done.remaining}
+        ]
+        if spec.settings.enabled and (names := {refusal.node for refusal in further if refusal.node}):
             later = lowering.lower(done.model, points, source.shape_tensors, lambda model: (), named=names).remaining
-            ours += [Refusal(x.node, x.op, x.reason or reasons.get(x.refused_as, "")) for x in later]
-            further = [item for item in further if not item.node]
-        switches = [name for item in done.remaining for name in item.switches]
-        raise refusals.explain(source.graph(), ours + further, saw_all, switches, context)
+            unlowered += [
+                Refusal(refusal.node, refusal.op, refusal.reason or reasons.get(refusal.refused_as, ""))
+                for refusal in later
+            ]
+            further = [refusal for refusal in further if not refusal.node]
+        switches = [name for refusal in done.remaining for name in refusal.switches]
+        raise refusals.explain(source.graph(), unlowered + further, saw_all, switches, context)
     # A node can also go because its reader was replaced, as a NonZero goes with its ScatterND.
     gone = names_before.difference(node.name for node in all_nodes(done.model.graph))
-    replaced = {item.node for item in done.lowered} | set(map(str, gone))
+    replaced = {change.node for change in done.lowered} | set(map(str, gone))
     for name in (name for name in spec.settings.nodes if not any(name.startswith(node) for node in replaced)):
         fix = "check the names in lowering.nodes." if spec.settings.enabled else "set lowering.enabled=true."
         raise InputError(f"lowering.nodes: '{name}' was not lowered.", fix)

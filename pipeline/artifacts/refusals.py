@@ -34,42 +34,45 @@ def ask(model: ir.Model, context: Context) -> parser.Parsed:
 
 
 def list_all(model: ir.Model, first: parser.Parsed, context: Context) -> tuple[list[Refusal], bool]:
-    """The parser stops at many a refused node, so those are cut out and it is asked again. Says if it saw all."""
+    """List every refusal, and say if that is all.
+
+    The parser stops at many, so those are cut out and it is asked again.
+    """
     model, parsed = model.clone(), first
-    found: list[Refusal] = []
+    listed: list[Refusal] = []
     for _ in range(_MOST_ROUNDS):
-        fresh = [item for item in parsed.refusals if item not in found and (item.node or not found)]
+        fresh = [refusal for refusal in parsed.refusals if refusal not in listed and (refusal.node or not listed)]
         # An operator that is missing is missing for every node, which spares a round for each.
-        lacking = {item.node for item in fresh if item.reason == parser.NOT_IMPLEMENTED}
+        lacking = {refusal.node for refusal in fresh if refusal.reason == parser.NOT_IMPLEMENTED}
         kinds = {node.op_identifier() for node in all_nodes(model.graph) if node.name in lacking}
         alike = (node for node in all_nodes(model.graph) if node.op_identifier() in kinds and node.name not in lacking)
         fresh += [Refusal(str(node.name), node.op_type, parser.NOT_IMPLEMENTED) for node in alike]
-        found += fresh
-        if not fresh or not interface.cut_out(model, {item.node for item in fresh}):
+        listed += fresh
+        if not fresh or not interface.cut_out(model, {refusal.node for refusal in fresh}):
             break
         parsed = ask(model, context)
-    return found, not parsed.refusals
+    return listed, not parsed.refusals
 
 
 def explain(
     model: ir.Model, refusals: Sequence[Refusal], saw_all: bool, switches: list[str], context: Context
 ) -> GraphRefusedError:
-    """`model` has the nodes that the refusals name, under the user's own names. `switches` decide whether they run."""
+    """Word the error for refused nodes, by their names in `model`. `switches` decide whether they run."""
     domains = {node.name: node.domain for node in all_nodes(model.graph)}
 
-    def with_verdict(item: Refusal) -> Refusal:
-        if not item.op or context.host.can.data_dependent_shapes:  # which only classic TensorRT has
-            return item
-        lacking = item.reason in (parser.NOT_IMPLEMENTED, DEPENDS_ON_DATA)
-        verdict = classic.verdict(item.op, domains.get(item.node, ""), lacking=lacking)
-        return Refusal(item.node, item.op, f"{re.sub(r'[.:]$', '', item.reason)}; {verdict}")
+    def with_verdict(refusal: Refusal) -> Refusal:
+        if not refusal.op or context.host.can.data_dependent_shapes:  # which only classic TensorRT has
+            return refusal
+        lacking = refusal.reason in (parser.NOT_IMPLEMENTED, DEPENDS_ON_DATA)
+        verdict = classic.verdict(refusal.op, domains.get(refusal.node, ""), lacking=lacking)
+        return Refusal(refusal.node, refusal.op, f"{re.sub(r'[.:]$', '', refusal.reason)}; {verdict}")
 
     error = parser.refused(context.host.backend.name, list(map(with_verdict, refusals)), saw_all=saw_all)
     if switches:
         paste = system.shell_quote(override("model.constants", dict.fromkeys(switches, "VALUE")))
         fix = f"they are in a branch that an input picks, so fix that input to the value you use: add {paste}."
         return GraphRefusedError(error.message, fix)
-    if 0 < len(cut := tails.cut_before(model, {item.node for item in refusals})) <= _MOST_OFFERED:
+    if 0 < len(cut := tails.cut_before(model, {refusal.node for refusal in refusals})) <= _MOST_OFFERED:
         paste = system.shell_quote(override("model.outputs", cut))
         fix = f"add {paste} to build all before them; the run then saves the rest as ONNX. Otherwise: {error.fix}"
         return GraphRefusedError(error.message, fix)

@@ -1,4 +1,4 @@
-"""The graph in the source's own types, after every exact change to it."""
+"""Makes the graph in the source's own types, after every exact change to it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Rewritten:
     rewrites: tuple[str, ...]
 
     def apply(self) -> tuple[ir.Model, list[str]]:
-        """A graph of one's own to edit, and the rewrites that matched something in it."""
+        """Return a graph of one's own to edit, and the rewrites that matched something in it."""
         from pipeline.graph import padding, rewrites
 
         source, model = self.source, self.source.graph()

@@ -1,4 +1,4 @@
-"""What tuning could try, and how much time the profile says that each could save."""
+"""Lists what tuning could try, and how much time the profile says that each could save."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Profile:
-    """Where an engine's time goes."""
+    """Holds where an engine's time goes."""
 
     source: str
     shares: dict[str | None, float]  # by layer
@@ -61,17 +61,17 @@ class Profile:
         times: dict[str | None, float] = defaultdict(float)
         for layer, ms in [(x.layer, x.share_ms) for x in kernels.kernels] if kernels else layers.average_ms.items():
             times[layer] += ms
-        found, total_ms = Observed(), sum(times.values())
-        exports.add({"Layers": []} | layers.information, Path("layers.json"), found)
+        observed, total_ms = Observed(), sum(times.values())
+        exports.add({"Layers": []} | layers.information, Path("layers.json"), observed)
         return Profile(
             "cupti" if kernels else "tensorrt",
             {layer: ms / total_ms for layer, ms in times.items()} if total_ms else {None: 1.0},
-            {name: info.nodes for name, info in found.layer_info.items()},
+            {name: info.nodes for name, info in observed.layer_info.items()},
             layers.streams,
         )
 
     def share_of(self, footprint: Footprint) -> float:
-        """Of the layers that hold a node which it changes, or nothing but constants which it computes ahead."""
+        """Sum the time share of the layers that hold a node which it changes, or only constants which it folds."""
         held = {layer: set(self.nodes.get(layer or "", ())) for layer in self.shares}
         # A node that no layer names may be in any layer that names none.
         lost = bool(footprint.nodes.difference(*held.values()))
@@ -83,18 +83,22 @@ class Profile:
 
 
 def footprints(attempt: Attempt) -> list[Footprint]:
-    """Of each rewrite, and each group of them, that matches something beyond what the user's own have changed."""
+    """Survey each rewrite, and each group of them, that matches something which the user's own have not changed."""
     source, own = attempt.samples.source, attempt.settings.tuning.rewrites
     groups = [(name,) for name in rewrites.REWRITES if name not in _NOT_FOR_SPEED] + list(_GROUPS)
     groups = [kept for group in groups if (kept := tuple(name for name in group if name not in own))]
     try:
         model = Rewritten(source, own).model()
-        found = list(survey(model, groups, shapes.all_corners(source.profiles), source.shape_tensors))
+        footprints = list(survey(model, groups, shapes.all_corners(source.profiles), source.shape_tensors))
     except InputError as error:
         attempt.context.note(f"no rewrite was tried: {error.message}")
         return []
-    whole = (item for group, item in zip(groups, found, strict=True) if set(group) - _HELPERS <= set(item.matched))
-    return list({item.matched: item for item in whole if item.matched}.values())
+    whole = (
+        footprint
+        for group, footprint in zip(groups, footprints, strict=True)
+        if set(group) - _HELPERS <= set(footprint.matched)
+    )
+    return list({footprint.matched: footprint for footprint in whole if footprint.matched}.values())
 
 
 def precisions(attempt: Attempt) -> list[Move]:
@@ -102,15 +106,15 @@ def precisions(attempt: Attempt) -> list[Move]:
     return [Move({"precision": name}) for name in settings.tuning.precisions if name != settings.precision]
 
 
-def ranked(attempt: Attempt, found: Sequence[Footprint], profile: Profile, compute_ms: float) -> list[Move]:
-    """The moves that keep the precision, those with the most at stake first."""
+def ranked(attempt: Attempt, footprints: Sequence[Footprint], profile: Profile, compute_ms: float) -> list[Move]:
+    """List the moves that keep the precision, those with the most at stake first."""
 
     def move(footprint: Footprint) -> Move:
         share = profile.share_of(footprint)
         futile = f"what it changes takes {share:.1%} of the time" if share < LEAST_GAIN else None
         return Move({REWRITES: list(footprint.matched)}, footprint.pattern, share * compute_ms, futile)
 
-    by_stake = sorted(map(move, found), key=lambda item: -(item.at_stake_ms or 0))
+    by_stake = sorted(map(move, footprints), key=lambda option: -(option.at_stake_ms or 0))
     return [*_for_the_workload(attempt), *by_stake, *_for_the_builder(attempt, profile)]
 
 
@@ -124,7 +128,7 @@ def _for_the_workload(attempt: Attempt) -> Iterator[Move]:
 
 
 def _for_the_builder(attempt: Attempt, profile: Profile) -> Iterator[Move]:
-    """What the user set is not up for search."""
+    """List the builder options to try. What the user set is not searched."""
     settings, can = attempt.settings, attempt.context.host.can
     if settings.builder.aux_streams is None:
         yield Move({"builder.aux_streams": 0}, futile="it uses one stream already" if profile.streams == 1 else None)
@@ -139,7 +143,7 @@ def _for_the_builder(attempt: Attempt, profile: Profile) -> Iterator[Move]:
 
 
 def combined(moves: Sequence[Move]) -> Iterator[Move]:
-    """The first move, then the first two together, and so on, less any that conflicts with an earlier one."""
+    """Combine the first move with the second, and so on, leaving out any that conflicts with an earlier one."""
     total = Move({})
     for move in moves:
         names = {*total.changes.get(REWRITES, ()), *move.changes.get(REWRITES, ())}

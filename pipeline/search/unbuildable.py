@@ -1,4 +1,4 @@
-"""After a build fails on the graph itself: find the node to lower, or those that TensorRT takes only in fp32."""
+"""Finds the node to lower when a build fails on the graph, or those that TensorRT takes only in fp32."""
 
 from __future__ import annotations
 

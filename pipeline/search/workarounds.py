@@ -33,32 +33,36 @@ _LOWERING = "lowering"  # in place of a rewrite's name
 _FUSION_STEPS = 6
 
 
-def _overrides(attempt: Attempt, way: Workaround) -> Overrides:
-    """Empty if the config has it already."""
-    key, item = ("lowering.nodes", way.node) if way.rewrite == _LOWERING else ("tuning.rewrites", way.rewrite)
-    own = attrgetter(key)(attempt.settings)
-    unwanted = way.rewrite == _LOWERING and not attempt.settings.lowering.enabled
-    return {} if item in own or unwanted else {key: [*own, item]}
+def _overrides(attempt: Attempt, workaround: Workaround) -> Overrides:
+    """Return the overrides that apply a workaround; empty if the config has it already."""
+    key, entry = (
+        ("lowering.nodes", workaround.node)
+        if workaround.rewrite == _LOWERING
+        else ("tuning.rewrites", workaround.rewrite)
+    )
+    configured = attrgetter(key)(attempt.settings)
+    unwanted = workaround.rewrite == _LOWERING and not attempt.settings.lowering.enabled
+    return {} if entry in configured or unwanted else {key: [*configured, entry]}
 
 
-def propose(attempt: Attempt, step: Step[Facts], found: Workaround) -> Proposal[Facts]:
-    overrides = _overrides(attempt, found)
-    change = "that node lowered" if found.rewrite == _LOWERING else f"the exact rewrite {found.rewrite}"
+def propose(attempt: Attempt, step: Step[Facts], workaround: Workaround) -> Proposal[Facts]:
+    overrides = _overrides(attempt, workaround)
+    change = "that node lowered" if workaround.rewrite == _LOWERING else f"the exact rewrite {workaround.rewrite}"
     attempt.context.warn(
-        f"TensorRT's plain engine was wrong at {found.op} '{found.node}' on {found.gpu}, though its graph is right. "
-        f"This engine has {change}, which passed there. To get it with any store, add "
+        f"TensorRT's plain engine was wrong at {workaround.op} '{workaround.node}' on {workaround.gpu}, though its "
+        f"graph is right. This engine has {change}, which passed there. To get it with any store, add "
         f"{system.shell_quote(override(*next(iter(overrides.items()))))}."
     )
-    return Proposal(step, overrides, found)
+    return Proposal(step, overrides, workaround)
 
 
 def recorded(attempt: Attempt, built: Built) -> Workaround | None:
-    """What got round this engine's fault before. Under other limits the engine may be right."""
+    """Recall what avoided this engine's fault before, unless the limits differ and so the engine may be right."""
     for verdict in reversed(plans.verdicts(built.plan.entry) if built.plan and built.plan.entry else []):
         if verdict.get("workaround") and verdict["tolerance"].items() <= _limits(attempt, built).items():
-            found = msgspec.convert(verdict["workaround"], Workaround)
-            if _overrides(attempt, found):
-                return found
+            workaround = msgspec.convert(verdict["workaround"], Workaround)
+            if _overrides(attempt, workaround):
+                return workaround
     return None
 
 
@@ -71,8 +75,8 @@ def find(attempt: Attempt, base: Rewritten, node: ir.Node, limit: TrialLimit) ->
     context = attempt.context
     assert context.host.gpu
     for name in (*_rewrites_near(base, node, limit), _LOWERING):
-        way = Workaround(name, str(node.name), node.op_type, context.host.gpu.name)
-        if not (overrides := _overrides(attempt, way)) or not limit.start_trial():
+        workaround = Workaround(name, str(node.name), node.op_type, context.host.gpu.name)
+        if not (overrides := _overrides(attempt, workaround)) or not limit.start_trial():
             break
         context.progress(f"trying {name}", 0, None)
         try:
@@ -81,7 +85,7 @@ def find(attempt: Attempt, base: Rewritten, node: ir.Node, limit: TrialLimit) ->
         except PipelineError as error:
             problem = error.message
         if problem is None:
-            return way
+            return workaround
         log.info("%s does not help: %s", name, problem)
     return None
 
@@ -106,6 +110,6 @@ def _rewrites_near(base: Rewritten, node: ir.Node, limit: TrialLimit) -> list[st
 
 
 def _form(node: ir.Node) -> tuple[object, ...]:
-    """What decides a node's kernel. A rewrite hands the node's name on to what replaces it."""
+    """Describe what decides a node's kernel. A rewrite hands the node's name on to what replaces it."""
     weights = [value.const_value.shape.numpy() for value in node.inputs if value and value.const_value is not None]
     return node.name, node.op_type, *weights[:1]

@@ -1,4 +1,4 @@
-"""Build: prepare the graph, then take its engine from the store or have TensorRT make it."""
+"""Runs the build stage: prepares the graph, then takes its engine from the store or has TensorRT make it."""
 
 from __future__ import annotations
 
@@ -81,13 +81,13 @@ def run(spec: Spec, context: Context) -> Built:
         return Built(Skip(NOT_SELECTED).step(), cannot_run=Skip(NOT_SELECTED))
     options, unused = targets.honoured(spec.builder, host, spec.effective_precision)
     calibrated = ranges.obtain(spec.base, spec.precision, spec.calibration, context, hold_out=spec.samples.held_out)
-    wanted = GraphSpec.of(spec.base, spec.precision, spec.casting, spec.samples, calibrated)
-    wanted = dataclasses.replace(wanted, faults=FaultPolicy.of(host.backend, spec.lowering, spec.precision))
-    prepared = graph.obtain(wanted, context, unread="verify" not in spec.stages)
+    graph_spec = GraphSpec.of(spec.base, spec.precision, spec.casting, spec.samples, calibrated)
+    graph_spec = dataclasses.replace(graph_spec, faults=FaultPolicy.of(host.backend, spec.lowering, spec.precision))
+    prepared = graph.obtain(graph_spec, context, unread="verify" not in spec.stages)
     costs = graph.costs(prepared, spec.base.source.opt, context)
     for note in (*unused, *_back_end_notes(spec, context)):
         context.note(note)
-    if shortfall := wanted.shortfall(costs.shares):
+    if shortfall := graph_spec.shortfall(costs.shares):
         context.warn(shortfall)
     facts = BuildFacts(
         spec.precision, str(prepared.path), None, False, prepared.prepared.inputs, prepared.prepared.outputs
@@ -100,7 +100,7 @@ def run(spec: Spec, context: Context) -> Built:
 
 
 def _profiles(spec: Spec) -> tuple[Profile, ...]:
-    """The user's come first, so that they keep their numbers."""
+    """List the engine's profiles. The user's come first, so that they keep their numbers."""
     source = spec.base.source
     added = shapes.missing_opt_profiles(source.profiles) if spec.builder.opt_profile else []
     return tuple(pixels.engine_profile(source, profile) for profile in (*source.profiles, *added))
@@ -112,22 +112,22 @@ def _engine(order: EngineSpec, facts: BuildFacts, may_build: bool, context: Cont
         skip = Skip(f"{host.can.title} cannot build with {host.no_gpu}", wants_gpu=True)
         return Built(skip.step(facts), order, cannot_run=skip)
     try:
-        found = engine.obtain(order, context, may_build=may_build)
+        lookup = engine.obtain(order, context, may_build=may_build)
     except (BuildError, GraphRefusedError) as error:
         return Built(failed(error, facts), order, error=error)
     problem = targets.cannot_run(order.options, host)
     cannot_run = Skip(problem, wants_gpu=True) if problem else None
-    if (entry := found.entry) is None:
-        reason = f"build is {NOT_SELECTED}, and the store lacks this engine ({found.miss})"
+    if (entry := lookup.entry) is None:
+        reason = f"build is {NOT_SELECTED}, and the store lacks this engine ({lookup.miss})"
         if host.gpu:
             raise InputError(f"there is no engine to run: {reason}.", "add build to stages=, or check engines_dir=.")
         return Built(Skip(reason).step(facts), order, cannot_run=cannot_run)
-    stored, made = entry.manifest["files"][plans.PLAN], found.made
+    stored, made = entry.manifest["files"][plans.PLAN], lookup.made
     plan = Plan(entry.folder / plans.PLAN, stored["sha256"], entry)
     facts = replace(
         facts,
         engine=str(plan.path),
-        reused=found.miss is None,
+        reused=lookup.miss is None,
         engine_bytes=stored["size"],
         engine_sha256=plan.sha256,
         built_on=BuiltOn(entry.manifest["host"], entry.manifest["os"], entry.manifest["created"]),
@@ -136,8 +136,8 @@ def _engine(order: EngineSpec, facts: BuildFacts, may_build: bool, context: Cont
         profiles=order.profiles,
         rewrites=order.graph.spec.base.rewrites,
         warnings=made.warnings,
-        miss=found.miss,
-        timing_cache=found.timing_cache,
+        miss=lookup.miss,
+        timing_cache=lookup.timing_cache,
     )
     return Built(Step("passed", facts) if may_build else Skip(NOT_SELECTED).step(facts), order, plan, cannot_run)
 

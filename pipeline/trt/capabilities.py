@@ -1,4 +1,4 @@
-"""What each back end and GPU can do. Other code asks here, and never which back end it has.
+"""Says what each back end and GPU can do. Other code asks here, and never which back end it has.
 
 These are known without loading TensorRT. What differs between releases of one back end is found in `library`.
 """

@@ -1,4 +1,4 @@
-"""TensorRT's ONNX parser."""
+"""Runs TensorRT's ONNX parser, and words what it refuses."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Parsed:
 
 @dataclass(frozen=True)
 class Network:
-    """The parser owns the weights, so it must live as long as the network."""
+    """Holds a parsed network with its parser, which owns the weights and so must live as long."""
 
     builder: Any
     parser: Any
@@ -58,7 +58,7 @@ def open_network(lib: Library, path: Path) -> Network:
         os.chdir(before)
     if not parsed:
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        refusals = [Refusal(item.node_name(), item.node_operator(), _reason(item.desc())) for item in errors]
+        refusals = [Refusal(error.node_name(), error.node_operator(), _reason(error.desc())) for error in errors]
         refusals = refusals or [Refusal("", "", lib.last_errors())]
     return Network(builder, parser, definition, tuple(refusals))
 
@@ -77,8 +77,8 @@ def check(target: Target, path: Path) -> Parsed:
 
 def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) -> GraphRefusedError:
     groups: dict[tuple[str, str], dict[str, None]] = {}
-    for item in refusals:
-        groups.setdefault((item.op, item.reason), {})[f"'{item.node}'"] = None
+    for refusal in refusals:
+        groups.setdefault((refusal.op, refusal.reason), {})[f"'{refusal.node}'"] = None
     lines = "".join(
         f"\n    {op} {', '.join(nodes)}: {reason}" if op else f"\n    {reason}"
         for (op, reason), nodes in groups.items()
@@ -86,7 +86,9 @@ def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) 
     if not saw_all:
         lines += "\n    The parser could not go past these, so there may be more."
     fix = "export the model without them, or load a plugin that implements them with builder.plugins=[...]."
-    if not capabilities.of(backend).data_dependent_shapes and any(item.op in DATA_DEPENDENT_OPS for item in refusals):
+    if not capabilities.of(backend).data_dependent_shapes and any(
+        refusal.op in DATA_DEPENDENT_OPS for refusal in refusals
+    ):
         fix = (
             "TensorRT-RTX has no operators whose output size depends on the data. Use classic TensorRT "
             "(pip install tensorrt, then backend=tensorrt), or export the model without them and do that step outside."

@@ -1,4 +1,4 @@
-"""What an engine is built for: the builder options that this back end honours, and where the result can run."""
+"""Works out which builder options this back end honours, and where the engine can run."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from pipeline.trt.environment import Host
 
 
 def honoured(options: Builder, host: Host, precision: str) -> tuple[Builder, list[str]]:
-    """The options less those that this back end has no use for, and a note on each of those."""
+    """Return the options less those that this back end has no use for, and a note on each of those."""
     portable, here = host.can.portable_engines, (host.gpu.compute_capability,) if host.gpu else ()
-    wanted = (options.compute_capabilities if portable else ()) or here
-    if lacking := [item for item in wanted if not has_precision(item, precision)]:
+    capabilities = (options.compute_capabilities if portable else ()) or here
+    if lacking := [capability for capability in capabilities if not has_precision(capability, precision)]:
         least, generation = LEAST_CAPABILITY[precision]
         raise InputError(
             f"a GPU of compute capability {lacking[0]} has no {precision}: that needs {least} ({generation}) or later.",
@@ -33,12 +33,12 @@ def honoured(options: Builder, host: Host, precision: str) -> tuple[Builder, lis
         unused = {"compute_capabilities": ", which builds for the GPU at hand"}
         cross = options.platform if options.platform != system.OS_NAME else None
         kept = dataclasses.replace(options, compute_capabilities=(), platform=cross)
-    given = (name for name in unused if getattr(options, name))
-    return kept, [f"builder.{name} has no effect on {host.can.title}{unused[name]}." for name in given]
+    ignored = (name for name in unused if getattr(options, name))
+    return kept, [f"builder.{name} has no effect on {host.can.title}{unused[name]}." for name in ignored]
 
 
 def _default_targets(here: tuple[str, ...], precision: str) -> tuple[str, ...]:
-    """TensorRT-RTX's own default leaves out Turing, and includes GPUs that have no fp8."""
+    """Choose the GPUs to build for. TensorRT-RTX's default leaves out Turing, and has some with no fp8."""
     if precision == "fp8":
         return ("8.9", "12.0") if set(here) <= set(RTX_CAPABILITIES) else ("current",)
     return here if here == ("7.5",) else ()
@@ -56,7 +56,7 @@ def cannot_run(options: Builder, host: Host) -> str | None:
 
 
 def tied_to(options: Builder, host: Host) -> dict[str, str | int | None]:
-    """The fields of a recipe that say which hosts can load the engine."""
+    """Return the fields of a recipe that say which hosts can load the engine."""
     gpu = host.gpu
     if gpu is None or host.can.portable_engines:
         return {"gpu": gpu.compute_capability} if gpu and "current" in options.compute_capabilities else {}

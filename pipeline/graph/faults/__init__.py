@@ -1,4 +1,4 @@
-"""The table of graph patterns that TensorRT accepts and then computes wrongly.
+"""Holds the table of graph patterns that TensorRT accepts and then computes wrongly.
 
 A build with no GPU cannot catch these, so a release is taken to have a fault unless there is evidence that it does
 not. Each fault was seen with TensorRT-RTX 1.4 on an H100 or H200, which is the only release that has run here.

@@ -78,7 +78,7 @@ def _head_of_branch(model: ir.Model, route: Route, count: int) -> ir.Model:
 
 
 def nothing_of(model: ir.Model) -> ir.Model:
-    """A graph with the same inputs that any working back end builds: it tells a broken host from a bad node."""
+    """Make a graph with the same inputs that any working back end builds, to tell a broken host from a bad node."""
     copy = model.clone()
     editor = Editor(copy)
     copy.graph.outputs.clear()
@@ -89,7 +89,7 @@ def nothing_of(model: ir.Model) -> ir.Model:
 
 
 def head(model: ir.Model, count: int) -> ir.Model:
-    """A copy with only the first nodes, whose outputs are what the rest would have read."""
+    """Make a copy with only the first nodes, whose outputs are what the rest would have read."""
     copy = model.clone()
     results = _results_of(list(copy.graph)[:count])
     copy.graph.outputs.clear()

@@ -1,4 +1,4 @@
-"""Whether classic TensorRT takes an operator, by the table in onnx-tensorrt's docs/operators.md for TensorRT 10.15.
+"""Says whether classic TensorRT takes an operator, by onnx-tensorrt's docs/operators.md for TensorRT 10.15.
 
 It cannot be asked without a GPU, and none of this has been tried on it.
 """
@@ -39,14 +39,17 @@ _LIMITS = {
 
 
 def takes(op: str, domain: str = "") -> bool | None:
-    """None where the table does not say: for other domains, and for operators newer than it."""
+    """Tell whether classic TensorRT takes an operator.
+
+    None for other domains, and for operators newer than the table.
+    """
     if domain or not onnx.defs.has(op, _NEWEST_OPSET) or op in ("Swish", "TensorScatter"):
         return None
     return op not in _REFUSED
 
 
 def verdict(op: str, domain: str = "", *, lacking: bool = True) -> str:
-    """A clause for a refusal. Unless the back end is `lacking` the operator, it refused only this use of it."""
+    """Word what classic TensorRT does with an operator. Without `lacking`, only this use of it was refused."""
     taken = takes(op, domain)
     if taken is None:
         return f"classic TensorRT {VERSION} does not list it"

@@ -1,4 +1,4 @@
-"""What holds for a graph's values over the whole of the profiles: their sizes, and the small ones themselves.
+"""Works out the sizes of a graph's tensors, and the values of small ones, over the whole of the profiles.
 
 Sizes are followed at each corner. One that is the same at all of them counts as fixed, since sizes grow with the
 inputs. A value must also be computed in a way that keeps that order: `n == 3` is false at 1 and at 8, yet not fixed.
@@ -29,16 +29,16 @@ class Known:
         self._erratic: set[ir.Value] = set()
 
     def facts(self, value: ir.Value) -> list[Fact]:
-        """One for each corner, or none."""
+        """List what is known of a value at each corner of the profiles; empty unless it is known at all of them."""
         if (tensor := value.const_value) is not None and value not in self._corners[0]:
             data = tensor.numpy() if tensor.size <= static.SMALL_ELEMENTS else None
             for corner in self._corners:
                 corner[value] = Fact(tensor.dtype, tuple(tensor.shape.numpy()), data)
-        found = [corner[value] for corner in self._corners if value in corner]
-        return found if len(found) == len(self._corners) else []
+        by_corner = [corner[value] for corner in self._corners if value in corner]
+        return by_corner if len(by_corner) == len(self._corners) else []
 
     def shape(self, value: ir.Value) -> tuple[int | None, ...] | None:
-        """None for a size that varies, or in place of it all where even the rank is not known."""
+        """Return a value's shape, with None for a size that varies; None alone if even its rank is not known."""
         shapes = [fact.shape for fact in self.facts(value)]
         if len({len(shape) for shape in shapes}) != 1:
             return None
@@ -47,10 +47,10 @@ class Known:
     def fixed(self, value: ir.Value) -> np.ndarray | None:
         if value.const_value is not None:
             return constant(value)
-        found = [fact.value for fact in self.facts(value)]
-        if not found or value in self._erratic or (first := found[0]) is None:
+        by_corner = [fact.value for fact in self.facts(value)]
+        if not by_corner or value in self._erratic or (first := by_corner[0]) is None:
             return None
-        same = all(item is not None and np.array_equal(item, first) for item in found[1:])
+        same = all(data is not None and np.array_equal(data, first) for data in by_corner[1:])
         return first.astype(self.facts(value)[0].dtype.numpy()) if same else None
 
     def learn(self, node: ir.Node) -> None:
@@ -121,7 +121,7 @@ def _inputs_at(model: ir.Model, point: Point, shape_tensors: frozenset[str]) -> 
 
 
 def _infer_types(node: ir.Node, opsets: dict[str, int]) -> None:
-    """Element types need no sizes, so they are known even behind a size that depends on the data."""
+    """Infer a node's element types. They need no sizes, so they are known behind a data-dependent size too."""
     types = {str(value.name): onnx.TypeProto() for value in node.inputs if value is not None}
     for value in node.inputs:
         if value is not None and value.type is not None:

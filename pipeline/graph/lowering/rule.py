@@ -1,4 +1,4 @@
-"""The form in which a kind of lowering is registered."""
+"""Defines the form in which a kind of lowering is registered."""
 
 from __future__ import annotations
 
@@ -27,6 +27,6 @@ def operator_of(node: ir.Node) -> str:
 
 
 def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that makes a value, if it is one of these operators."""
+    """Return the node that makes a value, if it is one of these operators."""
     node = value.producer() if value is not None else None
     return node if node is not None and operator_of(node) in ops else None

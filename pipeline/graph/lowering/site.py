@@ -1,4 +1,4 @@
-"""What a lowering works with: the node to replace, what is known around it, and a way to write the nodes that follow.
+"""Gives a lowering the node to replace, what is known around it, and a way to write the new nodes.
 
 New nodes go straight into the graph, before the old one. If the lowering then declines, nothing reads them.
 """
@@ -25,7 +25,7 @@ Results = ir.Value | Sequence[ir.Value | None] | None  # None where a rule does 
 
 
 class DeclinedError(Exception):
-    """The node is of the rule's kind, but cannot be replaced. The message tells the user why."""
+    """Says that a node is of the rule's kind but cannot be replaced. The message tells the user why."""
 
 
 class OldOpsetError(Exception):
@@ -34,7 +34,7 @@ class OldOpsetError(Exception):
 
 
 class Operators:
-    """`op.ReduceSum(x, axes=[1])` writes a node. A keyword is an attribute or an input, as the model's opset has it."""
+    """Writes nodes, as in `op.ReduceSum(x, axes=[1])`. A keyword is an attribute or an input, by the opset."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -117,7 +117,7 @@ class Site:
             )
 
     def in_fp32(self, reason: str) -> contextlib.AbstractContextManager[None]:
-        """Nodes written in here keep their precision when the rest of the model loses it."""
+        """Keep the nodes that are written in this block in fp32 when the rest of the model is narrowed."""
         return self.marked(KEEP_FP32, reason)
 
     @contextlib.contextmanager
@@ -138,15 +138,15 @@ class Site:
         return value if value.dtype == dtype else self.op.Cast(value, to=int(dtype))
 
     def dims(self, value: ir.Value, start: int = 0, end: int | None = None) -> ir.Value:
-        """Part of a shape as a tensor, for sizes that may vary."""
+        """Return part of a shape as a tensor, for sizes that may vary."""
         return self.op.Slice(self.op.Shape(value), [start], [np.iinfo(np.int32).max if end is None else end])
 
     def count(self, value: ir.Value, axis: int) -> ir.Value:
-        """0, 1, 2, ... along an axis whose size may vary."""
+        """Return 0, 1, 2, ... along an axis whose size may vary."""
         return self.op.Range(0, self.op.Gather(self.op.Shape(value), axis), 1)
 
     def reshape(self, value: ir.Value, *parts: ir.Value | Sequence[int]) -> ir.Value:
-        """To a shape that is joined from lists and from `dims`."""
+        """Reshape to a shape that is joined from lists and from `dims`."""
         pieces = [part if isinstance(part, ir.Value) else self.constant(part, DT.INT64) for part in parts]
         return self.op.Reshape(value, pieces[0] if len(pieces) == 1 else self.op.Concat(*pieces, axis=0))
 
@@ -154,7 +154,7 @@ class Site:
         return self.op.Slice(value, [start], [np.iinfo(np.int32).max if end is None else end], [axis], [step])
 
     def again(self, inputs: Sequence[Operand], outputs: int | None = None, **changes: Any) -> list[ir.Value]:
-        """The node's own operator, on other inputs or with other attributes."""
+        """Write the node's own operator, on other inputs or with other attributes."""
         attributes = dict(self.node.attributes) | changes
         return self.write(self.node.op_type, inputs, attributes, outputs or len(self.node.outputs), self.node.domain)
 
@@ -163,21 +163,26 @@ class Site:
     ) -> list[ir.Value]:
         """Add a node, or only its results where those are constant. Numbers take the type of their neighbours."""
         formal = _formal_inputs(op, domain, self.opsets.get(domain, 1))
-        operands, attributes = list(inputs), {key: item for key, item in keywords.items() if item is not None}
+        operands, attributes = (
+            list(inputs),
+            {key: argument for key, argument in keywords.items() if argument is not None},
+        )
         for index, (name, _) in enumerate(formal):
             if name in attributes:
-                item = attributes.pop(name)
+                argument = attributes.pop(name)
                 operands += [None] * (index + 1 - len(operands))
-                operands[index] = item.value if isinstance(item, ir.Attr) else item
+                operands[index] = argument.value if isinstance(argument, ir.Attr) else argument
         while operands and operands[-1] is None:
             operands.pop()
         groups = [formal[min(index, len(formal) - 1)][1] if formal else "" for index in range(len(operands))]
-        given = {group: item for group, item in zip(groups, operands, strict=True) if isinstance(item, ir.Value)}
+        typed = {
+            group: argument for group, argument in zip(groups, operands, strict=True) if isinstance(argument, ir.Value)
+        }
         values = [
-            item
-            if item is None or isinstance(item, ir.Value)
-            else self.constant(item, self.dtype(given[group]) if group in given else None)
-            for group, item in zip(groups, operands, strict=True)
+            argument
+            if argument is None or isinstance(argument, ir.Value)
+            else self.constant(argument, self.dtype(typed[group]) if group in typed else None)
+            for group, argument in zip(groups, operands, strict=True)
         ]
         name = self._editor.name(f"{self.node.name}/{op}")
         results = [ir.Value(name=self._editor.name(f"{name}_out")) for _ in range(outputs)]
@@ -192,15 +197,19 @@ class Site:
     def _folded(self, node: ir.Node) -> list[ir.Value]:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") or not all(map(self.known.facts, node.outputs)):
             return []
-        found = [self.known.fixed(value) for value in node.outputs]
+        constants = [self.known.fixed(value) for value in node.outputs]
         inputs = [value for value in node.inputs if value is not None]
-        if any(data is None for data in found) and inputs and all(value.const_value is not None for value in inputs):
+        if (
+            any(data is None for data in constants)
+            and inputs
+            and all(value.const_value is not None for value in inputs)
+        ):
             arrays = {str(value.name): self.fixed(value) for value in inputs}
             if self.known.facts(node.outputs[0])[0].size <= sum(array.size for array in arrays.values()):
-                found = list(static.evaluate(node, arrays, self.opsets))
-        if any(data is None for data in found):
+                constants = list(static.evaluate(node, arrays, self.opsets))
+        if any(data is None for data in constants):
             return []
-        return [self.constant(data, value.dtype) for value, data in zip(node.outputs, found, strict=False)]
+        return [self.constant(data, value.dtype) for value, data in zip(node.outputs, constants, strict=False)]
 
     def adopt(self, graph: ir.Graph) -> list[ir.Value]:
         """Move a branch's nodes here, under their own names. Returns its outputs."""
@@ -224,8 +233,8 @@ class Site:
                 results = [self._lifted(node)]
             else:
                 attributes = {
-                    name: self._rebound(item.value, values) if item.type == ir.AttributeType.GRAPH else item
-                    for name, item in node.attributes.items()
+                    name: self._rebound(attr.value, values) if attr.type == ir.AttributeType.GRAPH else attr
+                    for name, attr in node.attributes.items()
                 }
                 inputs = [values.get(value, value) for value in node.inputs]
                 count = max(index + 1 for index, value in enumerate(node.outputs) if value.name)
@@ -234,7 +243,7 @@ class Site:
         return [values.get(value, value) for value in graph.outputs]
 
     def _rebound(self, graph: ir.Graph, values: Mapping[ir.Value | None, ir.Value | None]) -> ir.Graph:
-        """A copy that reads `values` from outside, under new names."""
+        """Make a copy that reads `values` from outside, under new names."""
         copy = graph.clone(allow_outer_scope_values=True)
         for node in list(all_nodes(copy)):
             node.name = self._editor.name(f"{self.node.name}/{node.op_type}")
@@ -257,10 +266,10 @@ class Site:
 
 @functools.cache
 def _formal_inputs(op: str, domain: str, opset: int) -> list[tuple[str, str]]:
-    """The name and the type variable of each input."""
+    """List the name and the type variable of each input."""
     if not onnx.defs.has(op, domain):
         return []
     if not onnx.defs.has(op, opset, domain):
         newest = onnx.defs.onnx_opset_version()
-        raise OldOpsetError(next(item for item in range(opset, newest + 1) if onnx.defs.has(op, item, domain)))
-    return [(item.name, item.type_str) for item in onnx.defs.get_schema(op, opset, domain).inputs]
+        raise OldOpsetError(next(version for version in range(opset, newest + 1) if onnx.defs.has(op, version, domain)))
+    return [(formal.name, formal.type_str) for formal in onnx.defs.get_schema(op, opset, domain).inputs]

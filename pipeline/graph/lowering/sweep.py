@@ -1,4 +1,4 @@
-"""One pass over a graph in running order, which replaces the refused nodes and learns the sizes as it goes."""
+"""Passes once over a graph in running order, replacing the refused nodes and learning sizes as it goes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Lowered:
 
 @dataclass
 class History:
-    """What all the passes over one model have done."""
+    """Records what all the passes over one model have done."""
 
     lowered: list[Lowered] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)  # why a node was not replaced
@@ -67,7 +67,7 @@ class Sweep:
         self._changed = False
 
     def run(self) -> bool:
-        """Whether the model changed."""
+        """Make the pass, and tell whether the model changed."""
         self._visit_graph(self._model.graph)
         prune(self._model)
         return self._changed
@@ -77,15 +77,15 @@ class Sweep:
             self._visit(node)
 
     def _visit(self, node: ir.Node) -> list[ir.Value]:
-        """The values that now stand for the node's outputs."""
+        """Replace a node if it must go, and return the values that now stand for its outputs."""
         if self._original is not None:
             name, op = str(self._original.name), self._original.op_type
             for new in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))):
                 self._history.origins[str(new.name)] = self._history.origins.get(name, (name, op))
         if not subgraphs(node):
             self._known.learn(node)
-        if (kinds := self._kinds_for(node)) and (found := self._expand(node, kinds)):
-            return self._replace(node, *found)
+        if (kinds := self._kinds_for(node)) and (replacement := self._expand(node, kinds)):
+            return self._replace(node, *replacement)
         if subgraphs(node):
             for graph in subgraphs(node):
                 self._visit_graph(graph)
@@ -99,7 +99,7 @@ class Sweep:
         return onnx.defs.has(*form) and onnx.defs.get_schema(*form).has_type_and_shape_inference_function
 
     def _learn_from_replacement(self, node: ir.Node) -> None:
-        """Where nothing else tells a node's sizes, a replacement that stays unused does."""
+        """Learn a node's sizes from a replacement that stays unused, where nothing else tells them."""
         kinds = [kind for kind in KINDS if ANY not in kind.rules or kind is function_body.KIND]
         _, results = self._expand(node, kinds) or (None, [])
         for old, new in zip(node.outputs, results, strict=False):
@@ -139,7 +139,7 @@ class Sweep:
         return operator_of(node), attributes, inputs, tuple(bool(value.name) for value in node.outputs)
 
     def _expand(self, node: ir.Node, kinds: list[Kind]) -> tuple[Kind, list[ir.Value | None]] | None:
-        """The first replacement that a kind gives."""
+        """Return the first replacement that a kind gives."""
         outer = self._original
         if outer is None and node.op_type != "If":  # the nodes of a branch are still the user's own
             self._original = node
@@ -149,9 +149,11 @@ class Sweep:
                 rule = kind.rules.get(operator_of(node)) or kind.rules.get(ANY)
                 site = Site(node, self._editor, self._known, self._visit)
                 try:
-                    found = rule(site) if rule else None
-                    if found is not None:
-                        return kind, _checked(site, [found] if isinstance(found, ir.Value) else list(found))
+                    replacement = rule(site) if rule else None
+                    if replacement is not None:
+                        return kind, _checked(
+                            site, [replacement] if isinstance(replacement, ir.Value) else list(replacement)
+                        )
                 except DeclinedError as error:
                     reasons.append(str(error))
                 except _MALFORMED as error:

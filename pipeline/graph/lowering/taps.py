@@ -1,4 +1,4 @@
-"""Linear maps along one axis in which each result reads only a few elements: resampling, pooling and folding."""
+"""Writes linear maps along one axis in which each result reads few elements: resampling, pooling, folding."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from pipeline.graph.lowering.site import Site
 
 
 def along(site: Site, numbers: np.ndarray, value: ir.Value, axis: int) -> np.ndarray:
-    """Shaped so that the numbers' first axis meets this axis of the value."""
+    """Shape the numbers so that their first axis meets this axis of the value."""
     return numbers.reshape(numbers.shape + (1,) * (site.rank(value) - 1 - axis))
 
 
 def weighted(site: Site, value: ir.Value, axis: int, indices: np.ndarray, weights: np.ndarray) -> ir.Value:
-    """result[i] = sum over j of value[indices[i, j]] * weights[i, j]."""
+    """Compute result[i] = sum over j of value[indices[i, j]] * weights[i, j]."""
     op = site.op
     indices = np.clip(indices, 0, site.size(value, axis) - 1).astype(np.int64)
     if weights.shape[1] == 1 and (weights == 1).all():

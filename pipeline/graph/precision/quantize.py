@@ -1,4 +1,4 @@
-"""Explicit int8 and fp8: a symmetric Q/DQ pair on both operands of each convolution and matrix product.
+"""Quantizes to int8 or fp8, with a symmetric Q/DQ pair on both operands of each convolution and matrix product.
 
 Outputs and biases stay in floating point, which is the form that TensorRT fuses into low-precision kernels.
 `placement` adds the pairs that keep tensors in 8 bits between those kernels.
@@ -27,7 +27,7 @@ _LARGEST_GAIN = 2.0**14  # well within fp16
 
 
 def prepared(model: ir.Model) -> ir.Model:
-    """The model in fp32, at an opset that will do, and with each product's weights given to it directly."""
+    """Return the model in fp32, at an opset that will do, with each product's weights as direct constants."""
     retype(model, lambda node: DT.FLOAT)
     editor = Editor(model)
     for node in list(model.graph):
@@ -39,7 +39,7 @@ def prepared(model: ir.Model) -> ir.Model:
 
 
 def quantizable(model: ir.Model, precision: str, skip: Container[ir.Node]) -> list[ir.Node]:
-    """Main-graph products of an activation and constant weights, for which TensorRT has kernels."""
+    """List the main-graph products of an activation and constant weights, for which TensorRT has kernels."""
 
     def suits(node: ir.Node) -> bool:
         if node.op_type not in PRODUCT_OPS or node in skip:
@@ -61,12 +61,12 @@ def quantizable(model: ir.Model, precision: str, skip: Container[ir.Node]) -> li
 
 
 def activations(nodes: list[ir.Node]) -> list[str]:
-    """The tensors that must have a range."""
+    """List the tensors that must have a range."""
     return list(dict.fromkeys(str(node.inputs[0].name) for node in nodes if node.inputs[0]))
 
 
 def worth_calibrating(model: ir.Model) -> list[str]:
-    """The tensors that may get a pair, in either precision and whichever nodes are skipped."""
+    """List the tensors that may get a pair, in either precision and whichever nodes are skipped."""
     placed = placement.place(model.graph, quantizable(model, "int8", ()), "int8")
     return list(dict.fromkeys(str(value.name) for value in placed.edges.values()))
 

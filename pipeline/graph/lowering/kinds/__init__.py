@@ -1,4 +1,4 @@
-"""The kinds of lowering, a file each, in the order in which they are tried on a refused node."""
+"""Lists the kinds of lowering, a file each, in the order in which they are tried on a refused node."""
 
 from pipeline.graph.lowering.kinds import (
     arithmetic,

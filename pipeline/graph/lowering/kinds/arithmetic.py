@@ -1,4 +1,4 @@
-"""Small operators, or forms of them, that a line of other arithmetic gives."""
+"""Replaces small operators, or forms of them, by a line of other arithmetic."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _floored_remainder(site: Site) -> Results:
 
 
 def _near_zero(site: Site) -> Results:
-    """exp(x) - 1 and log(1 + x), by their series where the plain form would cancel."""
+    """Compute exp(x) - 1 and log(1 + x), by their series where the plain form would cancel."""
     op, is_exp = site.op, site.node.op_type == "Expm1"
     terms = [1 / math.factorial(n) if is_exp else (-1) ** (n + 1) / n for n in range(1, _SERIES_TERMS + 1)]
     with site.in_fp32(_NEAR_ZERO):
@@ -47,7 +47,7 @@ def _near_zero(site: Site) -> Results:
 
 
 def _running_product(site: Site) -> Results:
-    """Each step doubles the number of factors that an element holds."""
+    """Compute CumProd in steps, each of which doubles the number of factors that an element holds."""
     op, value = site.op, site.input(0)
     axis = int(site.fixed(site.input(1)).item()) % site.rank(value)
     size, direction = site.size(value, axis), 1 if site.attribute("reverse") else -1

@@ -1,4 +1,4 @@
-"""Operations on bits, as division and multiplication in int64."""
+"""Replaces operations on bits by division and multiplication in int64."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _operands(site: Site) -> tuple[list[ir.Value], ir.DataType]:
 
 
 def _shifted_right(site: Site, value: ir.Value, divisor: ir.Value) -> ir.Value:
-    """Div rounds towards zero and a shift rounds down, so negative numbers are inverted before and after."""
+    """Shift right with a Div. That rounds towards zero and not down, so negative numbers are inverted around it."""
     op = site.op
     negative = op.Less(value, 0)
     quotient = op.Div(op.Where(negative, op.Sub(-1, value), value), divisor)
@@ -27,7 +27,7 @@ def _shifted_right(site: Site, value: ir.Value, divisor: ir.Value) -> ir.Value:
 
 
 def _bits(site: Site, value: ir.Value, count: int) -> ir.Value:
-    """The lowest bits as bools, along a new last axis."""
+    """Return the lowest bits as bools, along a new last axis."""
     op = site.op
     column = op.Unsqueeze(value, axes=[-1])
     negative = op.Less(column, 0)

@@ -1,4 +1,4 @@
-"""Control flow that the shapes decide: an If that always goes one way, and a Loop of a fixed number of turns."""
+"""Removes control flow that the shapes decide: an If that always goes one way, or a Loop of a fixed length."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MOST_TURNS = 256
 
 
 def deciding_inputs(model: ir.Model, node: ir.Node) -> tuple[str, ...]:
-    """The single-number inputs that the conditions of the Ifs around a node, or of the node itself, are made from."""
+    """List the single-number inputs that decide the Ifs around a node, or the node itself."""
     owners = [
         other
         for other in all_nodes(model.graph)
@@ -24,8 +24,8 @@ def deciding_inputs(model: ir.Model, node: ir.Node) -> tuple[str, ...]:
             seen.add(value)
             if (producer := value.producer()) and producer.op_type not in SHAPE_OPS:
                 pending.extend(producer.inputs)
-    found = [value for value in model.graph.inputs if value in seen]
-    return tuple(str(value.name) for value in found if all(size == 1 for size in value.shape or ()))
+    sources = [value for value in model.graph.inputs if value in seen]
+    return tuple(str(value.name) for value in sources if all(size == 1 for size in value.shape or ()))
 
 
 def _taken_branch(site: Site) -> Results:

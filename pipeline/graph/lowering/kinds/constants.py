@@ -1,4 +1,4 @@
-"""Nodes whose results are constant, and those that want as a constant what the graph computes from fixed shapes."""
+"""Folds nodes whose results are constant, and inputs that the graph computes from fixed shapes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TensorRT's EfficientNMS_TRT plugin, which TensorRT-RTX lacks: a loop that picks one detection a turn."""
+"""Replaces the EfficientNMS_TRT plugin, which TensorRT-RTX lacks, by a loop that picks one detection a turn."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _rows(site: Site, boxes: ir.Value, indices: ir.Value) -> ir.Value:
 
 
 def _candidates(site: Site) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The best pairs of a box and a class, in order: their scores, classes and corners."""
+    """Find the best pairs of a box and a class, in order: their scores, classes and corners."""
     op, boxes, scores = site.op, site.cast(site.input(0), DT.FLOAT), site.cast(site.input(1), DT.FLOAT)
     classes, counts = site.size(scores, 2), [fact.shape[1] for fact in site.known.facts(scores)]
     if min(counts) != max(counts) and min(counts) * classes < LARGEST_K:
@@ -119,8 +119,8 @@ def _suppress(site: Site) -> Results:
             site.constant(site.attribute("iou_threshold")),
         ]
         by_turn = site.inline(ir.serde.deserialize_graph(onnx.parser.parse_graph(_PICK)), arguments)
-        picks, found = (op.Transpose(site.reshape(item, [most, -1]), perm=[1, 0]) for item in by_turn)
-        is_real = op.Greater(found, 0)
+        picks, picked_weights = (op.Transpose(site.reshape(stacked, [most, -1]), perm=[1, 0]) for stacked in by_turn)
+        is_real = op.Greater(picked_weights, 0)
         return (
             op.ReduceSum(site.cast(is_real, DT.INT32), axes=[1]),
             site.cast(op.Where(op.Unsqueeze(is_real, axes=[2]), _rows(site, corners, picks), 0), dtype),

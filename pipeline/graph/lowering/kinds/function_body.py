@@ -1,4 +1,4 @@
-"""The general route: ONNX defines many operators as functions of simpler ones."""
+"""Replaces an operator by the function of simpler ones that ONNX defines it as."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _function(site: Site, call: onnx.NodeProto) -> onnx.FunctionProto | None:
     plain, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
     if not (versions := sorted([*plain, *dependent])):
         return None
-    version = max((item for item in versions if item <= opset), default=versions[0])
+    version = max((since for since in versions if since <= opset), default=versions[0])
     if version in plain:
         data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:

@@ -1,4 +1,4 @@
-"""onnxruntime's attention operators, as products and a softmax. ONNX's own Attention has a function body."""
+"""Replaces onnxruntime's attention operators by products and a softmax. ONNX's own has a function body."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _hidden(site: Site, scores: ir.Value, is_hidden: ir.Value) -> ir.Value:
 
 
 def _padding(site: Site, mask: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
-    """True for the keys to leave out, with four axes."""
+    """Mark the keys to leave out, in a mask of four axes."""
     op = site.op
     if site.rank(mask) in (2, 3):
         return op.Unsqueeze(op.Less(mask, 1), axes=[1, 2] if site.rank(mask) == 2 else [1])
@@ -81,32 +81,35 @@ def _with_projection(site: Site) -> Results:
     query, key, value = (split_heads(site, part, site.attribute("num_heads")) for part in parts)
     if past := site.optional(4):
         key, value = (op.Concat(op.Gather(past, index), new, axis=2) for index, new in enumerate((key, value)))
-    present = op.Concat(*(op.Unsqueeze(item, axes=[0]) for item in (key, value)), axis=0) if site.is_read(1) else None
+    present = (
+        op.Concat(*(op.Unsqueeze(tensor, axes=[0]) for tensor in (key, value)), axis=0) if site.is_read(1) else None
+    )
     return _attend(site, (query, key, value), mask=site.optional(3), bias=site.optional(5), past=past), present
 
 
 def _multi_head(site: Site) -> Results:
     _decline_options(site, (), {8: "past_sequence_length", 9: "cache_indirection"})
     op, heads = site.op, site.attribute("num_heads")
-    given = [value for value in site.node.inputs[:3] if value is not None]
-    if len(given) < 3:  # packed as [batch, tokens, heads, 2 or 3, width]
-        packed = given.pop()
+    qkv = [value for value in site.node.inputs[:3] if value is not None]
+    if len(qkv) < 3:  # packed as [batch, tokens, heads, 2 or 3, width]
+        packed = qkv.pop()
         width = heads * site.size(packed, 4)
-        given += [site.reshape(op.Gather(packed, index, axis=3), [0, 0, width]) for index in range(3 - len(given))]
+        qkv += [site.reshape(op.Gather(packed, index, axis=3), [0, 0, width]) for index in range(3 - len(qkv))]
     if bias := site.optional(3):
         widths = [
-            math.prod(site.size(item, axis) for axis in ((2,) if site.rank(item) == 3 else (1, 3))) for item in given
+            math.prod(site.size(tensor, axis) for axis in ((2,) if site.rank(tensor) == 3 else (1, 3)))
+            for tensor in qkv
         ]
-        pairs = zip(given, _parts(site, bias, widths), strict=True)
-        given = [op.Add(item, part) if site.rank(item) == 3 else item for item, part in pairs]
-    query, key, value = (split_heads(site, item, heads) if site.rank(item) == 3 else item for item in given)
+        pairs = zip(qkv, _parts(site, bias, widths), strict=True)
+        qkv = [op.Add(tensor, part) if site.rank(tensor) == 3 else tensor for tensor, part in pairs]
+    query, key, value = (split_heads(site, tensor, heads) if site.rank(tensor) == 3 else tensor for tensor in qkv)
     if past := site.optional(6):
         key, value = op.Concat(past, key, axis=2), op.Concat(site.input(7), value, axis=2)
     return _attend(site, (query, key, value), mask=site.optional(4), bias=site.optional(5), past=past), key, value
 
 
 def _cache_grows(site: Site, past: ir.Value, new: ir.Value) -> bool:
-    """False for a cache of one length, with room left in it, which the node fills."""
+    """Tell whether the node appends to its cache, or fills one of fixed length that has room left."""
     corners = zip(*map(site.known.facts, (site.input(6), past, new)), strict=False)
     sizes = [(total.value, old.shape[2], fresh.shape[2]) for total, old, fresh in corners]
     if sizes and all(total is not None and total.item() == old + fresh for total, old, fresh in sizes):
@@ -117,7 +120,7 @@ def _cache_grows(site: Site, past: ir.Value, new: ir.Value) -> bool:
 
 
 def _written(site: Site, past: ir.Value | None, new: ir.Value, start: ir.Value) -> ir.Value:
-    """The cache with each sequence's new entries at its own `start`, and zeros after them."""
+    """Return the cache with each sequence's new entries at its own `start`, and zeros after them."""
     op = site.op
     if past is None:
         return new
@@ -148,18 +151,18 @@ def _grouped(site: Site) -> Results:
     if not site.attribute("causal", 1):
         raise DeclinedError("its replacement does not cover causal=0")
     op, heads, shared = site.op, site.attribute("num_heads"), site.attribute("kv_num_heads")
-    given = [value for value in site.node.inputs[:3] if value is not None]
-    if len(given) == 1:
-        width = site.size(given[0], 2) // (heads + 2 * shared)
-        given = _parts(site, given[0], [heads * width, shared * width, shared * width])
-    query, key, value = map(split_heads, [site] * 3, given, (heads, shared, shared))
+    qkv = [value for value in site.node.inputs[:3] if value is not None]
+    if len(qkv) == 1:
+        width = site.size(qkv[0], 2) // (heads + 2 * shared)
+        qkv = _parts(site, qkv[0], [heads * width, shared * width, shared * width])
+    query, key, value = map(split_heads, [site] * 3, qkv, (heads, shared, shared))
     lengths = op.Add(site.reshape(site.cast(site.input(5), DT.INT64), [-1, 1]), 1)
     start = op.Max(op.Sub(lengths, site.dims(query, 2, 3)), 0)  # a first prompt may be padded on the right
     own = op.Add(start, site.count(query, 2))
     if site.attribute("do_rotary"):
         tables, interleaved = [site.input(7), site.input(8)], bool(site.attribute("rotary_interleaved"))
         positions = site.optional(9) or own
-        query, key = (rotated(site, item, positions, tables, interleaved=interleaved) for item in (query, key))
+        query, key = (rotated(site, tensor, positions, tables, interleaved=interleaved) for tensor in (query, key))
     key, value = _written(site, site.optional(3), key, start), _written(site, site.optional(4), value, start)
     owners = np.arange(heads) // (heads // shared)
     scores = _scores(site, query, op.Gather(key, owners, axis=1))

@@ -1,4 +1,4 @@
-"""Convolutions, products and activations that onnxruntime's optimizer fused: taken apart, for TensorRT to fuse."""
+"""Takes apart the convolutions, products and activations that onnxruntime fused, for TensorRT to fuse."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ _PARAMETERS = {
 
 
 def _without_activation(site: Site, op: str) -> ir.Value:
-    attributes = {name: item for name, item in site.node.attributes.items() if not name.startswith("activation")}
+    attributes = {
+        name: attribute for name, attribute in site.node.attributes.items() if not name.startswith("activation")
+    }
     return site.write(op, site.node.inputs[:3], attributes)[0]
 
 

@@ -27,7 +27,7 @@ def _finite(site: Site, grid: ir.Value) -> ir.Value:
 
 
 def _position(site: Site, unit: ir.Value, size: int) -> ir.Value:
-    """In pixels, from a coordinate that runs from -1 to 1."""
+    """Convert a coordinate that runs from -1 to 1 into a position in pixels."""
     op, padding = site.op, site.attribute("padding_mode", "zeros")
     low, span = (0.0, size - 1.0) if site.attribute("align_corners") else (-0.5, float(size))
     offset = op.Mul(op.Add(unit, 1), span / 2)

@@ -1,4 +1,4 @@
-"""Integer types that TensorRT has only at a model's borders, or not at all: their values are carried in wider ones.
+"""Carries in wider types the integers that TensorRT has only at a model's borders, or not at all.
 
 A replacement still ends in a Cast to the narrow type. Whatever reads that Cast is replaced in its turn, and takes the
 wide value from before it, so the Cast stays only where it makes an output of the model.
@@ -44,14 +44,14 @@ def reads_carried(node: ir.Node) -> bool:
 
 
 def _claims(node: ir.Node, refused: Collection[str]) -> bool:
-    """A parser refuses a type that it lacks altogether without naming a node."""
+    """Claim the nodes of a type that TensorRT lacks, since its parser refuses that without naming a node."""
     made = [*node.outputs, *(value for value in node.inputs if value is not None and value.is_initializer())]
     is_absent = _LOSSLESS not in node.metadata_props and any(value.dtype in _ABSENT for value in made)
     return is_absent or reads_carried(node)
 
 
 def widened(site: Site, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """The same numbers in a type that can be computed with."""
+    """Return the same numbers in a type that can be computed with."""
     if value.const_value is not None:
         return site.constant(site.fixed(value).astype(dtype.numpy()))
     source = _carrier(value) or value
@@ -59,7 +59,7 @@ def widened(site: Site, value: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 
 def narrowed(site: Site, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """For whole numbers that the type can hold."""
+    """Cast whole numbers to a narrow type that can hold them."""
     if dtype not in WIDER:
         return site.cast(value, dtype)
     with site.marked(_LOSSLESS, "true"):
@@ -67,7 +67,7 @@ def narrowed(site: Site, value: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 
 def wrapped(site: Site, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """What is left of wider integers in a narrow type."""
+    """Cast integers to a narrow type, wrapping round those that overflow it."""
     if dtype.bitwidth < site.dtype(value).bitwidth:
         low, high = limits(dtype)
         value = site.op.Add(site.op.Mod(site.op.Sub(value, low), high - low + 1), low)
@@ -99,7 +99,9 @@ def _widen(site: Site) -> Results:
     wider = dict.fromkeys(WIDER, DT.FLOAT) if node.op_type in ("MaxPool", "Resize") else WIDER
     if node.op_type == "Resize" and site.attribute("mode", "nearest") != "nearest":
         raise DeclinedError("ONNX does not say how interpolated integers are rounded")
-    inputs = [widened(site, item, wider[item.dtype]) if item and item.dtype in wider else item for item in node.inputs]
+    inputs = [
+        widened(site, value, wider[value.dtype]) if value and value.dtype in wider else value for value in node.inputs
+    ]
     results = site.again(inputs)
     if any(value.type is None or value.dtype in WIDER for value in results):  # the operator is tied to its type
         return None

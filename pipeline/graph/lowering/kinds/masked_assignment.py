@@ -1,4 +1,4 @@
-"""`x[mask] = ...`, which exporters write with NonZero although the result has a fixed size: a Where."""
+"""Replaces `x[mask] = ...` by a Where. Exporters write it with NonZero although its result has a fixed size."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _non_zero(indices: ir.Value | None) -> ir.Node | None:
 
 
 def _mask_of(site: Site, indices: ir.Value | None) -> ir.Value | None:
-    """The mask behind these indices, from before the steps that exporters add without changing it."""
+    """Find the mask behind these indices, from before the steps that exporters add without changing it."""
     mask = node.inputs[0] if (node := _non_zero(indices)) else None
     while mask and (step := made_by(mask, "Expand", "Cast", "Identity")) and (inner := step.inputs[0]):
         shapes = [[fact.shape for fact in site.known.facts(value)] for value in (inner, mask)]
@@ -32,7 +32,7 @@ def _mask_of(site: Site, indices: ir.Value | None) -> ir.Value | None:
 
 
 def _is_count(site: Site, value: ir.Value | None, mask: ir.Value) -> bool:
-    """Whether a value is the number of elements that the mask picks."""
+    """Tell whether a value is the number of elements that the mask picks."""
     while step := made_by(value, "Unsqueeze", "Reshape", "Cast"):
         value = step.inputs[0]
     pick = made_by(value, "Gather")
@@ -44,12 +44,12 @@ def _is_count(site: Site, value: ir.Value | None, mask: ir.Value) -> bool:
 
 
 def _first_ones(site: Site, value: ir.Value, mask: ir.Value) -> ir.Value | None:
-    """What `value` is cut from, where it is as many leading elements as the mask picks."""
+    """Find what `value` is cut from, where it is as many leading elements as the mask picks."""
     cut = made_by(value, "Slice")
     if cut is None or operand(cut, 4) or not _is_count(site, cut.inputs[2], mask):
         return None
-    bounds = [site.known.fixed(item) for item in (cut.inputs[1], operand(cut, 3)) if item is not None]
-    return cut.inputs[0] if all(item is not None and not item.any() for item in bounds) else None
+    bounds = [site.known.fixed(bound) for bound in (cut.inputs[1], operand(cut, 3)) if bound is not None]
+    return cut.inputs[0] if all(bound is not None and not bound.any() for bound in bounds) else None
 
 
 def _chosen(site: Site, mask: ir.Value) -> ir.Value:
@@ -59,7 +59,7 @@ def _chosen(site: Site, mask: ir.Value) -> ir.Value:
 
 
 def _everywhere(site: Site, value: ir.Value, mask: ir.Value, done: dict[ir.Value, ir.Value]) -> ir.Value:
-    """The updates, computed at every position and not only at the picked ones."""
+    """Compute the updates at every position, and not only at the picked ones."""
     if value in done:
         return done[value]
     extra = site.rank(site.input(0)) - site.rank(mask)
@@ -90,7 +90,7 @@ def _everywhere(site: Site, value: ir.Value, mask: ir.Value, done: dict[ir.Value
 
 
 def _in_turn(site: Site, rows: ir.Value, mask: ir.Value) -> ir.Value:
-    """Each picked position takes the next row."""
+    """Give each picked position the next row."""
     op = site.op
     before = op.CumSum(site.cast(site.reshape(site.cast(mask, DT.BOOL), [-1]), DT.INT32), 0, exclusive=1)
     last = site.cast(op.Sub(site.dims(rows, 0, 1), 1), DT.INT32)
@@ -107,7 +107,7 @@ def _assign(site: Site) -> Results:
 
 
 def _claims(node: ir.Node, refused: Collection[str]) -> bool:
-    """The refused NonZero may be the one that reads with the mask, and not the one that writes."""
+    """Claim a ScatterND if any NonZero is refused, as that may be the one that only reads with the mask."""
     if node.op_type != "ScatterND" or _non_zero(node.inputs[1]) is None or node.graph is None:
         return False
     return any(other.op_type == "NonZero" and other.name in refused for other in node.graph)

@@ -1,4 +1,4 @@
-"""Nodes for which no equal graph of fixed sizes exists. These rules only say why."""
+"""Says why no equal graph of fixed sizes exists for some nodes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Normalizations that onnxruntime fused with a sum or an embedding, and those that use the batch's own statistics."""
+"""Writes out normalizations: those that onnxruntime fused, and those over an instance, a group or the batch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Weights that onnxruntime packs to a few bits each, in blocks with a scale: unpacked to floats."""
+"""Unpacks to floats the weights that onnxruntime stores in a few bits each, in blocks with a scale."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pipeline.graph.lowering.site import DeclinedError, Results, Site
 
 
 def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
-    """Along the last axis, the lowest bits first."""
+    """Unpack bytes along the last axis, the lowest bits first."""
     parts = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8((1 << bits) - 1)
     return parts.reshape(*packed.shape[:-1], -1)
 
@@ -21,8 +21,8 @@ def _matmul(site: Site) -> Results:
     scales = site.fixed(site.input(2)).reshape(columns, -1)
     site.afford(depth * columns * scales.itemsize)
     zeros = np.full(scales.shape, 1 << (bits - 1))
-    if given := site.optional(3):
-        zeros = site.fixed(given).reshape(columns, -1)
+    if zero_points := site.optional(3):
+        zeros = site.fixed(zero_points).reshape(columns, -1)
         zeros = _unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros
     order = site.optional(4)
     blocks = site.fixed(order)[:depth] if order else np.arange(depth) // block
@@ -35,11 +35,11 @@ def _matmul(site: Site) -> Results:
 
 def _gather(site: Site) -> Results:
     table, scales = site.fixed(site.input(0)), site.fixed(site.input(2))
-    zeros = site.fixed(given) if (given := site.optional(3)) else np.zeros(scales.shape)
+    zeros = site.fixed(zero_points) if (zero_points := site.optional(3)) else np.zeros(scales.shape)
     axis, bits = site.attribute("quantize_axis", 1), site.attribute("bits", 4)
     if table.dtype == np.uint8:
         table = _unpacked(table, bits)
-        zeros = _unpacked(zeros, bits) if given else zeros + (1 << (bits - 1))
+        zeros = _unpacked(zeros, bits) if zero_points else zeros + (1 << (bits - 1))
     site.afford(table.size * scales.itemsize)
     blocks = np.arange(table.shape[axis]) // site.attribute("block_size", 128)
     rows = table.astype(np.float32)

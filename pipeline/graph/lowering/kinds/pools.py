@@ -1,4 +1,4 @@
-"""Pools with dilations, any power or indices, and Col2Im, which undoes their windows: gathers at fixed sizes."""
+"""Replaces Col2Im, and pools with dilations, any power or indices, by gathers at fixed sizes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pipeline.graph.lowering.site import DeclinedError, Results, Site
 
 @dataclass(frozen=True)
 class Windows:
-    """Along one axis: a row for each window, and a column for each element of the kernel."""
+    """Holds the windows along one axis: a row for each, and a column for each element of the kernel."""
 
     positions: np.ndarray
     in_data: np.ndarray
@@ -24,7 +24,7 @@ class Windows:
 
     @property
     def repeating(self) -> np.ndarray:
-        """With the window's first real element in place of padding, which a maximum does not notice."""
+        """Return the positions with a window's first real element in place of padding, which changes no maximum."""
         if not self.in_data.any(1).all():
             raise DeclinedError("one of its windows holds nothing but padding")
         return np.where(
@@ -35,7 +35,7 @@ class Windows:
 def _windows(site: Site, sizes: list[int], kernel: list[int]) -> list[Windows]:
     count, auto_pad = len(kernel), site.attribute("auto_pad", "NOTSET")
     strides, dilations = site.attribute("strides", [1] * count), site.attribute("dilations", [1] * count)
-    pads, found = site.attribute("pads", [0] * 2 * count), []
+    pads, by_axis = site.attribute("pads", [0] * 2 * count), []
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         reach, before, after = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis], pads[axis + count]
         if auto_pad.startswith("SAME"):
@@ -47,8 +47,8 @@ def _windows(site: Site, sizes: list[int], kernel: list[int]) -> list[Windows]:
         if site.attribute("ceil_mode") and starts[-1] >= size:
             starts = starts[:-1]
         positions = starts[:, None] + np.arange(kernel[axis]) * dilations[axis]
-        found.append(Windows(positions, (positions >= 0) & (positions < size), positions < size + after))
-    return found
+        by_axis.append(Windows(positions, (positions >= 0) & (positions < size), positions < size + after))
+    return by_axis
 
 
 def _own_windows(site: Site) -> list[Windows]:
@@ -57,9 +57,11 @@ def _own_windows(site: Site) -> list[Windows]:
 
 def _average(site: Site) -> Results:
     value = site.input(0)
-    for axis, item in enumerate(_own_windows(site), 2):
-        counted = item.in_padded if site.attribute("count_include_pad") else item.in_data
-        value = taps.weighted(site, value, axis, item.positions, item.in_data / np.maximum(counted.sum(1), 1)[:, None])
+    for axis, window in enumerate(_own_windows(site), 2):
+        counted = window.in_padded if site.attribute("count_include_pad") else window.in_data
+        value = taps.weighted(
+            site, value, axis, window.positions, window.in_data / np.maximum(counted.sum(1), 1)[:, None]
+        )
     return value
 
 
@@ -70,8 +72,8 @@ def _norm(site: Site) -> Results:
         if site.node.op_type == "GlobalLpPool":
             value = op.ReduceSum(value, axes=list(range(2, site.rank(x))))
         else:
-            for axis, item in enumerate(_own_windows(site), 2):
-                value = taps.weighted(site, value, axis, item.positions, item.in_data.astype(float))
+            for axis, window in enumerate(_own_windows(site), 2):
+                value = taps.weighted(site, value, axis, window.positions, window.in_data.astype(float))
         return site.cast(op.Pow(value, 1 / power), site.dtype(x))
 
 
@@ -80,19 +82,19 @@ def _maximum(site: Site) -> Results:
     if not site.dtype(x).is_floating_point():
         return None
     windows, largest = _own_windows(site), x
-    for axis, item in enumerate(windows, 2):
-        largest = op.ReduceMax(op.Gather(largest, item.repeating, axis=axis), axes=[axis + 1], keepdims=0)
+    for axis, window in enumerate(windows, 2):
+        largest = op.ReduceMax(op.Gather(largest, window.repeating, axis=axis), axes=[axis + 1], keepdims=0)
     return largest, _positions_of(site, largest, windows) if site.is_read(1) else None
 
 
 def _positions_of(site: Site, largest: ir.Value, windows: list[Windows]) -> ir.Value:
-    """Where each window first holds its maximum, counted through the whole input."""
+    """Find where each window first holds its maximum, counted through the whole input."""
     op, x, count = site.op, site.input(0), len(windows)
     sizes = site.sizes(x, 2)
-    site.afford(8 * math.prod(item.positions.size for item in windows))
+    site.afford(8 * math.prod(window.positions.size for window in windows))
     grids = [
-        np.expand_dims(item.repeating, [i for i in range(2 * count) if i % count != axis])
-        for axis, item in enumerate(windows)
+        np.expand_dims(window.repeating, [i for i in range(2 * count) if i % count != axis])
+        for axis, window in enumerate(windows)
     ]
     by_row, stored = (
         np.ravel_multi_index(grids, sizes, order=order).reshape(*site.sizes(largest, 2), -1).astype(np.int64)
@@ -109,14 +111,14 @@ def _positions_of(site: Site, largest: ir.Value, windows: list[Windows]) -> ir.V
 def _fold(site: Site) -> Results:
     x, sizes, kernel = site.input(0), site.fixed(site.input(1)).tolist(), site.fixed(site.input(2)).tolist()
     windows, count = _windows(site, sizes, kernel), len(sizes)
-    value = site.reshape(x, [-1, *kernel, *(len(item.positions) for item in windows)])
+    value = site.reshape(x, [-1, *kernel, *(len(window.positions) for window in windows)])
     value = site.op.Transpose(value, perm=[0, *(i + 1 for axis in range(count) for i in (count + axis, axis))])
-    value = site.reshape(value, [-1, *(item.positions.size for item in windows)])
-    for axis, (item, size) in enumerate(zip(windows, sizes, strict=True), 1):
+    value = site.reshape(value, [-1, *(window.positions.size for window in windows)])
+    for axis, (window, size) in enumerate(zip(windows, sizes, strict=True), 1):
         sources, weights = np.zeros((size, kernel[axis - 1]), np.int64), np.zeros((size, kernel[axis - 1]))
-        rows, columns = np.nonzero(item.in_data)
-        sources[item.positions[rows, columns], columns] = rows * kernel[axis - 1] + columns
-        weights[item.positions[rows, columns], columns] = 1
+        rows, columns = np.nonzero(window.in_data)
+        sources[window.positions[rows, columns], columns] = rows * kernel[axis - 1] + columns
+        weights[window.positions[rows, columns], columns] = 1
         value = taps.weighted(site, value, axis, sources, weights)
     return site.reshape(value, site.dims(x, 0, 1), [-1, *sizes])
 

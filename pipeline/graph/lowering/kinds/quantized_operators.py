@@ -1,4 +1,4 @@
-"""Operator-form quantization, where one node takes and gives integers: the float operator between Q/DQ nodes."""
+"""Replaces a quantized operator, which takes and gives integers, by the float one between Q/DQ nodes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WHOLE = "computes with whole numbers that only fp32 holds"
 
 
 def _float(site: Site, index: int, axis: int | None = None) -> ir.Value:
-    """The input at this index, which its scale and zero point follow."""
+    """Dequantize the input at this index, which its scale and zero point follow."""
     return site.op.DequantizeLinear(site.input(index), site.input(index + 1), site.optional(index + 2), axis=axis)
 
 
@@ -25,7 +25,9 @@ def _packed(site: Site, value: ir.Value, index: int, like: int = 0) -> ir.Value:
 
 
 def _plain(site: Site, op: str, *inputs: ir.Value | None) -> ir.Value:
-    attributes = {name: item for name, item in site.node.attributes.items() if name not in ("channels_last", "opset")}
+    attributes = {
+        name: attribute for name, attribute in site.node.attributes.items() if name not in ("channels_last", "opset")
+    }
     return site.write(op, inputs, attributes)[0]
 
 
@@ -72,7 +74,7 @@ def _concat(site: Site) -> Results:
 
 
 def _centred(site: Site, data: ir.Value, zero: ir.Value | None, trailing: int = 0) -> ir.Value:
-    """Less its zero point, which is one number, or one for each index of the axis with `trailing` axes after it."""
+    """Subtract the zero point: one number, or one for each index of the axis with `trailing` axes after it."""
     value = widened(site, data, DT.FLOAT)
     if zero is None:
         return value
@@ -126,7 +128,7 @@ _RULES = {
 
 
 def _claims(node: ir.Node, refused: Collection[str]) -> bool:
-    """No TensorRT takes these, and they hand each other types that its parser cannot go past."""
+    """Claim every such node. No TensorRT takes them, and its parser cannot go past the types between them."""
     return operator_of(node) in _RULES
 
 

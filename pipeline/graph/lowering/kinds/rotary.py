@@ -1,4 +1,4 @@
-"""onnxruntime's rotary position embedding, which turns pairs of each head's features by an angle from a table."""
+"""Replaces onnxruntime's rotary embedding, which turns pairs of each head's features by an angle from a table."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pipeline.graph.lowering.site import DeclinedError, Results, Site
 
 
 def split_heads(site: Site, value: ir.Value, heads: int) -> ir.Value:
-    """From [batch, tokens, heads x width] to [batch, heads, tokens, width]."""
+    """Rearrange from [batch, tokens, heads x width] to [batch, heads, tokens, width]."""
     return site.op.Transpose(site.reshape(value, [0, 0, heads, site.size(value, 2) // heads]), perm=[0, 2, 1, 3])
 
 
@@ -19,15 +19,15 @@ def join_heads(site: Site, value: ir.Value) -> ir.Value:
 
 
 def rotated(site: Site, x: ir.Value, positions: ir.Value, tables: list[ir.Value], *, interleaved: bool) -> ir.Value:
-    """For x of [batch, heads, tokens, width] and positions of [batch, tokens]. The tables set how much turns."""
+    """Rotate x of [batch, heads, tokens, width] by the tables' angles at positions of [batch, tokens]."""
     op, half, width = site.op, site.size(tables[0], 1), site.size(x, 3)
     cos, sin = (op.Unsqueeze(op.Gather(table, positions), axes=[1]) for table in tables)
     bounds = ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half, 1), (half, 2 * half, 1))
-    real, imaginary = (site.slice(x, 3, *item) for item in bounds)
+    real, imaginary = (site.slice(x, 3, *part) for part in bounds)
     turned = [op.Sub(op.Mul(real, cos), op.Mul(imaginary, sin)), op.Add(op.Mul(real, sin), op.Mul(imaginary, cos))]
     if interleaved:
         turned = [
-            site.reshape(op.Concat(*(op.Unsqueeze(item, axes=[4]) for item in turned), axis=4), [0, 0, 0, 2 * half])
+            site.reshape(op.Concat(*(op.Unsqueeze(part, axes=[4]) for part in turned), axis=4), [0, 0, 0, 2 * half])
         ]
     return op.Concat(*turned, *([site.slice(x, 3, 2 * half)] if 2 * half < width else []), axis=3)
 

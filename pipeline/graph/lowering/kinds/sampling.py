@@ -1,4 +1,4 @@
-"""RoiAlign and DeformConv, which classic TensorRT has as plugins: coordinates, and a GridSample at them."""
+"""Replaces RoiAlign and DeformConv, which are plugins in classic TensorRT, by a GridSample at computed points."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _COORDINATES = "works on coordinates"
 
 
 def _sampled(site: Site, images: ir.Value, rows: ir.Value, columns: ir.Value) -> ir.Value:
-    """Bilinear samples at pixel positions of [batch, a, b], with zeros outside the image."""
+    """Take bilinear samples at pixel positions of [batch, a, b], with zeros outside the image."""
     op = site.op
     sizes = site.cast(op.Gather(op.Shape(images), [3, 2]), DT.FLOAT)
     pixels = op.Concat(op.Unsqueeze(columns, axes=[3]), op.Unsqueeze(rows, axes=[3]), axis=3)
@@ -22,7 +22,7 @@ def _sampled(site: Site, images: ir.Value, rows: ir.Value, columns: ir.Value) ->
 
 
 def _roi_axis(site: Site, boxes: ir.Value, axis: int, bins: int, samples: int) -> tuple[ir.Value, ir.Value]:
-    """Positions of [boxes, bins x samples] inside the image, and true for those that count. Axis 2 is y, and 3 is x."""
+    """Return positions of [boxes, bins x samples] in the image, and which of them count. Axis 2 is y, and 3 is x."""
     op = site.op
     centred = (
         site.attribute("coordinate_transformation_mode", "half_pixel" if site.opsets[""] >= 16 else "") == "half_pixel"
@@ -53,7 +53,8 @@ def _roi_align(site: Site) -> Results:
         rows, columns = op.Unsqueeze(op.Add(rows, site.cast(tops, DT.FLOAT)), axes=[2]), op.Unsqueeze(columns, axes=[1])
         whole = op.Concat(site.dims(boxes, 0, 1), [height * samples, width * samples], axis=0)
         points = [
-            site.reshape(op.Expand(item, whole), [1, -1, height * width * samples**2]) for item in (rows, columns)
+            site.reshape(op.Expand(positions, whole), [1, -1, height * width * samples**2])
+            for positions in (rows, columns)
         ]
         values = site.reshape(_sampled(site, tall, *points), [channels, -1, height * samples, width * samples])
     values = op.Where(op.And(op.Unsqueeze(row_counts, axes=[2]), op.Unsqueeze(column_counts, axes=[1])), values, 0)

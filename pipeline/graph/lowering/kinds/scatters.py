@@ -1,4 +1,4 @@
-"""Scatters that reduce, as a comparison of every update with every place. The cost is their product."""
+"""Replaces a scatter that reduces by a comparison of every update with every place, at the cost of all pairs."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _summed_rows(site: Site, hits: ir.Value, updates: ir.Value) -> ir.Value:
 
 
 def _into_rows(site: Site, data: ir.Value, rows: ir.Value, updates: ir.Value) -> ir.Value:
-    """For data of [places, width], rows of [count] and updates of [count, width]."""
+    """Scatter updates of [count, width] into data of [places, width], at rows of [count]."""
     op, dtype = site.op, site.dtype(data)
     hits = op.Equal(op.Unsqueeze(site.count(data, 0), axes=[1]), rows)
     deep = op.Unsqueeze(hits, axes=[2])

@@ -1,4 +1,4 @@
-"""Sequences of known length, as their separate tensors.
+"""Replaces a sequence of known length by its separate tensors.
 
 Every node that makes one becomes a SequenceConstruct. Whatever reads that takes its inputs instead, so it falls away.
 """
@@ -20,24 +20,24 @@ MOST_ITEMS = 1024
 def _items(value: ir.Value) -> list[ir.Value]:
     if (node := made_by(value, "SequenceConstruct", "SequenceEmpty")) is None:
         raise DeclinedError(f"the length of the sequence '{value.name}' is not known when the engine is built")
-    return [item for item in node.inputs if item is not None]
+    return [tensor for tensor in node.inputs if tensor is not None]
 
 
-def _sequence(site: Site, items: Sequence[ir.Value]) -> ir.Value:
-    return site.op.SequenceConstruct(*items) if items else site.op.SequenceEmpty()
+def _sequence(site: Site, tensors: Sequence[ir.Value]) -> ir.Value:
+    return site.op.SequenceConstruct(*tensors) if tensors else site.op.SequenceEmpty()
 
 
 def _position(site: Site, index: int, length: int) -> int:
-    """Counted from the front. Without one, the last."""
-    position = int(site.fixed(given).item()) if (given := site.optional(index)) else -1
+    """Return the position that an input gives, counted from the front. Without one, it is the last."""
+    position = int(site.fixed(asked).item()) if (asked := site.optional(index)) else -1
     if not -length <= position < length:
         raise DeclinedError(f"it asks for item {position} of a sequence of {length}")
     return position % length
 
 
 def _split(site: Site) -> Results:
-    x, axis, given = site.input(0), site.attribute("axis", 0), site.optional(1)
-    split = site.fixed(given) if given else None
+    x, axis, split_input = site.input(0), site.attribute("axis", 0), site.optional(1)
+    split = site.fixed(split_input) if split_input else None
     if split is not None and split.ndim:
         edges = [0, *itertools.accumulate(split.tolist())]
     else:
@@ -46,39 +46,39 @@ def _split(site: Site) -> Results:
     if len(edges) > MOST_ITEMS + 1:
         raise DeclinedError(f"it makes {len(edges) - 1} tensors, and the limit is {MOST_ITEMS}")
     sizes = [end - start for start, end in itertools.pairwise(edges)]
-    items = site.write("Split", [x], {"axis": axis, "split": sizes}, len(sizes))
+    tensors = site.write("Split", [x], {"axis": axis, "split": sizes}, len(sizes))
     if split is None and not site.attribute("keepdims", 1):
-        items = [site.op.Squeeze(item, axes=[axis]) for item in items]
-    return _sequence(site, items)
+        tensors = [site.op.Squeeze(tensor, axes=[axis]) for tensor in tensors]
+    return _sequence(site, tensors)
 
 
 def _at(site: Site) -> Results:
-    items = _items(site.input(0))
+    tensors = _items(site.input(0))
     if site.known.fixed(site.input(1)) is not None:
-        return items[_position(site, 1, len(items))]
-    if len({tuple(site.sizes(item)) for item in items}) > 1:
+        return tensors[_position(site, 1, len(tensors))]
+    if len({tuple(site.sizes(tensor)) for tensor in tensors}) > 1:
         raise DeclinedError("it picks among tensors of different shapes, at a position that is not constant")
-    stacked = site.op.Concat(*(site.op.Unsqueeze(item, axes=[0]) for item in items), axis=0)
+    stacked = site.op.Concat(*(site.op.Unsqueeze(tensor, axes=[0]) for tensor in tensors), axis=0)
     return site.op.Gather(stacked, site.reshape(site.input(1), []))
 
 
 def _insert(site: Site) -> Results:
-    items, position = _items(site.input(0)), site.optional(2)
-    items.insert(int(site.fixed(position).item()) if position else len(items), site.input(1))
-    return _sequence(site, items)
+    tensors, position = _items(site.input(0)), site.optional(2)
+    tensors.insert(int(site.fixed(position).item()) if position else len(tensors), site.input(1))
+    return _sequence(site, tensors)
 
 
 def _erase(site: Site) -> Results:
-    items = _items(site.input(0))
-    del items[_position(site, 1, len(items))]
-    return _sequence(site, items)
+    tensors = _items(site.input(0))
+    del tensors[_position(site, 1, len(tensors))]
+    return _sequence(site, tensors)
 
 
 def _concat(site: Site) -> Results:
-    items, axis = _items(site.input(0)), site.attribute("axis")
+    tensors, axis = _items(site.input(0)), site.attribute("axis")
     if site.attribute("new_axis"):
-        items = [site.op.Unsqueeze(item, axes=[axis]) for item in items]
-    return site.op.Concat(*items, axis=axis)
+        tensors = [site.op.Unsqueeze(tensor, axes=[axis]) for tensor in tensors]
+    return site.op.Concat(*tensors, axis=axis)
 
 
 def _map(site: Site) -> Results:

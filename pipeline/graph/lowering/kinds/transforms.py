@@ -1,4 +1,4 @@
-"""Fourier transforms of a fixed length, as a product with their matrix."""
+"""Replaces a Fourier transform of fixed length by a product with its matrix."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ def _waves(site: Site, inputs: int, outputs: int, length: int, sign: int) -> np.
 
 
 def _times(site: Site, signal: ir.Value, matrix: np.ndarray, parts: int = 2) -> ir.Value:
-    """From [..., inputs, 1 or 2] to [..., outputs, parts], where the last axis holds real and imaginary parts."""
-    (inputs, outputs), given = matrix.shape, site.size(signal, -1)
-    rows = np.stack([matrix, 1j * matrix][:given], 1)
-    real = np.stack([rows.real, rows.imag][:parts], -1).reshape(inputs * given, outputs * parts)
+    """Multiply [..., inputs, 1 or 2] into [..., outputs, parts]. The last axis holds real and imaginary parts."""
+    (inputs, outputs), input_parts = matrix.shape, site.size(signal, -1)
+    rows = np.stack([matrix, 1j * matrix][:input_parts], 1)
+    real = np.stack([rows.real, rows.imag][:parts], -1).reshape(inputs * input_parts, outputs * parts)
     with site.in_fp32("is a Fourier transform, whose small terms are differences of large ones"):
-        flat = site.cast(site.reshape(signal, [-1, inputs * given]), DT.FLOAT)
+        flat = site.cast(site.reshape(signal, [-1, inputs * input_parts]), DT.FLOAT)
         result = site.cast(site.op.MatMul(flat, real.astype(np.float32)), site.dtype(signal))
     return site.reshape(result, site.dims(signal, 0, -2), [outputs, parts])
 
@@ -30,10 +30,12 @@ def _times(site: Site, signal: ir.Value, matrix: np.ndarray, parts: int = 2) -> 
 def _dft(site: Site) -> Results:
     x, rank = site.input(0), site.rank(site.input(0))
     default = site.attribute("axis", -2 if site.opsets[""] >= 20 else 1)
-    axis = int(site.fixed(given).item() if (given := site.optional(2)) else default) % rank
+    axis = int(site.fixed(parameter).item() if (parameter := site.optional(2)) else default) % rank
     size, inverse, onesided = site.size(x, axis), site.attribute("inverse"), site.attribute("onesided")
     to_real = inverse and onesided
-    length = int(site.fixed(given).item()) if (given := site.optional(1)) else 2 * (size - 1) if to_real else size
+    length = (
+        int(site.fixed(parameter).item()) if (parameter := site.optional(1)) else 2 * (size - 1) if to_real else size
+    )
     half = length // 2 + 1
     used = min(size, half if to_real else length)
     matrix = _waves(site, used, half if onesided and not inverse else length, length, 1 if inverse else -1)
@@ -48,8 +50,10 @@ def _dft(site: Site) -> Results:
 def _stft(site: Site) -> Results:
     op, signal, window = site.op, site.input(0), site.optional(2)
     signal = op.Unsqueeze(signal, axes=[2]) if site.rank(signal) == 2 else signal
-    given, step = site.optional(3), int(site.fixed(site.input(1)).item())
-    length = int(site.fixed(given).item()) if given else site.size(window, 0) if window else site.size(signal, 1)
+    parameter, step = site.optional(3), int(site.fixed(site.input(1)).item())
+    length = (
+        int(site.fixed(parameter).item()) if parameter else site.size(window, 0) if window else site.size(signal, 1)
+    )
     starts = op.Range(0, op.Sub(op.Gather(op.Shape(signal), 1), length - 1), step)
     frames = op.Gather(signal, op.Add(op.Unsqueeze(starts, axes=[1]), np.arange(length)), axis=1)
     frames = op.Mul(frames, op.Unsqueeze(window, axes=[1])) if window else frames

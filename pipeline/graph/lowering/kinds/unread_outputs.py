@@ -1,4 +1,4 @@
-"""Optional outputs that nothing reads, such as MaxPool's indices or a normalization's mean."""
+"""Removes optional outputs that nothing reads, such as MaxPool's indices or a normalization's mean."""
 
 from __future__ import annotations
 

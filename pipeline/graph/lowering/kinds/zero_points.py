@@ -1,4 +1,4 @@
-"""Q/DQ nodes with a zero point, or in a type other than TensorRT's signed ones: the same rounding, in floats."""
+"""Replaces Q/DQ with a zero point, or in a type that TensorRT lacks, by the same rounding in floats."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PLAIN_TYPES = (DT.UINT4, DT.UINT8, DT.INT16, DT.UINT16, DT.INT32)
 
 
 def _claims(node: ir.Node, refused: Collection[str]) -> bool:
-    """A parser lets some of these through, and the build then fails without naming them."""
+    """Claim such Q/DQ nodes, as the parser lets some through and the build then fails without naming them."""
     if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return False
     packed = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
@@ -27,7 +27,7 @@ def _claims(node: ir.Node, refused: Collection[str]) -> bool:
 
 
 def _spread(site: Site, parameter: ir.Value) -> ir.Value:
-    """A scale or a zero point, shaped to meet the data."""
+    """Shape a scale or a zero point to meet the data."""
     value, shape = widened(site, parameter, DT.FLOAT), site.shape(parameter)
     if all(size == 1 for size in shape) and not site.attribute("block_size"):
         return site.reshape(value, [])
