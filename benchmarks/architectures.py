@@ -1,4 +1,4 @@
-"""Common architectures as PyTorch exports them, with seeded random weights: python -m benchmarks.architectures DIR
+"""Exports common architectures from PyTorch with seeded random weights: python -m benchmarks.architectures DIR
 
 They need torch, torchvision, timm and transformers, and nothing is downloaded. The small forms have the same layers
 at a smaller batch and size, for checking patterns and verdicts on a CPU.
@@ -28,7 +28,7 @@ _TOKENS = 128
 
 @dataclass(frozen=True)
 class Network:
-    """A torch module, and the inputs that it is traced with."""
+    """Holds a torch module, and the inputs that it is traced with."""
 
     module: Any
     inputs: dict[str, Any]
@@ -119,7 +119,7 @@ def _lraspp(small: bool) -> Network:
 
 
 def _sam(small: bool) -> Network:
-    """Three blocks of Segment Anything's image encoder. The second attends globally, and the others in windows."""
+    """Makes three blocks of Segment Anything's image encoder. The second attends globally, the others in windows."""
     import torch
 
     transformers, side = import_module("transformers"), 256 if small else 1024
@@ -188,7 +188,7 @@ ALL = (*_NETWORKS, "yolov5n")  # for the verdict benchmark
 
 
 def _like_trained(network: Network) -> None:
-    """Fresh weights hold zeros, which the exporter merges, and let activations vanish or grow from layer to layer."""
+    """Makes fresh weights behave like trained ones. The exporter merges zeros, and activations vanish or grow."""
     import torch
 
     norms = [layer for layer in network.module.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
@@ -241,7 +241,7 @@ def _export_torch(name: str, path: Path, small: bool, dynamo: bool) -> None:
 
 
 def _yolov5n() -> onnx.ModelProto:
-    """At batch 1 and with the decoded output alone, as Ultralytics exports it."""
+    """Generates YOLOv5n at batch 1 and with the decoded output alone, as Ultralytics exports it."""
     model = zoo.generate("yolov5", 0.5)
     del model.graph.output[1:]
     for value in (*model.graph.input, *model.graph.output):
@@ -250,7 +250,7 @@ def _yolov5n() -> onnx.ModelProto:
 
 
 def export(name: str, folder: Path, *, small: bool = False, dynamo: bool = False) -> Path:
-    """The model's file, which is written unless it is there. `dynamo` picks PyTorch's newer exporter."""
+    """Writes the model's file unless it is there, and returns it. `dynamo` picks PyTorch's newer exporter."""
     path = folder / f"{name}{'_small' if small else ''}{'_dynamo' if dynamo else ''}.onnx"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -266,6 +266,7 @@ def export(name: str, folder: Path, *, small: bool = False, dynamo: bool = False
 def export_all(
     names: Sequence[str], folder: Path, *, small: bool = False, dynamo: bool = False, workers: int | None = None
 ) -> dict[str, Path]:
+    """Exports these models in parallel processes."""
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         started = {name: pool.submit(export, name, folder, small=small, dynamo=dynamo) for name in names}
         return {name: future.result() for name, future in started.items()}

@@ -1,4 +1,4 @@
-"""int8 accuracy of trained models against onnxruntime's quantizer: python -m benchmarks.quantization
+"""Compares the int8 accuracy of trained models with onnxruntime's quantizer: python -m benchmarks.quantization
 
 Every accuracy figure is simulated: the graph that TensorRT is given runs on onnxruntime's CPU provider, with rounding.
 Both quantizers calibrate on the same 64 samples. The pipeline then meets its budget on the first 64 held-out samples,
@@ -44,14 +44,18 @@ _PEER_METHODS = ("MinMax", "Percentile")
 _LEAST_SCORE = 0.01
 
 
-def _ours(model: Trained, scratch: Path, given: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
-    """The graph, and what the run said of it. A run that does not pass ends the benchmark."""
+def _ours(model: Trained, scratch: Path, arguments: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """Returns our graph, and what the run said of it. A run that does not pass ends the benchmark."""
     (verify := scratch / "verify").mkdir()
     for file in sorted(model.data("held_out").iterdir())[:_TO_VERIFY]:
         shutil.copy(file, verify)
     places = {"calibration.data": model.data("calibration"), "verify.data": verify, "engines_dir": scratch / "store"}
-    overrides = [*model.overrides(), *(f"{key}={path.as_posix()}" for key, path in places.items()), *given.overrides]
-    run = api.run("precision=int8", "stages=[parse,build,verify]", *overrides, folder=given.out / model.name)
+    overrides = [
+        *model.overrides(),
+        *(f"{key}={path.as_posix()}" for key, path in places.items()),
+        *arguments.overrides,
+    ]
+    run = api.run("precision=int8", "stages=[parse,build,verify]", *overrides, folder=arguments.out / model.name)
     if run.exit_code:
         raise RuntimeError(f"{model.name} did not pass in int8: see {run.folder}")
     build, verified = run.record["stages"]["build"], run.record["stages"]["verify"]
@@ -64,7 +68,7 @@ def _ours(model: Trained, scratch: Path, given: argparse.Namespace) -> tuple[Pat
 
 
 class _Calibration:
-    """A reader for onnxruntime that serves a few samples at a time, since it keeps every tensor of all that it gets."""
+    """Serves onnxruntime a few samples at a time, since it keeps every tensor of all that it gets."""
 
     def __init__(self, model: Trained) -> None:
         self._feeds = list(model.feeds("calibration", SAMPLES["calibration"]))
@@ -81,7 +85,7 @@ class _Calibration:
 
 
 def _theirs(model: Trained, method: str, scratch: Path) -> Path:
-    """With the options that give a graph which TensorRT takes. It quantizes every product."""
+    """Quantizes every product with onnxruntime, with the options that give a graph which TensorRT takes."""
     path, products = scratch / f"{method}.onnx", ["Conv", "Gemm", "MatMul"]
     options = {"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False}
     with contextlib.redirect_stdout(io.StringIO()):
@@ -108,26 +112,32 @@ def _share_row(title: str, facts: dict[str, Any], least: float) -> Row:
     return Row(f"{title}, multiply-adds in int8 in the graph that passed", "the target", share, least, "%", facts)
 
 
-def resnet50(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def resnet50(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Compares top-1 agreement with the source model."""
     model = MODELS["resnet50"]
-    graph, facts = _ours(model, scratch, given)
+    graph, facts = _ours(model, scratch, arguments)
     yield _share_row("ResNet-50", facts, 80)
 
     def best_classes(path: Path) -> np.ndarray:
         return np.array(_answers(model, path, lambda outputs: outputs["logits"].argmax()))
 
     expected = best_classes(model.onnx)
-    ours = float(np.mean(best_classes(graph) == expected))
-    for method in given.peers:
-        theirs = float(np.mean(best_classes(_theirs(model, method, scratch)) == expected))
+    our_figure = float(np.mean(best_classes(graph) == expected))
+    for method in arguments.peers:
+        peer_figure = float(np.mean(best_classes(_theirs(model, method, scratch)) == expected))
         yield Row(
-            "ResNet-50 int8, simulated top-1 agreement with the source", f"onnxruntime, {method}", ours, theirs, ""
+            "ResNet-50 int8, simulated top-1 agreement with the source",
+            f"onnxruntime, {method}",
+            our_figure,
+            peer_figure,
+            "",
         )
 
 
-def yolov5n(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
+def yolov5n(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Compares the mAP against the source model's objects."""
     model = MODELS["yolov5n"]
-    graph, facts = _ours(model, scratch, given)
+    graph, facts = _ours(model, scratch, arguments)
     yield _share_row("YOLOv5n", facts, 70)
     with cpu.open_file(model.onnx) as run:
         feeds = next(model.feeds("calibration", 1))
@@ -138,15 +148,15 @@ def yolov5n(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         return measure.objects(next(measure.head.decode(outputs, _LEAST_SCORE)), _LEAST_SCORE)
 
     truth = [boxes.take(boxes.scores >= CONFIDENT) for boxes in _answers(model, model.onnx, objects)]
-    ours = _mean_average_precision(truth, _answers(model, graph, objects))
-    for method in given.peers:
-        theirs = _mean_average_precision(truth, _answers(model, _theirs(model, method, scratch), objects))
-        for name, figure in ours.items():
+    our_figure = _mean_average_precision(truth, _answers(model, graph, objects))
+    for method in arguments.peers:
+        peer_figure = _mean_average_precision(truth, _answers(model, _theirs(model, method, scratch), objects))
+        for name, figure in our_figure.items():
             work = f"YOLOv5n int8, simulated {name} on the source's {sum(map(len, truth))} detections"
-            yield Row(work, f"onnxruntime, {method}", figure, theirs[name], "%")
+            yield Row(work, f"onnxruntime, {method}", figure, peer_figure[name], "%")
 
 
-def _mean_average_precision(truth: Sequence[Boxes], found: Sequence[Boxes]) -> dict[str, float]:
+def _mean_average_precision(truth: Sequence[Boxes], detected: Sequence[Boxes]) -> dict[str, float]:
     def indexed(images: Sequence[Boxes]) -> Any:
         rows = [
             {"image_id": index, "category_id": int(label), "score": float(score), "iscrowd": 0}
@@ -164,14 +174,14 @@ def _mean_average_precision(truth: Sequence[Boxes], found: Sequence[Boxes]) -> d
         return coco
 
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = import_module("pycocotools.cocoeval").COCOeval(indexed(truth), indexed(found), "bbox")
+        evaluation = import_module("pycocotools.cocoeval").COCOeval(indexed(truth), indexed(detected), "bbox")
         for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
             step()
     return {"mAP at IoU 0.5": 100 * evaluation.stats[1], "mAP at IoU 0.5 to 0.95": 100 * evaluation.stats[0]}
 
 
-def fusion(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
-    """From the layers that TensorRT-RTX logs as it builds, which needs no GPU."""
+def fusion(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Counts the fp16 elements between the layers that TensorRT-RTX logs as it builds, which needs no GPU."""
     trt, lines = import_module("tensorrt_rtx"), list[str]()
     logger = type("Logger", (trt.ILogger,), {"log": lambda self, severity, text: lines.extend(text.splitlines())})()
 
@@ -199,9 +209,13 @@ def fusion(scratch: Path, given: argparse.Namespace) -> Iterator[Row]:
         model.graph.inputs[0].shape = ir.Shape(trained.shape)
         batches = functools.partial(trained.feeds, "calibration", 8)
         calibrated = calibrate.calibrate(model, quantize.worth_calibrating(model), batches, "mse", 100)
-        ours, plain = (fp16_elements(model.clone(), calibrated, placed=placed) / 1e6 for placed in (True, False))
+        our_figure, plain = (fp16_elements(model.clone(), calibrated, placed=placed) / 1e6 for placed in (True, False))
         yield Row(
-            f"{trained.name} int8, fp16 elements written between layers", "Q/DQ on products alone", ours, plain, "M"
+            f"{trained.name} int8, fp16 elements written between layers",
+            "Q/DQ on products alone",
+            our_figure,
+            plain,
+            "M",
         )
 
 

@@ -105,6 +105,7 @@ def _measure(model: ir.Model, samples: Samples) -> dict[str, float]:
 
 
 def calibrated(spec: GraphSpec) -> Calibrated:
+    """Returns the spec's ranges and means in the form that quantization takes."""
     return Calibrated(spec.ranges or {}, spec.means)
 
 

@@ -1,4 +1,4 @@
-"""Everything that decides the graph that TensorRT is given."""
+"""Describes the graph that TensorRT is given."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _LOSSINESS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 
 @dataclass(frozen=True)
 class GraphSpec:
+    """Holds everything that decides the prepared graph."""
+
     base: Rewritten
     precision: str  # tf32 is fp32 here: only the builder tells them apart
     casting: Casting
@@ -28,15 +30,26 @@ class GraphSpec:
     faults: FaultPolicy | None = None  # None for a graph that only the CPU will run
 
     @staticmethod
-    def of(base: Rewritten, precision: str, casting: Casting, samples: Samples, found: Ranges | None) -> GraphSpec:
+    def of(
+        base: Rewritten, precision: str, casting: Casting, samples: Samples, calibration: Ranges | None
+    ) -> GraphSpec:
         precision = precision.replace("tf32", "fp32")
         measured = samples if casting.protect and precision not in ("native", "fp32") else None
-        if found is None:
+        if calibration is None:
             return GraphSpec(base, precision, casting, measured, None, ())
-        return GraphSpec(base, precision, casting, measured, found.ranges, found.skip_nodes, found.means, found.entry)
+        return GraphSpec(
+            base,
+            precision,
+            casting,
+            measured,
+            calibration.ranges,
+            calibration.skip_nodes,
+            calibration.means,
+            calibration.entry,
+        )
 
     def shortfall(self, shares: Mapping[str, float]) -> str | None:
-        """A warning, if under half of the multiply-adds are in the precision asked for or a narrower one."""
+        """Returns a warning if under half of the multiply-adds are in the precision asked for or a narrower one."""
         share = sum(part for name, part in shares.items() if name in (self.precision, *QUANTIZED))
         if self.precision in ("native", "fp32") or not shares or share >= 0.5:
             return None
@@ -48,10 +61,19 @@ class GraphSpec:
 
 
 def effective_precision(source: Source, asked: str, casting: Casting) -> str:
-    """The lossiest arithmetic in the engine, which sets the limits."""
-    own = source.info.precision
+    """Names the lossiest arithmetic in the engine, which sets the limits."""
+    file_precision = source.info.precision
     if asked == "native":
-        asked = "tf32" if own == "fp32" else own
+        asked = "tf32" if file_precision == "fp32" else file_precision
     # A file's fp16 outputs, or its Q/DQ nodes, round whatever the precision.
-    rounds = casting.io == "fp16" or own == "fp16" or any(item.dtype == "float16" for item in source.info.outputs)
-    return max(asked, own if own in QUANTIZED else asked, "fp16" if rounds else asked, key=_LOSSINESS.index)
+    rounds = (
+        casting.io == "fp16"
+        or file_precision == "fp16"
+        or any(output.dtype == "float16" for output in source.info.outputs)
+    )
+    return max(
+        asked,
+        file_precision if file_precision in QUANTIZED else asked,
+        "fp16" if rounds else asked,
+        key=_LOSSINESS.index,
+    )

@@ -1,4 +1,4 @@
-"""What cured a failure before, so that a rerun, or another host, does not search for it again."""
+"""Stores what cured a failure, so that a rerun or another host does not search for it again."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pipeline.store.entries import Store
 
 @dataclass(frozen=True)
 class Remedy:
-    """Nodes to add to a setting."""
+    """Names the nodes to add to a setting, and the failure that they cure."""
 
     setting: str
     nodes: tuple[str, ...]
@@ -22,10 +22,11 @@ class Remedy:
 
 
 def recall(store: Store, failure: object) -> Remedy | None:
-    """`failure` is a spec of everything that decided the failure."""
+    """Returns the stored remedy, if any. `failure` is a spec of everything that decided the failure."""
     entry = store.get("remedies", keys.key_of(failure))
     return msgspec.convert(entry.data, Remedy) if entry else None
 
 
 def remember(store: Store, failure: object, remedy: Remedy) -> Remedy:
+    """Stores a remedy, and returns the one that the store then holds."""
     return keys.obtain(store, "remedies", failure, Remedy, lambda folder: remedy).value

@@ -17,7 +17,7 @@ _JUMP = 4  # an error that grows by less from one cut to the next is gradual
 
 @dataclass(frozen=True)
 class ErrorOnset:
-    """Where a graph's error first exceeds the limits."""
+    """Says where a graph's error first exceeds the limits."""
 
     node: ir.Node
     sudden: bool  # otherwise the error grew over many nodes, and this one is no more to blame than the others
@@ -75,8 +75,8 @@ def _tensors_by_cut(reference: ir.Model, candidate: ir.Model) -> Callable[[int],
     } | dict.fromkeys(reference.graph.outputs, len(nodes))
 
     def crossing(cut: int) -> list[str]:
-        made = (value for node in nodes[: cut + 1] for value in floats(node.outputs))
-        return [str(value.name) for value in made if last_use.get(value, -1) > cut and value.name in shared]
+        computed = (value for node in nodes[: cut + 1] for value in floats(node.outputs))
+        return [str(value.name) for value in computed if last_use.get(value, -1) > cut and value.name in shared]
 
     return crossing
 
@@ -92,15 +92,15 @@ def upstream(start: ir.Node, steps: int) -> list[ir.Node]:
 
 def by_distance(model: ir.Model, start: ir.Node) -> list[str]:
     """Names the float nodes, nearest to `start` first."""
-    order, seen = [start], {start}
-    for node in order:
+    nearest_first, seen = [start], {start}
+    for node in nearest_first:
         inner = (child for graph in subgraphs(node) for child in all_nodes(graph))
         for other in (*node.successors(), *node.predecessors(), *inner):
             if other not in seen:
                 seen.add(other)
-                order.append(other)
-    order += [node for node in all_nodes(model.graph) if node not in seen]
-    return [str(node.name) for node in order if own_type(node)]
+                nearest_first.append(other)
+    nearest_first += [node for node in all_nodes(model.graph) if node not in seen]
+    return [str(node.name) for node in nearest_first if own_type(node)]
 
 
 def fewest_passing(

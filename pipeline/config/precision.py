@@ -1,4 +1,4 @@
-"""Conversion to a narrower type, and calibration for int8 and fp8."""
+"""Declares the settings for conversion to a narrower type, and for calibration of int8 and fp8."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ QUANTIZED = ("int8", "fp8")
 
 @dataclass(frozen=True)
 class Casting:
+    """Sets which nodes stay in fp32, and the types of inputs and outputs."""
+
     protect: bool = option(True, flag, "Keep in fp32 what would overflow, underflow, or decide a shape or index")
     headroom: float = option(4.0, number(1), "Measured ranges must fit fp16 with this factor to spare")
     keep_nodes: tuple[str, ...] = option((), many(text), "Node names to keep in fp32; `*` and `?` are wildcards")
@@ -25,6 +27,8 @@ class Casting:
 
 @dataclass(frozen=True)
 class Calibration:
+    """Sets how int8 and fp8 get their ranges, and which nodes stay unquantized."""
+
     data: Path | None = option(None, existing_path, "Real inputs: .npy, .npz, or a folder of those or of images")
     method: str | None = option(
         None,

@@ -11,7 +11,7 @@ class TrialLimit:
     def __init__(
         self, trials: int, seconds: float | None = None, *, trials_key: str = "", seconds_key: str = ""
     ) -> None:
-        """The keys are the names of the settings that the two limits come from."""
+        """Starts the count and the clock. The keys name the settings that the two limits come from."""
         self.enabled = trials > 0 and seconds != 0
         self.used = 0
         self.reached = ""  # the key of the limit that refused a trial

@@ -25,11 +25,12 @@ _SLOTS = {
 
 
 def possible(model: ir.Model) -> bool:
+    """Says whether the model has an integer product that can saturate."""
     return any(node.op_type in _SLOTS for node in all_nodes(model.graph))
 
 
 def avoided(model: ir.Model) -> ir.Model:
-    """An equal model. The given one stays as it is."""
+    """Returns an equal model whose products cannot saturate, and leaves this one as it is."""
     if not possible(model):
         return model
     editor = Editor(model := normalize(model.clone()))

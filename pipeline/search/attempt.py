@@ -1,4 +1,4 @@
-"""One config for a parsed model: what the runner and the searches run stages on."""
+"""Runs the stages with one config for a parsed model, on behalf of the runner and the searches."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Proposal(Result[Facts]):
-    """A step as a search leaves it. With overrides the runner tries again; without, this is how the step ends."""
+    """Holds a step as a search leaves it. With overrides the runner tries again; without, the step ends so."""
 
     overrides: Overrides = field(default_factory=dict)
     reason: Workaround | Repair | None = None
@@ -37,12 +37,16 @@ class Proposal(Result[Facts]):
 
 @dataclass(frozen=True)
 class Experiment:
+    """Holds a config as files, and the command that runs it."""
+
     files: dict[str, bytes]  # for the run's folder
     command: str
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """Runs the stages with one config."""
+
     config: Config
     samples: Samples
     context: Context
@@ -69,7 +73,7 @@ class Attempt:
         return dataclasses.replace(self, config=self.config.changed(overrides), context=self.context.quiet())
 
     def parsed_again(self) -> Attempt:
-        """For a trial whose overrides change what is parsed."""
+        """Parses the model again, for a trial whose overrides change what is parsed."""
         parsed = parse.run(parse.Spec.of(self.settings), self.context)
         samples = Samples.of(self.settings, parsed.source, parsed.peak_bytes, self.context)
         return dataclasses.replace(self, samples=samples)
@@ -82,7 +86,7 @@ class Attempt:
         return dataclasses.replace(self, config=config, workarounds=workarounds, repairs=repairs)
 
     def experiment(self, name: str) -> Experiment:
-        """This config as a file, and the command that runs it."""
+        """Returns this config as a file, and the command that runs it."""
         command = f"python -m pipeline --config-dir {system.shell_quote(str(self.folder / 'conf'))} +experiment={name}"
         return Experiment({f"conf/experiment/{name}.yaml": self.config.as_experiment().encode()}, command)
 
@@ -120,7 +124,7 @@ class Attempt:
         return benchmark.run(benchmark.Spec(self.samples, options, point, built.plan, built.graph), self.context)
 
     def problem(self, built: Built) -> str | None:
-        """Why a trial did not build, or does not match the source model; None if it does."""
+        """Says why a trial did not build or does not match the source model; None if it passes."""
         if built.error:
             return built.error.message
         facts = self.verify(built).step.facts

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def nodes_to_skip(probes: Probes, case: int) -> list[str]:
     """Names the nodes. Empty where nothing is quantized, where the trials run out, or where only fp16 would pass."""
-    graph = probes.order.graph
+    graph = probes.engine_spec.graph
     if not graph.prepared.conversion.quantized:
         return []
     held_apart = _judge_of_other_samples(probes)
@@ -68,7 +68,7 @@ def _judge_of_other_samples(probes: Probes) -> Judge | None:
 
 
 def _ranked(probes: Probes, judge: Judge, case: int) -> dict[str, float]:
-    spec, quantized = probes.order.graph.spec, set(probes.order.graph.prepared.conversion.quantized or ())
+    spec, quantized = probes.engine_spec.graph.spec, set(probes.engine_spec.graph.prepared.conversion.quantized or ())
     model = quantize.prepared(probes.base.clone())
     nodes = [node for node in model.graph if node.name in quantized]
     work = {name: count for name, count in ranking.multiply_adds(probes, model).items() if name in quantized}

@@ -64,7 +64,7 @@ def most_sensitive(probes: Probes, case: int) -> list[str]:
     measured = sensitivity.measure_rounding(
         model,
         parts,
-        DT.BFLOAT16 if probes.order.precision == "bf16" else DT.FLOAT16,
+        DT.BFLOAT16 if probes.engine_spec.precision == "bf16" else DT.FLOAT16,
         feeds=ranking.feeds_to_rank_on(probes.judge, case),
         error=functools.partial(ranking.squared_errors, probes.judge),
     )
@@ -87,12 +87,12 @@ def all_pass(probes: Probes) -> bool:
 
 def passes_without_tf32(probes: Probes) -> bool:
     """Says whether precision=fp32 passes simulated. Nodes that are only kept in fp32 still run in TF32."""
-    exact = dataclasses.replace(probes.order.graph.spec, precision="fp32", samples=None, ranges=None)
+    exact = dataclasses.replace(probes.engine_spec.graph.spec, precision="fp32", samples=None, ranges=None)
     return probes.passes_simulated(exact)
 
 
 def _narrow_nodes(probes: Probes, model: ir.Model) -> list[ir.Node]:
-    kept = {node.node for node in probes.order.graph.prepared.conversion.kept_fp32 or ()}
+    kept = {node.node for node in probes.engine_spec.graph.prepared.conversion.kept_fp32 or ()}
     return [node for node in all_nodes(model.graph) if own_type(node) and not subgraphs(node) and node.name not in kept]
 
 
@@ -102,4 +102,4 @@ def _refinements(probes: Probes) -> int:
 
 def _passes(probes: Probes, names: list[str], judge: Judge | None = None) -> bool:
     probes.context.progress(f"trying {len(names)} nodes in fp32", 0, None)
-    return probes.passes(pins.pinned(probes.order.graph.spec, pins.FP32, names), judge)
+    return probes.passes(pins.pinned(probes.engine_spec.graph.spec, pins.FP32, names), judge)

@@ -22,6 +22,7 @@ _MOST_REPAIRS = 3
 
 
 def pinned(spec: GraphSpec, setting: str, names: list[str]) -> GraphSpec:
+    """Returns the spec with these nodes added to the setting."""
     if setting == UNQUANTIZED:
         return dataclasses.replace(spec, skip_nodes=(*spec.skip_nodes, *names))
     casting = dataclasses.replace(spec.casting, keep_nodes=(*spec.casting.keep_nodes, *names))
@@ -41,6 +42,7 @@ def may_apply(attempt: Attempt) -> bool:
 
 
 def overrides(attempt: Attempt, remedy: Remedy) -> Overrides:
+    """Returns the overrides that add a remedy's nodes to the user's own."""
     return {remedy.setting: [*attrgetter(remedy.setting)(attempt.settings), *remedy.nodes]}
 
 
@@ -54,6 +56,7 @@ def describe(attempt: Attempt, remedy: Remedy) -> tuple[Pins, dict[str, bytes]]:
 
 
 def propose(attempt: Attempt, step: Step[Facts], remedy: Remedy) -> Proposal[Facts]:
+    """Proposes another attempt with the remedy, and notes the repair."""
     pins, saved = describe(attempt, remedy)
     shown = ", ".join(remedy.nodes[:3]) + (f" and {len(remedy.nodes) - 3} more" if remedy.nodes[3:] else "")
     attempt.context.note(f"repaired {_counted(pins)} ({shown}). Without that, {remedy.failure}")
@@ -62,6 +65,7 @@ def propose(attempt: Attempt, step: Step[Facts], remedy: Remedy) -> Proposal[Fac
 
 
 def advice(pins: Pins) -> str:
+    """Tells the user how to apply these pins."""
     how = f"add {system.shell_quote(pins.override)}, or run" if len(pins.nodes) <= _MOST_SHOWN else "run"
     return f"{_counted(pins)}: {how}\n       {pins.command}"
 

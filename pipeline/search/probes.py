@@ -33,10 +33,12 @@ _MARGIN = 0.8  # the share of each limit that a repair may use
 class Probes:
     """Runs the trials of one search. Those who call it count them against `limit`."""
 
-    def __init__(self, order: EngineSpec, judge: Judge, plan: Plan | None, limit: TrialLimit, context: Context) -> None:
-        """`plan` is the engine that failed, still loaded. With None, trials are only simulated."""
-        self.order, self.judge, self.limit, self.context = order, judge, limit, context.quiet()
-        self.base = order.graph.spec.base.model()
+    def __init__(
+        self, engine_spec: EngineSpec, judge: Judge, plan: Plan | None, limit: TrialLimit, context: Context
+    ) -> None:
+        """Takes the engine that failed, still loaded, as `plan`. With None, trials are only simulated."""
+        self.engine_spec, self.judge, self.limit, self.context = engine_spec, judge, limit, context.quiet()
+        self.base = engine_spec.graph.spec.base.model()
         self.on_gpu = plan is not None
         self._kernels = context.child.call(remote.runtime_cache, plan.path)[0] if plan else None
 
@@ -50,7 +52,11 @@ class Probes:
 
     def first_divergence(self, case: int) -> locate.ErrorOnset | None:
         """Finds where the inner tensors of this case first exceed the limits. None if the trials run out."""
-        exact, failing, reference = self.base.clone(), load_normalized(self.order.graph.path), self.judge.reference
+        exact, failing, reference = (
+            self.base.clone(),
+            load_normalized(self.engine_spec.graph.path),
+            self.judge.reference,
+        )
         retype(exact, lambda node: DT.FLOAT, io=DT.FLOAT, keep_casts=True)
         execute = self._as_engine if self.on_gpu else simulated
 
@@ -74,7 +80,7 @@ class Probes:
     def _as_engine(self, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
         """Builds and loads a trial engine. Trials share most kernels, so each takes the last one's runtime cache."""
         context, call = self.context, self.context.child.call
-        with engine.trial(self.order, model, context) as plan, context.gpu_alone():
+        with engine.trial(self.engine_spec, model, context) as plan, context.gpu_alone():
             call(remote.load, context.target(gpu=True), plan, self._kernels)
             yield lambda feeds: call(remote.run, plan, feeds)
             self._kernels = call(remote.runtime_cache, plan)[0]

@@ -28,7 +28,7 @@ _CASTS = 0.25  # what a part in a wider type costs in conversions around it, as 
 
 def multiply_adds(probes: Probes, model: ir.Model) -> dict[str, int]:
     """Counts each node's work at the first profile's opt shapes."""
-    source = probes.order.graph.spec.base.source
+    source = probes.engine_spec.graph.spec.base.source
     facts = static.propagate(model, source.opt, source.shape_tensors)
     return {str(node.name): cost.multiply_adds(node, facts) for node in all_nodes(model.graph)}
 
@@ -46,9 +46,9 @@ def rank(probes: Probes, measured: Iterable[tuple[str, np.ndarray]], work: Mappi
     table = np.array(list(errors.values()))
     shares = dict(zip(errors, (table / np.maximum(table.sum(axis=0), 1e-30)).sum(axis=1).tolist(), strict=True))
     casts = _CASTS * sum(work.values()) / len(work) or 1
-    order = sorted(shares, key=lambda name: -shares[name] / (work[name] + casts))
-    log.info("Share of the error, by part: %s", ", ".join(f"{name} {shares[name]:.2g}" for name in order))
-    return {name: shares[name] for name in order}
+    ranked = sorted(shares, key=lambda name: -shares[name] / (work[name] + casts))
+    log.info("Share of the error, by part: %s", ", ".join(f"{name} {shares[name]:.2g}" for name in ranked))
+    return {name: shares[name] for name in ranked}
 
 
 def next_count(errors: Sequence[float], failing: int) -> int:
@@ -108,15 +108,15 @@ def squared_errors(judge: Judge, expected: Arrays, actual: Arrays, feeds: Arrays
             overall += sum(difference.max_error or 0.0 for difference in tally.differences)
         if isinstance(measure, Detections):
             sides = measure.head.decode(expected, _LIKELY), measure.head.decode(actual, _LIKELY / 4)
-            objects += sum(_moved(wanted, got) for wanted, got in zip(*sides, strict=True))
+            objects += sum(_moved(source_boxes, trial_boxes) for source_boxes, trial_boxes in zip(*sides, strict=True))
     return overall, objects
 
 
-def _moved(wanted: Boxes, got: Boxes) -> float:
+def _moved(source_boxes: Boxes, trial_boxes: Boxes) -> float:
     """Sums the squared distance of each candidate from its nearest counterpart, in score and overlap."""
-    total, best = 0.0, wanted.take(slice(_MOST_CANDIDATES))
+    total, best = 0.0, source_boxes.take(slice(_MOST_CANDIDATES))
     for box, score, label in zip(best.corners, best.scores, best.labels, strict=True):
-        alike = got.take(got.labels == label)
+        alike = trial_boxes.take(trial_boxes.labels == label)
         distances = (alike.scores - score) ** 2 + (score * (1 - overlap(box, alike.corners))) ** 2
         total += float(distances.min(initial=score**2))
     return total

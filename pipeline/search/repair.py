@@ -33,12 +33,12 @@ FAILING_INPUTS = "failing_inputs.npz"
 _LIKE_ROUNDING = 4
 _SAME_SAMPLES = " The nodes were chosen on the samples that give the verdict, so new data may score lower."
 _TRUE_FP32 = "use precision=fp32. The model magnifies rounding so much that tf32 fails too."
-_OTHER_TENSORRT = "try another version of TensorRT, as the graph is right and the engine is wrong even in fp32."
+_OTHER_TENSORRT = "try another TensorRT, as the graph is right and the engine fails even with every node in fp32."
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    """What a search for a repair learned."""
+    """Holds what a search for a repair learned."""
 
     divergence: Divergence | None = None
     workaround: Workaround | None = None
@@ -133,14 +133,22 @@ class _Investigation:
 
     def __init__(self, attempt: Attempt, built: Built, verified: Verified, *, on_gpu: bool) -> None:
         assert verified.step.facts and built.order
-        self._attempt, self._judge, self._facts, self._order = attempt, verified.judge, verified.step.facts, built.order
+        self._attempt, self._judge, self._facts, self._engine_spec = (
+            attempt,
+            verified.judge,
+            verified.step.facts,
+            built.order,
+        )
         self._plan = built.plan if on_gpu else None
         self._check = self._facts.engine if on_gpu else self._facts.graph
         self._case = self._check.failing_case or 0
         self.divergence: Divergence | None = None
 
     def run(self) -> SearchResult:
-        graph_passed, quantized = self._facts.graph.status == "passed", self._order.graph.prepared.conversion.quantized
+        graph_passed, quantized = (
+            self._facts.graph.status == "passed",
+            self._engine_spec.graph.prepared.conversion.quantized,
+        )
         # Quantization errs a little everywhere, so no node diverges first.
         if quantized and not graph_passed:
             result = self._unquantize(self._quantization_limit())
@@ -155,7 +163,7 @@ class _Investigation:
         if start is not None:
             self.divergence = Divergence(str(start.name), start.op_type)
             may_rewrite = graph_passed and "build" in self._attempt.settings.stages
-            base = self._order.graph.spec.base
+            base = self._engine_spec.graph.spec.base
             if may_rewrite and (way := workarounds.find(self._attempt, base, start, probes.limit)):
                 return SearchResult(self.divergence, workaround=way)
         if quantized and graph_passed:
@@ -170,7 +178,7 @@ class _Investigation:
         """Searches among the quantized nodes. The result is empty if fp16 fails too, or if this search is off."""
         if not limit.enabled:
             return SearchResult()
-        probes, graph = self._probes(limit), self._order.graph
+        probes, graph = self._probes(limit), self._engine_spec.graph
         if nodes := budget.nodes_to_skip(probes, self._case):
             remark = "" if budget.has_other_samples(self._judge) else _SAME_SAMPLES
             return self._remedied(pins.UNQUANTIZED, nodes, remark)
@@ -203,7 +211,7 @@ class _Investigation:
         return SearchResult(self.divergence, limit_reached=probes.limit.reached, fix=fix)
 
     def _probes(self, limit: TrialLimit) -> Probes:
-        return Probes(self._order, self._judge, self._plan, limit, self._attempt.context)
+        return Probes(self._engine_spec, self._judge, self._plan, limit, self._attempt.context)
 
     def _quantization_limit(self) -> TrialLimit:
         options = self._attempt.settings.calibration

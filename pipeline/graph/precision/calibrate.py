@@ -22,12 +22,14 @@ _CLIPPING_WEIGHT = 32
 
 @dataclass(frozen=True)
 class Calibrated:
+    """Holds what calibration measured."""
+
     ranges: Mapping[str, float]  # the magnitude at which to clip each tensor
     means: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of each channel that a convolution reads
 
 
 def calibrate(model: ir.Model, names: Sequence[str], batches: Batches, method: str, percentile: float) -> Calibrated:
-    """For the named tensors. The histogram methods read the data twice."""
+    """Measures the ranges of the named tensors. The histogram methods read the data twice."""
     convolved = {node.inputs[0].name for node in model.graph if node.op_type == "Conv" and node.inputs[0]}
     largest = dict.fromkeys(names, 0.0)
     sums: dict[str, np.ndarray] = {}
@@ -61,7 +63,7 @@ def calibrate(model: ir.Model, names: Sequence[str], batches: Batches, method: s
 
 
 def least_error_bins(counts: np.ndarray) -> int:
-    """How many bins to keep so that int8's rounding and clipping together add the least weighted squared error."""
+    """Counts the bins to keep so that int8's rounding and clipping add the least weighted squared error."""
     keep, sizes = np.arange(BINS, _LEVELS - 1, -8)[:, None], np.arange(BINS) + 0.5
     # Rounding spreads evenly over a step, but takes from a value no more than its own size.
     rounded = np.minimum((keep / (_LEVELS - 1)) ** 2 / 12, sizes**2)
@@ -70,11 +72,12 @@ def least_error_bins(counts: np.ndarray) -> int:
 
 
 def percentile_bins(counts: np.ndarray, percentile: float) -> int:
+    """Counts the bins that hold this percentile of the values."""
     return min(BINS, int(np.searchsorted(np.cumsum(counts), counts.sum() * percentile / 100)) + 1)
 
 
 def entropy_bins(counts: np.ndarray) -> int:
-    """How many bins to keep so that 128 levels lose the least information (Kullback-Leibler divergence)."""
+    """Counts the bins to keep so that 128 levels lose the least information (Kullback-Leibler divergence)."""
     histogram = counts.astype(np.float64)
     histogram[0] = histogram[1]  # zeros are exact at any range, and a Relu's spike of them would swamp the rest
     best, best_loss = BINS, np.inf
@@ -87,7 +90,7 @@ def entropy_bins(counts: np.ndarray) -> int:
         spread = np.bincount(level, inside)[level[used]] / np.bincount(level, used)[level[used]]
         if spread.size:
             spread = np.maximum(spread, 1e-4)  # the last level may hold nothing but what was clipped into it
-            wanted, got = clipped[used] / clipped.sum(), spread / spread.sum()
-            if (loss := float(np.sum(wanted * np.log(wanted / got)))) <= best_loss:
+            exact, quantized = clipped[used] / clipped.sum(), spread / spread.sum()
+            if (loss := float(np.sum(exact * np.log(exact / quantized)))) <= best_loss:
                 best, best_loss = keep, loss
     return best

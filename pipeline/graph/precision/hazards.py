@@ -49,6 +49,8 @@ _SQUARES_INSIDE = frozenset({"ReduceL2", "LpNormalization"})
 
 @dataclass(frozen=True)
 class Limits:
+    """Describes the numbers that a narrow float type can hold."""
+
     name: str
     dtype: np.dtype
     largest: float
@@ -145,7 +147,7 @@ def _constants_of(node: ir.Node) -> Iterator[tuple[int, str, ir.TensorProtocol]]
 
 
 def _extremes(tensor: ir.TensorProtocol, limits: Limits) -> tuple[float, float]:
-    """The largest finite magnitude, and the smallest one that rounding would damage (0 if none)."""
+    """Finds the largest finite magnitude, and the smallest one that rounding would damage (0 if none)."""
     largest, damaged = 0.0, np.inf
     for sizes in magnitudes(tensor):
         largest = max(largest, float(sizes.max(initial=0, where=np.isfinite(sizes))))
@@ -183,7 +185,7 @@ def _divides_by(node: ir.Node, index: int) -> bool:
 def _downstream(
     start: ir.Node, through: frozenset[str], reason: str, seen: set[ir.Node]
 ) -> Iterator[tuple[ir.Node, str]]:
-    """A mask or an epsilon matters on inputs that were never measured, so follow it to where it is used up."""
+    """Follows a value to where it is used up, since a mask or an epsilon matters on unmeasured inputs too."""
     pending = [start]
     while pending:
         for user in (user for value in floats(pending.pop().outputs) for user in value.consumers()):

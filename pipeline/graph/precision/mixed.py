@@ -1,4 +1,4 @@
-"""Automatic mixed precision: everything goes to fp16 or bf16, except the nodes that have a reason not to."""
+"""Converts a graph to fp16 or bf16, except for the nodes that have a reason to stay in fp32."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 @dataclass(frozen=True)
 class Kept:
+    """Names a node that stays in fp32, and the reason."""
+
     node: str
     op: str
     reason: str
 
 
 def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Node]:
-    """A pattern that matches nothing is a mistake, so it is refused."""
+    """Finds the nodes that match these patterns, and refuses a pattern that matches none."""
     by_name = {str(node.name): node for node in all_nodes(model.graph)}
     nodes = []
     for pattern in patterns:
@@ -46,7 +48,7 @@ def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Nod
 
 
 def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reasons:
-    """The nodes that the user keeps in fp32."""
+    """Finds the nodes that the user keeps in fp32."""
     nodes = list(all_nodes(model.graph))
     reasons = dict.fromkeys(named(model, patterns, "casting.keep_nodes"), "pinned by casting.keep_nodes")
     for op in ops:
@@ -59,7 +61,7 @@ def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reas
 
 
 def already_quantized(model: ir.Model) -> Reasons:
-    """Someone else's Q/DQ nodes keep their scales, and no Cast may come between them and the node they quantize."""
+    """Finds the model's own Q/DQ nodes and their readers. Their scales stay, and no Cast may come between them."""
     reasons: Reasons = {}
     for node in all_nodes(model.graph):
         if node.op_type in _QDQ and own_type(node) == DT.FLOAT:
@@ -69,7 +71,7 @@ def already_quantized(model: ir.Model) -> Reasons:
 
 
 def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataType | None = None) -> list[Kept]:
-    """Convert in place. Returns the nodes left in fp32."""
+    """Converts the model in place, and returns the nodes left in fp32."""
     nodes = [node for node in all_nodes(model.graph) if own_type(node) and not subgraphs(node)]
     kept = {node: reasons[node] for node in nodes if node in reasons}
     name = Limits.of(dtype).name
@@ -85,7 +87,7 @@ def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataTyp
 
 
 def _followers(nodes: list[ir.Node], kept: Reasons, io: ir.DataType | None) -> list[ir.Node]:
-    """Exact nodes whose group has only fp32 on both sides."""
+    """Finds the exact nodes whose group has only fp32 on both sides."""
     converted = set(nodes) - set(kept)
     free = {node for node in converted if node.op_type in _FOLLOWERS}
 

@@ -1,4 +1,4 @@
-"""Where Q/DQ pairs go, so that TensorRT can keep activations in 8 bits from one kernel to the next.
+"""Places Q/DQ pairs so that TensorRT can keep activations in 8 bits from one kernel to the next.
 
 A pair before each product is enough for the product itself. But a tensor that one reader takes in floating point has
 to be written in floating point, and that splits the kernel which makes it. So three more kinds of reader get a pair,
@@ -30,6 +30,8 @@ _POINTWISE = frozenset(
 
 @dataclass(frozen=True)
 class Placement:
+    """Lists the inputs that get a Q/DQ pair, and the tensors that share a range."""
+
     edges: dict[Edge, ir.Value]  # in running order
     groups: list[list[ir.Value]]  # of tensors that share a range
 
@@ -37,11 +39,13 @@ class Placement:
         shared: dict[ir.Value, float] = {}
         for group in self.groups:
             shared |= dict.fromkeys(group, max(calibrated.get(str(value.name), 0.0) for value in group))
-        found = {}
+        by_edge = {}
         for (node, index), value in self.edges.items():
-            own = calibrated.get(str(value.name), shared[value])
-            found[node, index] = shared[value] if _carries(node) or own * _MOST_WIDENING >= shared[value] else own
-        return found
+            tensor_range = calibrated.get(str(value.name), shared[value])
+            by_edge[node, index] = (
+                shared[value] if _carries(node) or tensor_range * _MOST_WIDENING >= shared[value] else tensor_range
+            )
+        return by_edge
 
 
 def place(
@@ -51,8 +55,8 @@ def place(
     calibrated: Container[str] | None = None,
     wide: Container[ir.Node] = (),
 ) -> Placement:
-    """The pairs for these products. Nodes in `wide` get none, and nor does a tensor that is not `calibrated`."""
-    chosen, order = set(products), {node: index for index, node in enumerate(graph)}
+    """Places the pairs for these products. Nodes in `wide` get none, and nor do tensors that are not `calibrated`."""
+    chosen, positions = set(products), {node: index for index, node in enumerate(graph)}
     kernels, shortcuts = _kernels(graph, chosen, wide)
     edges = {(node, 0): data for node in products if (data := node.inputs[0])}
     narrow = set(edges)  # what is read in 8 bits, with or without a pair of its own
@@ -77,7 +81,7 @@ def place(
                 edges[node, index] = value
         elif node.op_type in _RESHAPES or result in kernels:
             feeding.add(node)
-    edges = dict(sorted(edges.items(), key=lambda item: (order[item[0][0]], item[0][1])))
+    edges = dict(sorted(edges.items(), key=lambda entry: (positions[entry[0][0]], entry[0][1])))
     return Placement(edges, _groups(edges.values(), links))
 
 
@@ -90,7 +94,7 @@ def _operands(node: ir.Node) -> list[tuple[int, ir.Value]]:
 
 
 def _carries(node: ir.Node) -> bool:
-    """Whether rounding its inputs and rounding its result come to the same."""
+    """Says whether rounding a node's inputs and rounding its result come to the same."""
     if node.op_type == "Resize":
         return attribute(node, "mode", "nearest") == "nearest" and not attribute(node, "extrapolation_value")
     return node.op_type in ("Concat", "MaxPool") and len(node.outputs) == 1
@@ -99,7 +103,7 @@ def _carries(node: ir.Node) -> bool:
 def _kernels(
     graph: ir.Graph, chosen: Container[ir.Node], wide: Container[ir.Node]
 ) -> tuple[dict[ir.Value, ir.Node], dict[ir.Node, int]]:
-    """The quantized convolution in whose kernel each tensor is made, and which operand of an Add is its shortcut."""
+    """Finds the quantized convolution whose kernel makes each tensor, and which operand of an Add is its shortcut."""
     kernels: dict[ir.Value, ir.Node] = {}
     shortcuts: dict[ir.Node, int] = {}
     depths: dict[ir.Value, int] = {}

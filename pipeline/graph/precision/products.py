@@ -70,7 +70,10 @@ def _matrix_gain(editor: Editor, node: ir.Node) -> ir.Value | None:
         return None
 
     def compute(op: str, *operands: ir.Value | float | None) -> ir.Value:
-        values = [editor.constant(np.array(x, np.float32), "number") if isinstance(x, float) else x for x in operands]
+        values = [
+            editor.constant(np.array(term, np.float32), "number") if isinstance(term, float) else term
+            for term in operands
+        ]
         return editor.add(op, values, node, dtype=DT.FLOAT)
 
     shape = editor.cast(editor.add("Shape", [node.inputs[0]], node, dtype=DT.INT64), DT.FLOAT)
@@ -172,7 +175,7 @@ def _weight_shape(node: ir.Node) -> tuple[int, ...] | None:
     while weights is not None and weights.const_value is None:
         source = weights.producer()
         weights = source.inputs[0] if source and source.op_type in ("Cast", "DequantizeLinear") else None
-    return None if weights is None or weights.const_value is None else weights.const_value.shape.numpy()
+    return None if weights is None or weights.const_value is None else tuple(weights.const_value.shape.numpy())
 
 
 def _is_depthwise(node: ir.Node) -> bool:

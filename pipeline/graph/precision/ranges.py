@@ -20,7 +20,7 @@ _SIGNS = {"ReduceMax": 1, "ReduceMin": -1}
 
 
 def measure(model: ir.Model, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[str, float]:
-    """Largest magnitudes by tensor name, over all feeds. NaN counts as infinite.
+    """Measures the largest magnitude of each tensor over all feeds. NaN counts as infinite.
 
     A tensor that never held a value, as in a branch that no feed takes, is left out.
     """

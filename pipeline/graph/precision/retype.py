@@ -29,7 +29,7 @@ _HAS_DTYPE = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUnifor
 
 
 def own_type(node: ir.Node) -> ir.DataType | None:
-    """The float type that a node computes in; None if it has none, or does not care."""
+    """Returns the float type that a node computes in; None if it has none, or takes any."""
     values = floats(node.outputs) or ([] if node.op_type in _TAKES_ANY_TYPE else floats(node.inputs))
     return values[0].dtype if values else None
 
@@ -50,7 +50,7 @@ def _accepts(model: ir.Model, node: ir.Node, side: str, index: int, dtype: ir.Da
 
 
 def supports(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> bool:
-    """Whether ONNX lets the node compute in this type. Unknown types and sequences rule that out."""
+    """Says whether ONNX lets the node compute in this type. Unknown types and sequences rule that out."""
     if any(
         value and value.name and not isinstance(value.type, ir.TensorType) for value in (*node.inputs, *node.outputs)
     ):
@@ -61,12 +61,12 @@ def supports(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> bool:
 
 
 def retype(model: ir.Model, choose: Choice, *, io: ir.DataType | None = None, keep_casts: bool = False) -> None:
-    """Give each node the type that `choose` returns, or leave it for None. Inputs and outputs become `io`, if set."""
+    """Gives each node the type that `choose` returns, unless that is None. Inputs and outputs become `io`, if set."""
     editor = Editor(model)
     nodes = list(all_nodes(model.graph))
     targets = {node: dtype for node in nodes if (dtype := choose(node)) and supports(model, node, dtype)}
     borders = {graph: targets[node] for node in targets for graph in subgraphs(node)} | {model.graph: io}
-    wanted_inputs = [
+    input_types = [
         (
             node,
             index,
@@ -77,7 +77,7 @@ def retype(model: ir.Model, choose: Choice, *, io: ir.DataType | None = None, ke
         for index, value in enumerate(node.inputs)
         if value is not None and is_float(value)
     ]
-    wanted_outputs = [
+    output_types = [
         (value, borders.get(graph) or value.dtype)
         for graph in all_graphs(model.graph)
         for value in dict.fromkeys(floats(graph.outputs))
@@ -96,11 +96,11 @@ def retype(model: ir.Model, choose: Choice, *, io: ir.DataType | None = None, ke
             return editor.constant(_converted(value.const_value, dtype), f"{value.name}_{dtype.short_name()}")
         return editor.cast(value, dtype)
 
-    for node, index, wanted in wanted_inputs:
-        node.replace_input_with(index, as_type(node.inputs[index], wanted))
-    for value, wanted in wanted_outputs:
-        if value.dtype != wanted:
-            editor.take_output(value, as_type(value, wanted))
+    for node, index, new_type in input_types:
+        node.replace_input_with(index, as_type(node.inputs[index], new_type))
+    for value, new_type in output_types:
+        if value.dtype != new_type:
+            editor.take_output(value, as_type(value, new_type))
     if not keep_casts:
         _drop_idle_casts(editor, nodes)
     prune(model)
@@ -124,7 +124,7 @@ def _set_type(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> None:
 
 
 def _converted(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-    """Converted only as it is written, so that a second copy of all the weights never exists."""
+    """Converts a tensor only as it is written, so that a second copy of all the weights never exists."""
 
     def convert() -> ir.TensorProtocol:
         with np.errstate(over="ignore"):

@@ -1,4 +1,4 @@
-"""The arithmetic of symmetric int8 and fp8, on weights."""
+"""Computes what symmetric int8 and fp8 make of weights."""
 
 from __future__ import annotations
 
@@ -13,29 +13,31 @@ FORMATS = {"int8": (DT.INT8, 127.0), "fp8": (DT.FLOAT8E4M3FN, 448.0)}
 
 
 def scale_for(largest: np.ndarray | float, top: float) -> np.ndarray:
-    """Rounded up to an fp16 value, so that converting the rest of the graph changes no scale."""
-    wanted = np.where(np.asarray(largest) > 0, np.asarray(largest, np.float64) / top, 1.0)
-    half = wanted.astype(np.float16)
-    return np.where(half < wanted, np.nextafter(half, np.float16(np.inf)), half).astype(np.float32)
+    """Returns the scale for a range, rounded up to fp16 so that converting the rest of the graph changes no scale."""
+    exact = np.where(np.asarray(largest) > 0, np.asarray(largest, np.float64) / top, 1.0)
+    half = exact.astype(np.float16)
+    return np.where(half < exact, np.nextafter(half, np.float16(np.inf)), half).astype(np.float32)
 
 
 def output_axis(node: ir.Node, rank: int) -> int:
-    """The axis of a product's weights that runs over its output channels."""
+    """Returns the axis of a product's weights that runs over its output channels."""
     if node.op_type == "Gemm":
         return 0 if attribute(node, "transB") else 1
     return {"Conv": 0, "ConvTranspose": 1}.get(node.op_type, rank - 1)
 
 
 def largest_by_channel(array: np.ndarray, axis: int) -> np.ndarray:
+    """Finds the largest magnitude at each index of an axis."""
     return np.abs(array).max(axis=tuple(index for index in range(array.ndim) if index != axis))
 
 
 def along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """Reshapes a vector so that it broadcasts along an axis."""
     return vector.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
 
 
 def through(array: np.ndarray, scale: np.ndarray, stored: ir.DataType) -> np.ndarray:
-    """What a Q/DQ pair makes of the array, in fp32."""
+    """Computes what a Q/DQ pair makes of the array, in fp32."""
     steps = array.astype(np.float32) / scale
     if stored == DT.INT8:
         return np.clip(np.rint(steps), -128, 127) * scale
@@ -43,14 +45,14 @@ def through(array: np.ndarray, scale: np.ndarray, stored: ir.DataType) -> np.nda
 
 
 def rounded_weights(node: ir.Node, weights: np.ndarray, precision: str) -> np.ndarray:
-    """A product's weights after fp16, and then Q/DQ with a scale for each output channel."""
+    """Rounds a product's weights to fp16, and then through Q/DQ with a scale for each output channel."""
     (stored, top), axis = FORMATS[precision], output_axis(node, weights.ndim)
     scale = along(scale_for(largest_by_channel(weights, axis), top), axis, weights.ndim)
     return through(weights.astype(np.float16), scale, stored)
 
 
 def corrected_bias(node: ir.Node, weight_errors: np.ndarray, means: Sequence[float] | None) -> np.ndarray | None:
-    """A convolution's bias, less what rounding its weights adds to each channel on average. None if that is unknown.
+    """Takes the mean error of the rounded weights out of a convolution's bias. Returns None if that is unknown.
 
     Inputs are mostly positive after an activation, so the weights' errors do not cancel.
     """

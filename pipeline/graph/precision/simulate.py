@@ -35,8 +35,8 @@ def simulation(model: ir.Model, *, kernels: bool = True) -> ir.Model:
     narrow_sums = [node for node in nodes if products.sums_in_fp16(node)]
     tf32 = [node for node in nodes if products.runs_in_tf32(node)]
     _round_weights_once(copy)
-    made = [value for node in all_nodes(copy.graph) if node.op_type not in MOVEMENT_OPS for value in node.outputs]
-    rounded = {value: value.dtype for value in floats([*copy.graph.inputs, *made]) if value.dtype in _LOW}
+    computed = [value for node in all_nodes(copy.graph) if node.op_type not in MOVEMENT_OPS for value in node.outputs]
+    rounded = {value: value.dtype for value in floats([*copy.graph.inputs, *computed]) if value.dtype in _LOW}
     is_narrow = rounded or any(own_type(node) in _LOW for node in all_nodes(copy.graph))
     if not is_narrow and not (tf32 and _TF32 in copy.metadata_props):
         return copy
