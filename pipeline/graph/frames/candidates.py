@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from pipeline.config.postprocess import MOST_RANKED
 from pipeline.graph.edit import DT
 from pipeline.graph.frames.writer import Writer
 from pipeline.signature.framing import Detector
 
 NO_SCORE = -1
+# A TopK's time grows steeply with k and with the row's length: several short ones side by side are far quicker.
+_LARGEST_SINGLE_TOP_K, _LARGEST_EVEN_SHARE = 1024, 700
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """A fixed number of boxes for each frame. Each column is fp32 [batch, count]; unused places have NO_SCORE."""
+    """Holds a fixed number of boxes for each frame. A column is fp32 [batch, count]; unused places have NO_SCORE."""
 
     count: int
     columns: Mapping[str, ir.Value]  # score, label, anchor, and what `overlapping` needs
@@ -28,9 +31,14 @@ class Candidates:
 
 
 def best_candidates(op: Writer, source: ir.Value, head: Detector) -> Candidates:
-    """Returns the best `max_candidates` anchors."""
-    count = head.max_candidates
-    scores, anchors, cutoff = _best_anchors(op, _anchor_scores(op, source, head), head)
+    """Returns the best anchors, in no particular order, with room for `max_candidates`."""
+    count, scores = head.max_candidates, _anchor_scores(op, source, head)
+    if count <= _LARGEST_SINGLE_TOP_K:
+        scores, anchors, cutoff = _best_anchors(op, scores, head)
+    else:
+        groups, share = _groups_and_share(head)
+        scores, anchors, cutoff = _best_anchors_by_group(op, scores, head, groups=groups, share=share)
+        count = groups * share
     anchors = op("Where", op("Greater", scores, head.score), anchors, 0)  # padding has no anchor to read
     values = anchor_values(op, source, anchors, head, count)
 
@@ -42,7 +50,7 @@ def best_candidates(op: Writer, source: ir.Value, head: Detector) -> Candidates:
     columns = {"score": scores, "label": op.cast(labels, DT.FLOAT), "anchor": op.cast(anchors, DT.FLOAT)}
     box = [column(index) for index in range(4)]
     columns |= _gaussians(op, box, column(head.width - 1)) if head.rotated else _edges(op, box, head.iou)
-    return Candidates(count, columns, cutoff)
+    return Candidates(count, in_memory(op, columns, count), cutoff)
 
 
 def anchor_values(op: Writer, source: ir.Value, anchors: ir.Value, head: Detector, count: int) -> ir.Value:
@@ -66,18 +74,37 @@ def _anchor_scores(op: Writer, source: ir.Value, head: Detector) -> ir.Value:
 
 
 def _best_anchors(op: Writer, scores: ir.Value, head: Detector) -> tuple[ir.Value, ir.Value, ir.Value | None]:
-    """Returns the best scores, their anchors, and the cutoff. It takes several TopKs, as one has a limit."""
+    """Returns the best `max_candidates` scores, their anchors, and the cutoff."""
     count = head.max_candidates
-    wanted = count + (head.most_anchors > count)
-    scores = op.pad(scores, wanted - head.least_anchors, NO_SCORE)
-    parts = [op.top(scores, min(wanted, MOST_RANKED))]
-    for start in range(MOST_RANKED, wanted, MOST_RANKED):
-        taken_scores, taken = parts[-1]
-        scores = op("ScatterElements", scores, taken, op("Min", taken_scores, NO_SCORE), axis=1)
-        parts.append(op.top(scores, min(wanted - start, MOST_RANKED)))
-    best, anchors = (op("Concat", *values, axis=1) for values in zip(*parts, strict=True))
-    cutoff = op.slice(best, 1, count, wanted) if wanted > count else None
+    ranked = count + (head.most_anchors > count)
+    best, anchors = op.top(op.pad(scores, ranked - head.least_anchors, NO_SCORE), ranked)
+    cutoff = op.slice(best, 1, count, ranked) if ranked > count else None
     return op.slice(best, 1, 0, count), op.slice(anchors, 1, 0, count), cutoff
+
+
+def _best_anchors_by_group(
+    op: Writer, scores: ir.Value, head: Detector, *, groups: int, share: int
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Deals the anchors into groups in turn, and returns the best `share` of each, with the highest cutoff."""
+    length = max(share + 1, math.ceil(head.most_anchors / groups))
+    scores = op.slice(op.pad(scores, length * groups - head.least_anchors, NO_SCORE), 1, 0, length * groups)
+    best, places = op.top(op("Transpose", op.reshape(scores, length, groups), perm=[0, 2, 1]), share + 1, axis=2)
+    anchors = op("Add", op("Mul", op.slice(places, 2, 0, share), groups), np.arange(groups).reshape(1, -1, 1))
+    cutoff = op.reshape(op.largest(op.slice(best, 2, share, share + 1), 1), 1)
+    return op.reshape(op.slice(best, 2, 0, share), groups * share), op.reshape(anchors, groups * share), cutoff
+
+
+def _groups_and_share(head: Detector) -> tuple[int, int]:
+    """Returns how many groups to select from, and how many candidates each has room for.
+
+    The number of groups is prime, so that no stride of a feature map favours one. Each has room for four standard
+    deviations above an even share.
+    """
+    groups = next(prime for prime in (3, 7, 13, 29) if head.max_candidates / prime <= _LARGEST_EVEN_SHARE)
+    if head.most_anchors <= head.max_candidates:
+        return groups, math.ceil(head.most_anchors / groups)
+    even = head.max_candidates / groups
+    return groups, 32 * math.ceil((even + 4 * math.sqrt(even)) / 32)
 
 
 def _edges(op: Writer, box: list[ir.Value], iou: float) -> dict[str, ir.Value]:
@@ -110,7 +137,7 @@ def _gaussians(op: Writer, box: list[ir.Value], angle: ir.Value) -> dict[str, ir
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each of the candidates from `start` to `end` beside each of all of them: [batch, end - start, count]."""
+    """Broadcasts the candidates from `start` to `end` against all of them, to [batch, end - start, count]."""
 
     op: Writer
     candidates: Candidates
@@ -153,3 +180,14 @@ def _rotated_overlap(pairs: Pairs, iou: float) -> ir.Value:
     distance = op("Div", op("Sub", straight, op("Mul", op("Mul", xy, 2), op("Mul", dx, dy))), determinant)
     coefficient_squared = op("Mul", op("Exp", op("Mul", distance, -6)), op("Div", areas, determinant))
     return op("Greater", coefficient_squared, (1 - (1 - iou) ** 2) ** 2)
+
+
+def in_memory(op: Writer, columns: Mapping[str, ir.Value], count: int) -> dict[str, ir.Value]:
+    """Returns the same columns from behind an operator that TensorRT does not fuse.
+
+    Otherwise it computes each column anew for every pair of candidates. The scatter writes one value onto itself.
+    """
+    table = op("Concat", *columns.values(), axis=1)
+    first = op.slice(table, 1, 0, 1)
+    table = op("ScatterElements", table, op.cast(op("Less", first, first), DT.INT32), first, axis=1)
+    return {name: op.slice(table, 1, index * count, (index + 1) * count) for index, name in enumerate(columns)}

@@ -1,4 +1,4 @@
-"""Greedy suppression in a fixed number of steps, since an If or a Loop would keep the engine out of a CUDA graph.
+"""Suppresses greedily in a fixed number of steps, since an If or a Loop would keep the engine out of a CUDA graph.
 
 Greedy suppression keeps a box unless a better box that is kept overlaps it. Only one set of boxes satisfies that rule,
 so a set that one more application of the rule leaves unchanged is the exact result. It is found in three steps:
@@ -20,22 +20,25 @@ import onnx_ir as ir
 
 from pipeline.config.postprocess import MOST_RANKED
 from pipeline.graph.edit import DT, all_values
-from pipeline.graph.frames.candidates import NO_SCORE, Candidates, Pairs, overlapping
+from pipeline.graph.frames.candidates import NO_SCORE, Candidates, Pairs, in_memory, overlapping
 from pipeline.graph.frames.writer import Writer
 from pipeline.signature.framing import Detector
 
 _MOST_PAIRS = 2**25  # in one tensor, over the whole batch; this bounds memory where a back end does not fuse
-_HOPS_PER_JUMP = 8
+_HOPS_PER_JUMP = 5
 
 
 @dataclass(frozen=True)
 class SuppressionResult:
+    """Holds the candidates that entered the rounds, and which of them are kept."""
+
     candidates: Candidates  # best first
     kept: ir.Value  # 1 or 0, as fp32 [batch, count]
     unsettled: ir.Value  # 1 where one more round would change `kept`
 
 
 def suppress(op: Writer, candidates: Candidates, head: Detector) -> SuppressionResult:
+    """Adds the operators of greedy suppression among these candidates."""
     priority = _priority(op, candidates, head)
     if candidates.count <= head.max_survivors:
         candidates, priority = _best(op, candidates, priority, candidates.count)
@@ -70,6 +73,7 @@ def _priority(op: Writer, candidates: Candidates, head: Detector) -> ir.Value:
 
 def _without_surely_dropped(op: Writer, candidates: Candidates, priority: ir.Value, head: Detector) -> ir.Value:
     """Returns `priority`, with 0 for each box that is overlapped by a box that no better one overlaps."""
+    priority = in_memory(op, {"priority": priority}, candidates.count)["priority"]
     overlaps = [(pairs, overlapping(pairs, head)) for pairs in _pairs_in_parts(op, candidates, head)]
 
     def unless_beaten_by(rivals: ir.Value) -> ir.Value:
@@ -91,6 +95,8 @@ def _best(op: Writer, candidates: Candidates, priority: ir.Value, count: int) ->
         cutoff = left_out if cutoff is None else op("Max", cutoff, left_out)
         priority, places = op.slice(priority, 1, 0, count), op.slice(places, 1, 0, count)
     columns = {name: op("GatherElements", column, places, axis=1) for name, column in candidates.columns.items()}
+    columns = in_memory(op, columns | {"priority": priority}, count)
+    priority = columns.pop("priority")
     return Candidates(count, columns, cutoff), priority
 
 
