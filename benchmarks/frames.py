@@ -48,7 +48,7 @@ class Torch:
         self.frame = torch.empty((1, 720, 1280, 3), dtype=torch.uint8, device=device)
         self.input = torch.full((1, 3, 640, 640), 114 / 255, dtype=torch.half, device=device)
         self.output = torch.empty((1, 25200, 85), dtype=torch.half, device=device)
-        self.start, self.end = (torch.tensor(item * 2, device=device) for item in ([0.0, 280.0], [1280.0, 720.0]))
+        self.start, self.end = (torch.tensor(point * 2, device=device) for point in ([0.0, 280.0], [1280.0, 720.0]))
 
     def __call__(self, frame: np.ndarray) -> np.ndarray:
         """A row for each object: corners, score, label."""
@@ -89,16 +89,18 @@ def enqueuing(engine: pipeline.Engine) -> Callable[[Any, Any], object]:
     return infer
 
 
-def largest_gap_px(ours: dict[str, np.ndarray], theirs: np.ndarray) -> float:
+def largest_gap_px(engine_outputs: dict[str, np.ndarray], peer_rows: np.ndarray) -> float:
     """Raises unless both sides found the same objects."""
-    rows = np.column_stack([ours[name][0, : ours["count"][0]] for name in ("boxes", "scores", "labels")])
+    rows = np.column_stack(
+        [engine_outputs[name][0, : engine_outputs["count"][0]] for name in ("boxes", "scores", "labels")]
+    )
     gaps = [
         np.abs(other[other[:, 5] == row[5], :4] - row[:4]).max(axis=1).min(initial=np.inf)
-        for one, other in ((rows, theirs), (theirs, rows))
+        for one, other in ((rows, peer_rows), (peer_rows, rows))
         for row in one[one[:, 4] > _SURE]
     ]
     if not gaps or max(gaps) > 2:
-        raise RuntimeError(f"the two sides do not give the same boxes:\n{rows}\n{theirs}")
+        raise RuntimeError(f"the two sides do not give the same boxes:\n{rows}\n{peer_rows}")
     return float(max(gaps))
 
 

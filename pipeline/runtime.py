@@ -22,8 +22,8 @@ from pipeline.trt.session import Session
 
 
 @dataclass(frozen=True)
-class _Found:
-    """A plan, and what the folder that it came in says of it."""
+class _LocatedPlan:
+    """Holds a plan's path, and what the folder that it came in says of it."""
 
     plan: Path
     sha256: str | None = None
@@ -49,15 +49,15 @@ def open_engine(
     `cache` is the folder for TensorRT-RTX's runtime cache. `max_graphs` bounds the shapes that get a CUDA graph on
     each stream. Once returned arrays hold more than `pinned_bytes`, later ones are copied to ordinary memory.
     """
-    found = _find(files.match_case(files.user_path(os.fspath(location))))
-    runtime = found.runtime or Runtime(cache=None, plugins=(), cuda_graphs=True, streams=1)
-    sha256 = files.sha256_of(found.plan)
-    if found.sha256 not in (None, sha256):
-        raise InputError(f"'{found.plan}' does not match its checksum.", "copy or build it again.")
-    host = find_host(backend or found.backend or "auto", device, probe=None)
+    located = _find(files.match_case(files.user_path(os.fspath(location))))
+    runtime = located.runtime or Runtime(cache=None, plugins=(), cuda_graphs=True, streams=1)
+    sha256 = files.sha256_of(located.plan)
+    if located.sha256 not in (None, sha256):
+        raise InputError(f"'{located.plan}' does not match its checksum.", "copy or build it again.")
+    host = find_host(backend or located.backend or "auto", device, probe=None)
     if host.gpu is None:
         raise InputError(f"cannot run an engine: {host.no_gpu}.", "run `python -m pipeline doctor`.")
-    place = cache or (runtime.cache and found.folder / runtime.cache)
+    place = cache or (runtime.cache and located.folder / runtime.cache)
     stored = RuntimeCache(Path(place), sha256, host.origin) if place and host.can.compiles_at_run_time else None
 
     def keep_kernels(session: Session) -> None:
@@ -65,9 +65,9 @@ def open_engine(
             with contextlib.suppress(OSError):  # a deployment's folder is often read-only
                 stored.save(data, taken=session.cache_taken, context_s=session.first_context_s)
 
-    target = Target(host.backend.name, device, tuple(found.folder / item for item in runtime.plugins), cuda=cuda)
+    target = Target(host.backend.name, device, tuple(located.folder / plugin for plugin in runtime.plugins), cuda=cuda)
     return Engine(
-        Session(target, found.plan, stored.data if stored else None),
+        Session(target, located.plan, stored.data if stored else None),
         max_graphs=max_graphs,
         cuda_graphs=runtime.cuda_graphs if cuda_graphs is None else cuda_graphs,
         streams=streams or max(runtime.streams, 4),
@@ -76,11 +76,11 @@ def open_engine(
     )
 
 
-def _find(location: Path) -> _Found:
+def _find(location: Path) -> _LocatedPlan:
     if (location / RECORD).is_file():
         record = read_run(location)
         plan, built = engine_of(location, record), record.build.facts
-        return _Found(
+        return _LocatedPlan(
             plan, built.engine_sha256 if built else None, record.environment.backend, record.runtime, location
         )
     plan = location / plans.PLAN if location.is_dir() else location
@@ -90,7 +90,7 @@ def _find(location: Path) -> _Found:
         )
     if plan.name == plans.PLAN and (plan.parent / MANIFEST).exists():
         loading = read_manifest(plan.parent).runtime
-        return _Found(plan, loading.sha256, loading.backend, loading, plan.parent)
+        return _LocatedPlan(plan, loading.sha256, loading.backend, loading, plan.parent)
     if plan.name == plans.PLAN and (entry := entries.read_entry(plan.parent)):
-        return _Found(plan, entry.manifest["files"][plan.name]["sha256"], entry.data["recipe"]["backend"])
-    return _Found(plan)
+        return _LocatedPlan(plan, entry.manifest["files"][plan.name]["sha256"], entry.data["recipe"]["backend"])
+    return _LocatedPlan(plan)

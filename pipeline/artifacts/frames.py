@@ -1,4 +1,4 @@
-"""`model.preprocess.frame` and `model.postprocess`, resolved for a model, and what they make of its reference."""
+"""Resolves `model.preprocess.frame` and `model.postprocess` for a model, and applies them to its reference."""
 
 from __future__ import annotations
 
@@ -26,12 +26,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FramingSpec:
+    """Holds everything that a stored `Framing` depends on."""
+
     source: Source
     postprocess: Postprocess
 
 
 def resolve(source: Source, postprocess: Postprocess, context: Context) -> Source:
-    """The source with its `framing`."""
+    """Returns the source with its `framing`."""
     if source.preprocess.frame_channels and not source.preprocess.frame:
         raise InputError(
             "model.preprocess.frame_channels cannot apply without model.preprocess.frame.",
@@ -50,49 +52,53 @@ def resolve(source: Source, postprocess: Postprocess, context: Context) -> Sourc
 
 
 def model_profile(profile: Profile, inputs: Sequence[TensorInfo], settings: Preprocess) -> Profile:
-    """From a profile of an engine that takes frames. Only its batch says anything of the model."""
-    found = dict(profile)
-    for item in inputs:
-        if (span := profile.get(item.name)) and len(span.opt) == 4 and span.opt[1:3] == settings.frame:
-            sizes = [size for size in item.shape[1:] if isinstance(size, int)]
+    """Returns the model's profile for that of an engine that takes frames, which shows only the batch."""
+    spans = dict(profile)
+    for tensor in inputs:
+        if (span := profile.get(tensor.name)) and len(span.opt) == 4 and span.opt[1:3] == settings.frame:
+            sizes = [size for size in tensor.shape[1:] if isinstance(size, int)]
             if len(sizes) < 3:
                 raise InputError(
-                    f"the engine does not show what size it resizes the frames of '{item.name}' to.",
+                    f"the engine does not show what size it resizes the frames of '{tensor.name}' to.",
                     "add the shapes= that it was built with.",
                 )
-            found[item.name] = Span(*((shape[0], *sizes) for shape in (span.min, span.opt, span.max)))
-    return found
+            spans[tensor.name] = Span(*((shape[0], *sizes) for shape in (span.min, span.opt, span.max)))
+    return spans
 
 
 def _resolve(spec: FramingSpec) -> Framing:
     from pipeline.graph.frames import layout
 
-    source, wanted = spec.source, spec.postprocess
+    source, settings = spec.source, spec.postprocess
     framing = Framing(
         _frames(source) if source.preprocess.frame else (),
-        layout.find_detector(_output_shapes(source), wanted, source.file.copy().metadata_props) if wanted.nms else None,
-        layout.find_ranking(_output_shapes(source), wanted) if wanted.top_k else None,
+        layout.find_detector(_output_shapes(source), settings, source.file.copy().metadata_props)
+        if settings.nms
+        else None,
+        layout.find_ranking(_output_shapes(source), settings) if settings.top_k else None,
     )
     if framing.detector and framing.boxes_frame:
         layout.check_rotation_survives(framing.detector, framing.boxes_frame)
-    if taken := [item.name for item in source.info.inputs if item.name in framing.outputs]:
+    if taken := [tensor.name for tensor in source.info.inputs if tensor.name in framing.outputs]:
         raise InputError(f"model.postprocess names an output '{taken[0]}', as is an input.", "rename that input.")
     return framing
 
 
 def _frames(source: Source) -> tuple[Frame, ...]:
-    """For the inputs that `casting.uint8_inputs` names, or else for all that are images."""
+    """Places a frame in each input that `casting.uint8_inputs` names, or else in each that is an image."""
     from pipeline.artifacts import pixels
     from pipeline.graph.frames import layout
     from pipeline.graph.synthetic import channel_axis
 
     names = source.pixel_inputs or [
-        item.name
-        for item in source.info.inputs
-        if "float" in item.dtype and channel_axis(source.opt[item.name]) is not None
+        tensor.name
+        for tensor in source.info.inputs
+        if "float" in tensor.dtype and channel_axis(source.opt[tensor.name]) is not None
     ]
     if not names:
-        listed = ", ".join(f"'{x.name}' ({x.dtype} {format_shape(x.shape)})" for x in source.info.inputs)
+        listed = ", ".join(
+            f"'{tensor.name}' ({tensor.dtype} {format_shape(tensor.shape)})" for tensor in source.info.inputs
+        )
         raise InputError(
             f"model.preprocess.frame needs a float input that is a batch of images; the model takes {listed}.",
             "leave model.preprocess.frame out.",
@@ -107,37 +113,37 @@ def _frames(source: Source) -> tuple[Frame, ...]:
 
 
 def _output_shapes(source: Source) -> dict[str, list[Shape]]:
-    """Of the float outputs whose shapes are known, at each corner of the profiles."""
+    """Returns the shapes of the float outputs, where they are known, at each corner of the profiles."""
     from pipeline.artifacts.rewritten import Rewritten
     from pipeline.graph import edit, static
 
-    model, found = Rewritten(source, ()).model(), dict[str, list[Shape]]()
-    for point in [source.opt, *(item for item in shapes.all_corners(source.profiles) if item != source.opt)]:
+    model, by_output = Rewritten(source, ()).model(), dict[str, list[Shape]]()
+    for point in [source.opt, *(corner for corner in shapes.all_corners(source.profiles) if corner != source.opt)]:
         facts = static.propagate(model, point, source.shape_tensors)
         for value in edit.floats(model.graph.outputs):
             declared = [size for size in list(value.shape or ())[1:] if isinstance(size, int)]
             if value in facts:
-                found.setdefault(str(value.name), []).append(facts[value].shape)
+                by_output.setdefault(str(value.name), []).append(facts[value].shape)
             elif value.shape and len(declared) == len(value.shape) - 1:
                 batch = shapes.batch_size(source.info.inputs, point)
-                found.setdefault(str(value.name), []).append((batch, *declared))
-    return found
+                by_output.setdefault(str(value.name), []).append((batch, *declared))
+    return by_output
 
 
 def finished(source: Source, outputs: Arrays) -> Arrays:
-    """What the engine should give where the source model gives `outputs`; and the output that it comes from."""
+    """Returns what the engine should give where the source model gives `outputs`, and the output it comes from."""
     framing = source.framing
     if not framing.outputs:
         return outputs
     from pipeline.checks import frames
 
     if head := framing.detector:
-        own = outputs[head.output]
+        raw = outputs[head.output]
         prototypes = {PROTOTYPES: outputs[head.prototypes].astype("float32")} if head.prototypes else {}
-        return frames.detections(own, head, framing.boxes_frame) | prototypes | {frames.SOURCE_OUTPUT: own}
+        return frames.detections(raw, head, framing.boxes_frame) | prototypes | {frames.SOURCE_OUTPUT: raw}
     assert framing.ranking
-    own = outputs[framing.ranking.output]
-    return frames.best_classes(own, framing.ranking) | {frames.SOURCE_OUTPUT: own}
+    raw = outputs[framing.ranking.output]
+    return frames.best_classes(raw, framing.ranking) | {frames.SOURCE_OUTPUT: raw}
 
 
 def doubts(source: Source, cases: Sequence[Case], outputs: Sequence[Arrays]) -> list[str]:
@@ -149,7 +155,11 @@ def doubts(source: Source, cases: Sequence[Case], outputs: Sequence[Arrays]) -> 
     pairs = list(zip(cases, outputs, strict=True))
     # Generated images are valid inputs. Other generated tensors may be what makes the head's values absurd.
     takes_images = any(len(tensor.shape) == 4 for tensor in source.info.inputs)
-    telling = [image for case, own in pairs if case.real or takes_images for image in own[head.output][: case.fresh]]
+    telling = [
+        image for case, arrays in pairs if case.real or takes_images for image in arrays[head.output][: case.fresh]
+    ]
     if telling:
         frame_doubts.refuse_misread_head(telling, head, source.framing.boxes_frame)
-    return frame_doubts.full_lists([image for case, own in pairs for image in own[head.output][: case.fresh]], head)
+    return frame_doubts.full_lists(
+        [image for case, arrays in pairs for image in arrays[head.output][: case.fresh]], head
+    )

@@ -1,4 +1,4 @@
-"""What an application would do around the source model, in plain numpy and with none of the graph's operators."""
+"""Does the work around the source model in plain numpy, as the reference for the operators that we add."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ SOURCE_OUTPUT = "source output"  # the reference holds it beside the finished on
 
 
 def model_input(frames: np.ndarray, frame: Frame, image: ImageInput) -> np.ndarray:
+    """Returns the model's input for a batch of frames."""
     taken, filled = frame.taken, frame.filled
     canvas = np.full((len(frames), *frame.input_size, image.channels), framing.PADDING_GREY, np.float32)
     for source, target in zip(frames, canvas, strict=True):
@@ -28,7 +29,7 @@ def model_input(frames: np.ndarray, frame: Frame, image: ImageInput) -> np.ndarr
 
 
 def frames_like(values: np.ndarray, frame: Frame, image: ImageInput) -> np.ndarray:
-    """Frames that show roughly what a model input does."""
+    """Returns frames that show roughly what a model input does."""
     filled, (height, width) = frame.filled, frame.size
     pixels = image.to_pixels(values).take(filled.top + np.arange(height) * filled.height // height, axis=1)
     pixels = pixels.take(filled.left + np.arange(width) * filled.width // width, axis=2)
@@ -36,7 +37,7 @@ def frames_like(values: np.ndarray, frame: Frame, image: ImageInput) -> np.ndarr
 
 
 def _resampled(picture: np.ndarray, rows: int) -> np.ndarray:
-    """Linear between the two nearest pixel centres, as OpenCV's INTER_LINEAR."""
+    """Resizes the first axis linearly between the two nearest pixel centres, as OpenCV's INTER_LINEAR does."""
     places = np.clip((np.arange(rows) + 0.5) * len(picture) / rows - 0.5, 0, len(picture) - 1)
     below = places.astype(int)
     share = (places - below).astype(np.float32)[:, None, None]
@@ -45,7 +46,7 @@ def _resampled(picture: np.ndarray, rows: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Anchors:
-    """One image's anchors, best first, in the model's own coordinates."""
+    """Holds one image's anchors, best first, in the model's own coordinates."""
 
     corners: np.ndarray
     by_class: np.ndarray
@@ -55,6 +56,7 @@ class Anchors:
 
     @staticmethod
     def above(output: np.ndarray, head: Detector, least: float) -> Anchors:
+        """Decodes the anchors of one image that score more than `least`."""
         rows = (output if head.in_rows else output.T).astype(np.float32)
         by_class = rows[:, head.first_class : head.first_extra] * (rows[:, 4:5] if head.objectness else 1)
         scores = by_class.max(axis=1)
@@ -116,7 +118,7 @@ def objects_in(output: np.ndarray, head: Detector) -> Anchors:
 
 
 def pixel_size(head: Detector, frame: Frame | None) -> tuple[float, float]:
-    """The width and height in the frame of one unit of the model's coordinates."""
+    """Returns the width and height in the frame of one unit of the model's coordinates."""
     if frame is None:
         return 1, 1
     height, width = frame.input_size if head.in_fractions else (1, 1)
@@ -133,10 +135,12 @@ def _points_in_frame(points: np.ndarray, head: Detector, frame: Frame) -> np.nda
 
 
 def in_frame(corners: np.ndarray, head: Detector, frame: Frame | None) -> np.ndarray:
+    """Maps boxes to frame pixels, if there is a frame."""
     return corners if frame is None else _points_in_frame(corners.reshape(-1, 2), head, frame).reshape(-1, 4)
 
 
 def extras_in_frame(extras: np.ndarray, head: Detector, frame: Frame | None) -> np.ndarray:
+    """Maps keypoints to frame pixels, and leaves other further values as they are."""
     if frame is None or head.kpt_shape is None:
         return extras
     keypoints = extras.reshape(-1, head.kpt_shape[1]).copy()
@@ -167,6 +171,7 @@ def detections(output: np.ndarray, head: Detector, frame: Frame | None) -> Array
 
 
 def class_scores(output: np.ndarray, ranking: Ranking) -> np.ndarray:
+    """Returns [batch, classes], after the softmax if one was asked for."""
     rows = output.reshape(len(output), ranking.classes).astype(np.float32)
     if ranking.softmax:
         rows = np.exp(rows - rows.max(axis=1, keepdims=True))
@@ -175,6 +180,7 @@ def class_scores(output: np.ndarray, ranking: Ranking) -> np.ndarray:
 
 
 def best_classes(output: np.ndarray, ranking: Ranking) -> Arrays:
+    """Returns what an engine with `top_k` should give."""
     rows = class_scores(output, ranking)
     labels = np.argsort(-rows, axis=1, kind="stable")[:, : ranking.top_k]
     return {framing.SCORES: np.take_along_axis(rows, labels, axis=1), framing.LABELS: labels.astype(np.int32)}

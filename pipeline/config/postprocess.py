@@ -1,4 +1,4 @@
-"""What the engine does with a detector's or a classifier's output."""
+"""Defines the settings for what the engine does with a detector's or a classifier's output."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _FOR_CLASSIFIERS = ("top_k", "softmax")
 
 
 def frame_size(value: Any) -> tuple[int, ...]:
+    """Reads a frame's height and width."""
     try:
         size = parse_shape(value)
     except ValueError:
@@ -28,6 +29,7 @@ def frame_size(value: Any) -> tuple[int, ...]:
 
 
 def keypoint_shape(value: Any) -> tuple[int, ...]:
+    """Reads the number of keypoints, and of values for each."""
     try:
         shape = parse_shape(value)
     except ValueError:
@@ -39,6 +41,8 @@ def keypoint_shape(value: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Postprocess:
+    """Holds the keys of `model.postprocess`."""
+
     nms: bool = option(False, flag, "Decode a YOLO head and suppress: outputs are `boxes`, `scores`, `labels`, `count`")
     score: float = option(0.25, number(0, 1), "A candidate must score more than this")
     iou: float = option(0.45, number(0, 1), "A box that overlaps a better one by more than this is dropped")

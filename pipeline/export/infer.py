@@ -29,13 +29,14 @@ LIMITS = {  # the bits of a detector's output `limited`
 
 
 def cuda(result: tuple[Any, ...]) -> Any:
+    """Returns the value of a CUDA driver call, and raises if it failed."""
     if result[0]:
         raise RuntimeError(f"CUDA failed with {result[0].name}.")
     return result[-1]
 
 
 def need(value: Any, action: str) -> Any:
-    """TensorRT reports a failure by logging it and returning None or False."""
+    """Returns the result of a TensorRT call, and raises on None or False, by which it reports a failure."""
     if value is None or value is False:
         raise RuntimeError(f"TensorRT could not {action}.")
     return value
@@ -50,6 +51,8 @@ def warn_of_limits(outputs: dict[str, np.ndarray]) -> None:
 
 
 def logger(trt: Any) -> Any:
+    """Returns a TensorRT logger that prints warnings and errors."""
+
     class Logger(trt.ILogger):
         def log(self, severity: Any, message: str) -> None:
             if severity.name not in ("INFO", "VERBOSE"):
@@ -59,7 +62,7 @@ def logger(trt: Any) -> Any:
 
 
 class Engine:
-    """For one thread. Its GPU memory is kept from call to call, until the process ends."""
+    """Runs the engine, from one thread. Its GPU memory is kept from call to call, until the process ends."""
 
     def __init__(self, folder: Path = FOLDER, device: int = 0) -> None:
         self.manifest = json.loads((folder / "export.json").read_bytes())
@@ -100,7 +103,7 @@ class Engine:
         return self.engine.create_execution_context(self.config)
 
     def _allocator(self) -> Any:
-        """For outputs whose size is known only while the engine runs."""
+        """Returns an allocator for outputs whose size is known only while the engine runs."""
         reserve, shapes = self._reserve, self.shapes
 
         class Allocator(self.trt.IOutputAllocator):  # type: ignore[name-defined]
@@ -131,7 +134,7 @@ class Engine:
         return np.asarray(values, self._dtype(name), order="C")
 
     def _select_profile(self, arrays: dict[str, np.ndarray]) -> None:
-        sizes = {name: item.ravel() if name in self.on_host else item.shape for name, item in arrays.items()}
+        sizes = {name: array.ravel() if name in self.on_host else array.shape for name, array in arrays.items()}
         for index, profile in enumerate(self.manifest["profiles"]):
             if all(
                 len(sizes[name]) == len(span["min"])

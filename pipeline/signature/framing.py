@@ -1,4 +1,4 @@
-"""What an engine does around the model, with every setting resolved. Runs and exports record it."""
+"""Describes what an engine does around the model, with every setting resolved. Runs and exports record it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def describe_limits(limited: int) -> str:
 
 @dataclass(frozen=True)
 class Region:
+    """Marks a rectangle of an image, in pixels."""
+
     top: int
     left: int
     height: int
@@ -32,7 +34,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Frame:
-    """An input that takes uint8 NHWC frames: the frame's `taken` is resized to the model input's `filled`."""
+    """Describes an input that takes uint8 NHWC frames: the frame's `taken` is resized to the input's `filled`."""
 
     input: str
     size: tuple[int, int]  # height and width
@@ -45,7 +47,7 @@ class Frame:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of one frame."""
+        """Returns the shape of one frame."""
         return (*self.size, 1 if self.channels == "grey" else len(self.channels))
 
     def describe(self) -> str:
@@ -58,7 +60,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Detector:
-    """A YOLO head, whose anchors each have a centre, a size, perhaps objectness, and class scores."""
+    """Describes a YOLO head and its suppression. An anchor has a box, perhaps objectness, scores and further values."""
 
     output: str
     in_rows: bool  # an anchor is a row, and not a column
@@ -112,6 +114,8 @@ class Detector:
 
 @dataclass(frozen=True)
 class Ranking:
+    """Describes a classifier's output, and how many of its best classes the engine lists."""
+
     output: str
     classes: int
     top_k: int
@@ -120,6 +124,8 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Framing:
+    """Holds all the preprocessing and postprocessing that is in the engine."""
+
     frames: tuple[Frame, ...] = ()
     detector: Detector | None = None
     ranking: Ranking | None = None
@@ -134,14 +140,14 @@ class Framing:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """Those that replace the model's own; none if it keeps them."""
+        """Returns the names of the outputs that replace the model's own; none if it keeps them."""
         if head := self.detector:
             optional = {LIMITED: head.report_limits, EXTRAS: head.extras, PROTOTYPES: head.prototypes}
             return (BOXES, SCORES, LABELS, COUNT, *(name for name, present in optional.items() if present))
         return (SCORES, LABELS) if self.ranking else ()
 
     def meaning(self) -> dict[str, str]:
-        """Of each of `outputs`."""
+        """Says in words what each of `outputs` holds."""
         if self.ranking:
             kind = "probabilities" if self.ranking.softmax else "scores, as the model gives them"
             return {SCORES: f"the best classes' {kind}, in falling order", LABELS: "those classes"}

@@ -1,4 +1,4 @@
-"""The runtime that users call, and that verify and benchmark use."""
+"""Provides the runtime that users call, and that verify and benchmark use."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _warn_of_limits(results: Results) -> Results:
 
 
 class Engine:
-    """A TensorRT engine to call with arrays; `pipeline.open_engine` makes one. Threads may share it."""
+    """Runs a TensorRT engine on arrays; `pipeline.open_engine` makes one. Threads may share it."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The true name and time of each kernel, traced as the engine really runs: inside its CUDA graph, unslowed."""
+"""Traces the true name and time of each kernel as the engine really runs, inside its CUDA graph."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _NS_PER_MS = 1e6
 def trace(
     engine: Engine, feeds: Mapping[str, np.ndarray], tactics: Mapping[str, str], cuda_graph: bool
 ) -> KernelProfile:
-    """`tactics` has those of the layers that launch something, by layer and in running order."""
+    """Runs the engine under CUPTI, and returns its kernels.
+
+    `tactics` has those of the layers that launch something, by layer and in running order.
+    """
     cuda = engine.session.cuda
     arrays, point = read_inputs(engine.inputs, feeds)
     with engine.lane_pool.reserve(1) as (lane,):
@@ -41,6 +44,7 @@ def trace(
 
 
 def summarize(launches: Sequence[Launch], runs: int, tactics: Mapping[str, str]) -> KernelProfile:
+    """Returns each kernel's median start and time over several runs."""
     ordered = sorted(launches, key=lambda launch: (launch.call, launch.graph_node))
     first = ordered[: len(ordered) // runs]
     if not first or [launch.name for launch in ordered] != [launch.name for launch in first] * runs:
@@ -71,23 +75,23 @@ def _layers(launches: Sequence[Launch], tactics: Mapping[str, str]) -> list[str 
     """Layers launch in order, and some kernels bear their layer's tactic as a name. Between two of those, kernels are
     given to layers only if there is one layer, or one for each."""
     names, layers = [launch.name for launch in launches if launch.blocks], list(tactics)
-    found: list[str | None] = []
+    by_kernel: list[str | None] = []
     for (layer, kernel), (next_layer, next_kernel) in itertools.pairwise(
         [(-1, -1), *_anchors(names, list(tactics.values())), (len(layers), len(names))]
     ):
         between, count = layers[layer + 1 : next_layer], next_kernel - kernel - 1
-        found += between if len(between) == count else [between[0] if len(between) == 1 else None] * count
-        found += layers[next_layer : next_layer + 1]
+        by_kernel += between if len(between) == count else [between[0] if len(between) == 1 else None] * count
+        by_kernel += layers[next_layer : next_layer + 1]
     # A fill or a copy prepares for the next kernel.
     before = itertools.accumulate((bool(launch.blocks) for launch in launches[:-1]), initial=0)
-    return [found[index] if index < len(found) else None for index in before]
+    return [by_kernel[index] if index < len(by_kernel) else None for index in before]
 
 
 def _anchors(names: Sequence[str], tactics: Sequence[str]) -> list[tuple[int, int]]:
     """Pairs of a layer and its kernel, by index, in order."""
     pairs: list[tuple[int, int]] = []
     for tactic in set(tactics) - {""}:
-        layers = [index for index, item in enumerate(tactics) if item == tactic]
+        layers = [index for index, other in enumerate(tactics) if other == tactic]
         kernels = [index for index, name in enumerate(names) if name.startswith(tactic)]
         pairs += zip(layers, kernels, strict=True) if len(layers) == len(kernels) else []
     anchors: list[tuple[int, int]] = []

@@ -1,4 +1,4 @@
-"""One stream's worth of inference: copy in, run, copy out."""
+"""Runs inference on one CUDA stream: copy in, run, copy out."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ Results = dict[str, Any]  # numpy arrays, or the caller's own GPU arrays where i
 
 
 class Lane:
-    """Changing a context's shapes spoils its CUDA graph, so each frequent shape has a context of its own.
+    """Runs one inference at a time, on a CUDA stream of its own.
+
+    Changing a context's shapes spoils its CUDA graph, so each frequent shape has a context of its own.
 
     They share one scratch buffer, since a lane runs one inference at a time. Other shapes share one plain context.
     """
@@ -47,7 +49,7 @@ class Lane:
         self._results: Results = {}
 
     def context(self, point: Point, profile: int | None = None) -> Context:
-        """`profile` is one to use instead of the best for these shapes."""
+        """Returns a context that is bound to these shapes. `profile` is one to use instead of the best for them."""
         key = (profile, *point.values())
         self._calls += 1
         if key in self._own:
@@ -113,16 +115,17 @@ class Lane:
         return bool(self._in_flight or self._results)
 
     def wait_for_inputs(self) -> None:
-        """After this, the caller may write to host inputs again."""
+        """Waits until the caller may write to host inputs again."""
         if self._reads_callers_memory:
             self._cuda.sync_event(self._event)
 
     def finish(self) -> Results:
+        """Waits for the queued inference, and returns its outputs."""
         self._cuda.sync_stream(self.stream)
         results, self._results = self._results, {}
         self._in_flight.clear()
         if self._pool.over_budget:  # the caller keeps its results, so they move to ordinary memory
-            return {name: item.copy() if isinstance(item, np.ndarray) else item for name, item in results.items()}
+            return {name: array.copy() if isinstance(array, np.ndarray) else array for name, array in results.items()}
         return results
 
     def _from_host(self, tensor: Tensor, array: np.ndarray, pointer: int) -> None:
@@ -156,7 +159,7 @@ class Lane:
         return staged
 
     def _from_gpu(self, tensor: Tensor, array: GpuArray, pointer: int, size_bytes: int) -> int:
-        """Where the engine is to read it: in place, unless it is unaligned or the engine would write over it."""
+        """Returns where the engine reads a GPU array: in place, unless it is unaligned or would be overwritten."""
         self._in_flight.append(array)
         self._cuda.wait_for_foreign(self.stream, array.stream, self._event)
         if array.pointer % _ALIGNMENT_BYTES == 0 and tensor.name not in self._session.aliases.values():
@@ -191,7 +194,7 @@ class Lane:
 
     def close(self) -> None:
         self.finish()
-        for context in [item for item, *_ in self._own.values()] + ([self._shared] if self._shared else []):
+        for context in [bound for bound, *_ in self._own.values()] + ([self._shared] if self._shared else []):
             context.close()
         self._own.clear()
         self._shared = None

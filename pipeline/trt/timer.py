@@ -22,6 +22,8 @@ COLUMNS = ("start_ms", "copy_in_ms", "compute_ms", "copy_out_ms", "enqueue_ms", 
 
 @dataclass(frozen=True)
 class Timing:
+    """Holds the times of each iteration of a benchmark."""
+
     samples: np.ndarray  # a row an iteration, in the order of COLUMNS
     cuda_graph: bool
     profile: int
@@ -128,6 +130,7 @@ def measure(
     options: Benchmark,
     read_clocks: Callable[[], dict[str, Any]] = dict,
 ) -> Timing:
+    """Times an engine on these inputs, by trtexec's method."""
     cuda = engine.session.cuda
     with engine.lane_pool.reserve(options.streams) as lanes, contextlib.ExitStack() as stack:
         pipes = [_Pipe(engine, lane, feeds, options, stack) for lane in lanes]

@@ -1,4 +1,4 @@
-"""The outputs of `model.postprocess`, judged against everything that the source model saw.
+"""Checks the outputs of `model.postprocess` against everything that the source model saw.
 
 Two finished lists cannot be compared well: one near tie at a threshold adds or drops a box, which frees or suppresses
 others in turn. So the engine's list is held to what defines suppression instead. Each box in it is one of the source
@@ -42,13 +42,13 @@ _LIMITS_THAT_SPOIL_A_LIST = (framing.TOO_MANY_CANDIDATES, framing.TOO_FEW_ROUNDS
 
 
 def measure_for(around: Framing, task: str | Mapping[str, str] | None = None) -> Measure | None:
-    """None where the engine gives the model's own outputs. `task` is `verify.task`."""
+    """Returns the measure for the outputs of `model.postprocess`, or None without it. `task` is `verify.task`."""
     if not around.outputs:
         return None
-    own = Detections.task if around.detector else Classes.task
-    if others := set(task.values() if isinstance(task, Mapping) else [task or own]) - {own}:
+    implied = Detections.task if around.detector else Classes.task
+    if others := set(task.values() if isinstance(task, Mapping) else [task or implied]) - {implied}:
         raise InputError(
-            f"verify.task={min(others)} cannot apply: model.postprocess makes the outputs {own}.",
+            f"verify.task={min(others)} cannot apply: model.postprocess makes the outputs {implied}.",
             "set verify.task=auto.",
         )
     if head := around.detector:
@@ -59,6 +59,8 @@ def measure_for(around: Framing, task: str | Mapping[str, str] | None = None) ->
 
 @dataclass(frozen=True)
 class Suppressed(Detections):
+    """Checks a list of objects that the engine has suppressed."""
+
     detector: Detector
     frame: Frame | None
 
@@ -95,10 +97,10 @@ class Suppressed(Detections):
         return tally
 
     def summary(self, tally: Tally) -> str:
-        (matched, wanted), (real, got) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
-        text = f"{matched:.0f} of {wanted:.0f} objects" if wanted else "no object in the source model's outputs"
-        if got > real:
-            text += f", and {got - real:.0f} that the source model does not give"
+        (matched, total), (real, listed) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
+        text = f"{matched:.0f} of {total:.0f} objects" if total else "no object in the source model's outputs"
+        if listed > real:
+            text += f", and {listed - real:.0f} that the source model does not give"
         if limited := sum(bit for bit in _LIMITS_THAT_SPOIL_A_LIST if tally.counts.get(f"limit {bit}")):
             text += f"; suppression reached a limit, so {framing.describe_limits(limited)}"
         return text
@@ -125,7 +127,7 @@ def _malformed(expected: Arrays, actual: Arrays, head: Detector) -> Comparison |
 
 @dataclass(frozen=True)
 class _ObjectList:
-    """The rows of the engine's outputs that are one image's objects."""
+    """Holds the rows of the engine's outputs that are one image's objects."""
 
     boxes: np.ndarray
     scores: np.ndarray
@@ -141,7 +143,7 @@ class _ObjectList:
 
 
 class _Audit:
-    """One image's list, against the source model's candidates for that image."""
+    """Compares one image's list with the source model's candidates for that image."""
 
     def __init__(
         self, output: np.ndarray, listed: _ObjectList, head: Detector, frame: Frame | None, tolerance: Tolerance
@@ -179,12 +181,12 @@ class _Audit:
         return np.full_like(self.extras, 1.0 if self.head.rotated else magnitude(self.extras))
 
     def _allowed(self, scores: np.ndarray | float) -> np.ndarray:
-        """The largest error of a score that is no fault."""
+        """Returns the largest error of a score that is no fault."""
         share = 1 if "max_error" in self.tolerance.asked else 1 - self.tolerance.score_kept
         return np.minimum(self.tolerance.max_error, share * np.asarray(scores))
 
     def _doubt(self, scores: np.ndarray) -> np.ndarray:
-        """How far a score that is not in the list may have moved: little, if those in it have moved little."""
+        """Returns how far a score outside the list may have moved: little, if those in it have moved little."""
         return np.minimum(self._allowed(scores), self.tie + 2 * self.score_noise)
 
     def _match(self, row: int) -> np.ndarray:
@@ -197,11 +199,11 @@ class _Audit:
         if not 0 <= label < self.head.classes or score < np.float32(self.head.score):
             return np.zeros(0, int)
         near = np.flatnonzero(np.abs(self.boxes[:, 0] - box[0]) <= self.reach[:, 0])
-        own, allowed = anchors.by_class[near, label], self._allowed(anchors.scores[near]) + 1e-12
+        class_scores, allowed = anchors.by_class[near, label], self._allowed(anchors.scores[near]) + 1e-12
         parts = [
             (np.abs(self.boxes[near] - box) / self.reach[near]).max(axis=1, initial=0),
-            np.abs(own - score) / allowed,
-            (anchors.scores[near] - own) / (2 * allowed),
+            np.abs(class_scores - score) / allowed,
+            (anchors.scores[near] - class_scores) / (2 * allowed),
         ]
         errors = np.max(parts, axis=0)
         near, errors = near[errors <= 1], errors[errors <= 1]
@@ -212,7 +214,7 @@ class _Audit:
         return near[order[errors[order] <= 2 * errors.min(initial=np.inf) + 0.01]]
 
     def _overlap(self, anchor: int, others: np.ndarray, sign: int) -> np.ndarray:
-        """The most (sign 1) or least (-1) that rounding can make of these overlaps."""
+        """Returns the most (sign 1) or least (-1) that rounding can make of these overlaps."""
         corners, margins = self.anchors.corners, self.margins[anchor] + self.margins[others]
         if not self.head.rotated:
             return frames.upright_overlap(corners[anchor], corners[others], sign * margins)
@@ -242,7 +244,7 @@ class _Audit:
         return scores - self._doubt(scores) > (self.listed.scores[-1] if is_full else self.head.score)
 
     def doubled(self) -> int:
-        """Boxes in the list that a better one in it clearly overlaps."""
+        """Counts the boxes in the list that a better one in it clearly overlaps."""
         rows, listed, count = self.rows, self.listed, 0
         for place, row in enumerate(rows):
             clash = self._overlap(self.best[place], self.best[:place], -1) > self.head.iou
@@ -261,8 +263,8 @@ class _Audit:
             difference(SCORES, self.wanted_scores, listed.scores[self.rows], 1.0),
         ]
         if self.head.extras:
-            wanted, scale = self.extras[self.best], self.extras_scale[self.best]
-            differences.append(difference(EXTRAS, wanted, listed.extras[self.rows], scale))
+            reference, scale = self.extras[self.best], self.extras_scale[self.best]
+            differences.append(difference(EXTRAS, reference, listed.extras[self.rows], scale))
         return Tally.of(*differences)
 
     def allows(self, limited: int, *, overflows: bool) -> bool:
@@ -276,6 +278,8 @@ class _Audit:
 
 @dataclass(frozen=True)
 class BestClasses(Classes):
+    """Checks the best classes that the engine lists."""
+
     ranking: Ranking | None = None
 
     evidence = (SOURCE_OUTPUT,)
@@ -283,14 +287,14 @@ class BestClasses(Classes):
     def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> Tally:
         """The engine's scores take the place of the source model's for those classes, and are judged as any are."""
         assert self.ranking
-        wanted, labels = frames.class_scores(expected[SOURCE_OUTPUT], self.ranking), actual[LABELS]
+        reference, labels = frames.class_scores(expected[SOURCE_OUTPUT], self.ranking), actual[LABELS]
         if labels.min() < 0 or labels.max() >= self.ranking.classes or (np.diff(np.sort(labels)) == 0).any():
             return Tally.of(Comparison(LABELS, f"does not hold distinct classes from 0 to {self.ranking.classes - 1}"))
         if (np.diff(actual[SCORES]) > 0).any():
             return Tally.of(Comparison(SCORES, "is not in falling order"))
         # A class that is not listed can have scored no more than the last that is.
-        got = np.minimum(wanted, np.nextafter(actual[SCORES][:, -1:], -np.inf))
-        np.put_along_axis(got, labels, actual[SCORES], axis=1)
-        chances = bool(wanted.min() >= 0 and wanted.max() <= 1)
-        whole = Classes((SCORES,), SCORES, probabilities=chances, scale=magnitude(wanted))
-        return whole.tally({SCORES: wanted}, {SCORES: got}, feeds, tolerance)
+        completed = np.minimum(reference, np.nextafter(actual[SCORES][:, -1:], -np.inf))
+        np.put_along_axis(completed, labels, actual[SCORES], axis=1)
+        chances = bool(reference.min() >= 0 and reference.max() <= 1)
+        whole = Classes((SCORES,), SCORES, probabilities=chances, scale=magnitude(reference))
+        return whole.tally({SCORES: reference}, {SCORES: completed}, feeds, tolerance)

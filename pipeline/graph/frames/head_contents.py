@@ -15,6 +15,8 @@ _KEY = "model.postprocess"
 
 @dataclass(frozen=True)
 class HeadShape:
+    """Holds what the shapes of a model's outputs show of its head."""
+
     output: str
     width: int  # values for each anchor
     in_rows: bool
@@ -23,6 +25,8 @@ class HeadShape:
 
 @dataclass(frozen=True)
 class HeadContents:
+    """Says what follows the box in each anchor."""
+
     objectness: bool
     classes: int
     task: str | None

@@ -1,4 +1,4 @@
-"""From a uint8 NHWC frame to the model's input."""
+"""Adds the operators that turn a uint8 NHWC frame into the model's input."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pipeline.signature.framing import PADDING_GREY, Frame
 
 
 def take_frames(model: ir.Model, frame: Frame, image: ImageInput) -> None:
+    """Replaces a float image input with one that takes frames."""
     graph = model.graph
     op = Writer(model, "preprocess", graph[0] if len(graph) else graph)
     index, old = next((index, value) for index, value in enumerate(graph.inputs) if value.name == frame.input)

@@ -20,7 +20,7 @@ OutputShapes = Mapping[str, Sequence[Shape]]  # of the float outputs, at each co
 
 
 def place(name: str, image: ImageInput, settings: Preprocess) -> Frame:
-    """Edges fall on whole pixels, where Ultralytics' letterbox puts them."""
+    """Places a frame in an input. Edges fall on whole pixels, where Ultralytics' letterbox puts them."""
     assert settings.frame
     size, input_size = (settings.frame[0], settings.frame[1]), (image.height, image.width)
     taken, filled = size, input_size
@@ -52,7 +52,7 @@ def find_detector(outputs: OutputShapes, settings: Postprocess, metadata: Mappin
 
     firsts = {name: shapes[0] for name, shapes in outputs.items() if len(shapes[0]) == 3}
     split = {shape[1] for shape in firsts.values() if shape[2] == 4}  # boxes there, so what is beside them is scores
-    names = [name for name, x in firsts.items() if x[2 if in_rows(x) else 1] > 4 and x[1] not in split]
+    names = [name for name, shape in firsts.items() if shape[2 if in_rows(shape) else 1] > 4 and shape[1] not in split]
     name = _only(
         names, outputs, "nms", "a decoded YOLO head, [batch, anchors, 5+classes] or [batch, 4+classes, anchors]"
     )
@@ -109,12 +109,19 @@ def check_rotation_survives(head: Detector, frame: Frame) -> None:
 
 
 def find_ranking(outputs: OutputShapes, settings: Postprocess) -> Ranking:
+    """Finds a classifier's scores among the outputs."""
+
     def are_scores(shapes: Sequence[Shape]) -> bool:
         sizes = shapes[0][1:]
         return bool(sizes) and math.prod(sizes) == max(sizes) and all(shape[1:] == sizes for shape in shapes)
 
     assert settings.top_k
-    name = _only([x for x in outputs if are_scores(outputs[x])], outputs, "top_k", "class scores, [batch, classes]")
+    name = _only(
+        [output for output in outputs if are_scores(outputs[output])],
+        outputs,
+        "top_k",
+        "class scores, [batch, classes]",
+    )
     classes = max(outputs[name][0][1:])
     if settings.top_k > classes:
         raise InputError(
@@ -123,7 +130,7 @@ def find_ranking(outputs: OutputShapes, settings: Postprocess) -> Ranking:
     return Ranking(name, classes, settings.top_k, settings.softmax)
 
 
-def _only(names: Sequence[str], outputs: OutputShapes, key: str, wanted: str) -> str:
+def _only(names: Sequence[str], outputs: OutputShapes, key: str, description: str) -> str:
     if len(names) == 1:
         return names[0]
     listed = ", ".join(f"'{name}' ({format_shape(outputs[name][0])})" for name in names or outputs)
@@ -133,6 +140,6 @@ def _only(names: Sequence[str], outputs: OutputShapes, key: str, wanted: str) ->
             "choose one with model.outputs=[NAME].",
         )
     raise InputError(
-        f"model.postprocess.{key} needs an output that is {wanted}; the model gives {listed or 'none that is float'}.",
+        f"model.postprocess.{key} needs an output that is {description}; the model gives {listed or 'no floats'}.",
         f"export the model with such an output, or leave model.postprocess.{key} out.",
     )

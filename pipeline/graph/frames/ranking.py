@@ -1,4 +1,4 @@
-"""A classifier's best classes."""
+"""Adds the operators that list a classifier's best classes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pipeline.signature.framing import LABELS, SCORES, Ranking
 
 
 def rank(model: ir.Model, ranking: Ranking) -> None:
+    """Replaces the model's outputs with the best scores and their labels."""
     op = Writer(model, "postprocess", model.graph)
     source = op.output(ranking.output)
     rows = op.reshape(op.cast(source, DT.FLOAT), ranking.classes)

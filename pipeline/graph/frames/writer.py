@@ -17,16 +17,18 @@ _SUM_AXES_AS_INPUT = 13
 
 
 class Writer:
+    """Adds nodes at one place in a model, with a common prefix to their names."""
+
     def __init__(self, model: ir.Model, prefix: str, place: ir.Node | ir.Graph) -> None:
         self.model, self.editor, self._prefix, self._place = model, Editor(model), prefix, place
 
     def __call__(self, op: str, *inputs: ir.Value | float | np.ndarray | None, **attributes: Any) -> ir.Value:
-        """A number becomes a constant of the type that the operator computes in."""
+        """Adds a node. A number becomes a constant of the type that the operator computes in."""
         typed = [value for value in (inputs[1:] if op == "Where" else inputs) if isinstance(value, ir.Value)]
-        own = typed[0].dtype if typed else DT.FLOAT
-        assert own is not None
-        values = [value if isinstance(value, ir.Value | None) else self.constant(value, own) for value in inputs]
-        attributes.setdefault("dtype", DT.BOOL if op in _COMPARISONS else own)
+        dtype = typed[0].dtype if typed else DT.FLOAT
+        assert dtype is not None
+        values = [value if isinstance(value, ir.Value | None) else self.constant(value, dtype) for value in inputs]
+        attributes.setdefault("dtype", DT.BOOL if op in _COMPARISONS else dtype)
         return self.editor.add(op, values, self._place, name=f"{self._prefix}/{op}", **attributes)
 
     def constant(self, data: float | Sequence[float] | np.ndarray, dtype: ir.DataType = DT.FLOAT) -> ir.Value:
@@ -42,15 +44,17 @@ class Writer:
         return self("Slice", value, self.integers(start), self.integers(end), self.integers(axis))
 
     def reshape(self, value: ir.Value, *sizes: int) -> ir.Value:
-        """To these sizes behind the batch axis."""
+        """Reshapes to these sizes behind the batch axis."""
         return self("Reshape", value, self.integers(0, *sizes))
 
     def largest(self, value: ir.Value, axis: int) -> ir.Value:
+        """Returns the maximum along an axis, which stays with size 1."""
         if self.model.opset_imports[""] < _AXES_AS_INPUT:
             return self("ReduceMax", value, axes=[axis], keepdims=1)
         return self("ReduceMax", value, self.integers(axis), keepdims=1)
 
     def total(self, value: ir.Value, axis: int) -> ir.Value:
+        """Returns the sum along an axis, which stays with size 1."""
         if self.model.opset_imports[""] < _SUM_AXES_AS_INPUT:
             return self("ReduceSum", value, axes=[axis], keepdims=1)
         return self("ReduceSum", value, self.integers(axis), keepdims=1)
@@ -60,7 +64,7 @@ class Writer:
         return self("Pad", rows, self.integers(0, 0, 0, more), filling) if more > 0 else rows
 
     def top(self, value: ir.Value, count: int, axis: int = 1) -> tuple[ir.Value, ir.Value]:
-        """The largest values of each row, in order, and their indices."""
+        """Returns the largest values along an axis, in order, and their indices."""
         values = self("TopK", value, self.integers(count), axis=axis)
         node = values.producer()
         assert node is not None
