@@ -18,8 +18,8 @@ from typing import Any
 
 import onnx
 
-from pipeline import zoo
 from pipeline.core import files
+from pipeline.sources import builtin_models
 
 _OPSET = 17
 _LAYERS = 6  # of a transformer
@@ -242,7 +242,7 @@ def _export_torch(name: str, path: Path, small: bool, dynamo: bool) -> None:
 
 def _yolov5n() -> onnx.ModelProto:
     """Generates YOLOv5n at batch 1 and with the decoded output alone, as Ultralytics exports it."""
-    model = zoo.generate("yolov5", 0.5)
+    model = builtin_models.generate("yolov5", 0.5)
     del model.graph.output[1:]
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_value = 1

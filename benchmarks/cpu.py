@@ -12,15 +12,15 @@ import onnx
 
 from benchmarks import harness
 from benchmarks.harness import Row, footprint
-from pipeline import zoo
 from pipeline.core import files
 from pipeline.core.units import MIB
+from pipeline.sources import builtin_models
 
 PIPELINE = ("-m", "pipeline")
 CONVERT = """
 import gc, sys, time, pathlib, psutil, numpy as np
 gc.set_threshold(200_000)  # as the command does
-from pipeline.graph import load, normalize
+from pipeline.graph.files import load, normalize
 from pipeline.graph.edit import DT
 from pipeline.graph.precision import hazards, mixed, ranges
 path, started = pathlib.Path(sys.argv[1]), time.perf_counter()
@@ -69,7 +69,7 @@ def main_command(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 
 def reuse(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     """Times a run that reuses its engine, beside Polygraphy building one."""
-    onnx.save(zoo.generate("yolov5", 1), model := scratch / "yolov5s.onnx")
+    onnx.save(builtin_models.generate("yolov5", 1), model := scratch / "yolov5s.onnx")
     overrides = (
         f"model.onnx={model}",
         "stages=[parse,build]",

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from pipeline.graph.synthetic import Arrays
+from pipeline.graph.execution.synthetic import Arrays
 
 Rng = np.random.Generator
 Spoil = Callable[[Arrays, Rng], None]

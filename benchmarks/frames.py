@@ -17,9 +17,9 @@ from PIL import Image, ImageOps
 import pipeline
 from benchmarks import harness
 from benchmarks.harness import Row, interleave, repeat
-from pipeline.config.speed import Benchmark
+from pipeline.config.speed import BenchmarkSettings
 from pipeline.core.overrides import override
-from pipeline.trt import timer
+from pipeline.runtime import timer
 
 FRAME = ("model.preprocess.frame=720x1280", "model.preprocess.resize=letterbox")
 NMS = "model.postprocess.nms=true"
@@ -154,7 +154,7 @@ def settings(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
             feeds = engine.pinned_inputs()
             for array in feeds.values():
                 array[...] = scene() if overrides else 0.5
-            timing = timer.measure(engine, feeds, Benchmark(duration_s=0.3, warmup_ms=50))
+            timing = timer.measure(engine, feeds, BenchmarkSettings(duration_s=0.3, warmup_ms=50))
         return float(np.median(timing.column("compute_ms")))
 
     plain_ms = compute_ms("plain")

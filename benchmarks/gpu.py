@@ -20,11 +20,12 @@ import psutil
 import pipeline
 from benchmarks import harness, peers
 from benchmarks.harness import Row, interleave, repeat
-from pipeline.config.speed import Benchmark
+from pipeline.config.speed import BenchmarkSettings
 from pipeline.core import files
 from pipeline.core.overrides import override
 from pipeline.core.units import MIB
-from pipeline.trt import capabilities, environment, timer
+from pipeline.runtime import timer
+from pipeline.trt import capabilities, environment
 
 QUICK = ("benchmark.duration_s=0.5", "benchmark.batch_curve=false")
 PARSE_TO_VERIFY = "stages=[parse,build,verify]"
@@ -49,7 +50,7 @@ def _streamed(engine: pipeline.Engine, inputs: object, calls: int) -> None:
 
 
 def _parts_ms(engine: pipeline.Engine, feeds: dict[str, np.ndarray]) -> dict[str, float]:
-    timing = timer.measure(engine, feeds, Benchmark(duration_s=0.2, warmup_ms=20))
+    timing = timer.measure(engine, feeds, BenchmarkSettings(duration_s=0.2, warmup_ms=20))
     return {part: float(np.median(timing.column(part))) for part in ("copy_in_ms", "compute_ms", "copy_out_ms")}
 
 

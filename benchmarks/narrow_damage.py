@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.checks import rules
-from pipeline.checks.cases import Case
-from pipeline.checks.compare import TOLERANCES
-from pipeline.checks.endings import Ending
-from pipeline.graph.synthetic import Arrays
-from pipeline.record.verify import Check
+from pipeline.core.record.verify import Check
+from pipeline.data.input_cases import Case
+from pipeline.graph.execution.synthetic import Arrays
+from pipeline.verify import verdict_rules
+from pipeline.verify.metrics.output_origins import OutputOrigin
+from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 Rng = np.random.Generator
 # The relative RMS error that a healthy model of some depth has.
@@ -31,7 +31,7 @@ class Scenario:
     expected: np.ndarray
     healthy: np.ndarray
     damaged: np.ndarray
-    ending: Ending
+    ending: OutputOrigin
     name: str = "output"
     feeds: Arrays = field(default_factory=dict)
 
@@ -52,8 +52,10 @@ class Scenario:
         expected, results = (
             [{self.name: side[at].astype(np.float32)} for at in batches] for side in (self.expected, actual)
         )
-        measures = rules.recognise(cases, expected, {self.name: self.ending})
-        return rules.Rules(measures, TOLERANCES[precision]).check(cases, expected, ({0: batch} for batch in results))
+        measures = verdict_rules.choose_metrics(cases, expected, {self.name: self.ending})
+        return verdict_rules.VerdictRules(measures, TOLERANCES[precision]).check(
+            cases, expected, ({0: batch} for batch in results)
+        )
 
 
 def _rounded(array: np.ndarray, error: float, rng: Rng) -> np.ndarray:
@@ -73,7 +75,7 @@ def rare_class(error: float, rng: Rng) -> Scenario:
     logits[rare, 0] = logits[rare].max(axis=1) + 1
     damaged = logits.copy()
     damaged[rare, 0] = logits[rare, 1:].max(axis=1) - 0.2
-    return Scenario(logits, _rounded(logits, error, rng), damaged, Ending("Gemm"))
+    return Scenario(logits, _rounded(logits, error, rng), damaged, OutputOrigin("Gemm"))
 
 
 def rare_flag(error: float, rng: Rng) -> Scenario:
@@ -86,7 +88,7 @@ def rare_flag(error: float, rng: Rng) -> Scenario:
     expected, healthy, damaged = (
         1 / (1 + np.exp(-side)) for side in (logits, _rounded(logits, error / 2, rng), damaged)
     )
-    return Scenario(expected, healthy, damaged, Ending("Sigmoid"))
+    return Scenario(expected, healthy, damaged, OutputOrigin("Sigmoid"))
 
 
 def small_column(error: float, rng: Rng) -> Scenario:
@@ -98,7 +100,7 @@ def small_column(error: float, rng: Rng) -> Scenario:
     values = rng.normal(1, 0.3, (64, len(units)))
     damaged = values.copy()
     damaged[:, 1] *= 2.3
-    return Scenario(values * units, _rounded(values, error, rng) * units, damaged * units, Ending("Gemm"))
+    return Scenario(values * units, _rounded(values, error, rng) * units, damaged * units, OutputOrigin("Gemm"))
 
 
 def small_flow_component(error: float, rng: Rng) -> Scenario:
@@ -110,7 +112,7 @@ def small_flow_component(error: float, rng: Rng) -> Scenario:
     damaged = flow * np.array([1, -1])[:, None, None]
     feeds: Arrays = {"frame": np.zeros((16, 3, 32, 32), np.float32)}
     sides = (flow * units, _rounded(flow, error, rng) * units, damaged * units)
-    return Scenario(*sides, Ending("Conv", per_pixel=True), feeds=feeds)
+    return Scenario(*sides, OutputOrigin("Conv", per_pixel=True), feeds=feeds)
 
 
 def thin_class(error: float, rng: Rng) -> Scenario:
@@ -123,7 +125,7 @@ def thin_class(error: float, rng: Rng) -> Scenario:
     damaged = classes.copy()
     classes[np.arange(16), 40:60, rng.integers(0, 64, 16)] = 2
     scores, damaged = (np.moveaxis(np.eye(3)[side], -1, 1) * 0.5 + 3 for side in (classes, damaged))
-    return Scenario(scores, _rounded(scores, error / 3, rng), damaged, Ending("Conv"), "segmentation")
+    return Scenario(scores, _rounded(scores, error / 3, rng), damaged, OutputOrigin("Conv"), "segmentation")
 
 
 def rare_object(error: float, rng: Rng) -> Scenario:
@@ -135,7 +137,7 @@ def rare_object(error: float, rng: Rng) -> Scenario:
     damaged = rows * [1, 1, 1, 1, 1, 1, 0.4]
     healthy = rows * (1 + error / 4 * rng.standard_normal(rows.shape))
     sides = (side.transpose(0, 2, 1) for side in (rows, healthy, damaged))
-    return Scenario(next(sides), next(sides), next(sides), Ending("Concat"))
+    return Scenario(next(sides), next(sides), next(sides), OutputOrigin("Concat"))
 
 
 def answer_beside_padding(error: float, rng: Rng) -> Scenario:
@@ -152,7 +154,7 @@ def answer_beside_padding(error: float, rng: Rng) -> Scenario:
     expected, damaged = (np.where(is_text, side, padding) for side in (logits, damaged))
     healthy = np.where(is_text, _rounded(logits, error / 6, rng), other_padding)
     feeds: Arrays = {"attention_mask": is_text.astype(np.int64)}
-    return Scenario(expected, healthy, damaged, Ending("MatMul"), name="start_logits", feeds=feeds)
+    return Scenario(expected, healthy, damaged, OutputOrigin("MatMul"), name="start_logits", feeds=feeds)
 
 
 def answer_beside_minus_infinity(error: float, rng: Rng) -> Scenario:
@@ -166,7 +168,7 @@ def answer_beside_minus_infinity(error: float, rng: Rng) -> Scenario:
     damaged[np.arange(64), labels + 1] = logits.max(axis=1) + 0.1
     forbidden = np.where(np.arange(50) < 10, -np.inf, 0)
     healthy = _rounded(logits, error / 12, rng)
-    return Scenario(logits + forbidden, healthy + forbidden, damaged + forbidden, Ending("Gemm"), "logits")
+    return Scenario(logits + forbidden, healthy + forbidden, damaged + forbidden, OutputOrigin("Gemm"), "logits")
 
 
 SCENARIOS: tuple[Callable[[float, Rng], Scenario], ...] = (

@@ -19,11 +19,11 @@ import pipeline
 from benchmarks.node_tests import NodeTest
 from pipeline.core.errors import BuildError
 from pipeline.core.overrides import override
-from pipeline.core.process import Child
-from pipeline.graph import load, lowering
-from pipeline.graph.normalize import normalize
-from pipeline.trt import library
-from pipeline.trt import parser as onnx_parser
+from pipeline.core.process import ChildProcess
+from pipeline.graph import lowering
+from pipeline.graph.files import load
+from pipeline.graph.files.normalize import normalize
+from pipeline.trt import library, parser
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def on_onnxruntime(test: NodeTest) -> Literal["refuses", "differs", "matches"]:
     return "differs" if test.mismatch(outputs) else "matches"
 
 
-class _KeptChild(Child):
+class _KeptChild(ChildProcess):
     """Keeps one TensorRT process for all runs of a trial process, since starting CUDA takes most of a small run."""
 
     def retire(self) -> None:
@@ -74,7 +74,7 @@ def through_pipeline(test: NodeTest, folder: Path) -> Attempt:
     paths |= {"verify.data": folder / "data.npz"} if test.feeds else {}
     overrides = [override(key, str(path)) for key, path in paths.items()]
     overrides += ["precision=fp32", "stages=[parse,build,verify]", "verify.repair_budget_s=25"]
-    with mock.patch("pipeline.runner.Child", return_value=_TENSORRT):
+    with mock.patch("pipeline.runner.ChildProcess", return_value=_TENSORRT):
         run = pipeline.run(*overrides, folder=folder / "run")
     if run.exit_code in (1, 3):
         _TENSORRT.close()  # a CUDA error outlives the call that caused it
@@ -83,7 +83,7 @@ def through_pipeline(test: NodeTest, folder: Path) -> Attempt:
     return Attempt(run.engine and run.folder, cause, not run.exit_code, lowered)
 
 
-def plain_build(test: NodeTest, target: library.Target, plan: Path) -> Attempt:
+def plain_build(test: NodeTest, target: library.LibrarySpec, plan: Path) -> Attempt:
     """Builds the file as it is with TensorRT alone, without TF32, and with a profile for any shape tensor."""
     lib = library.load(target)
     lib.messages.clear()
@@ -107,7 +107,7 @@ def plain_build(test: NodeTest, target: library.Target, plan: Path) -> Attempt:
     return Attempt(plan)
 
 
-def lowered_build(test: NodeTest, target: library.Target, plan: Path) -> set[str]:
+def lowered_build(test: NodeTest, target: library.LibrarySpec, plan: Path) -> set[str]:
     """Builds the test after its node has been lowered.
 
     Returns the kinds of lowering that did it.
@@ -115,7 +115,7 @@ def lowered_build(test: NodeTest, target: library.Target, plan: Path) -> set[str
 
     def refusals(model: ir.Model) -> list[str]:
         load.save(model, path := plan.with_suffix(".onnx"))
-        return [refusal.node for refusal in onnx_parser.check(target, path).refusals]
+        return [refusal.node for refusal in parser.check(target, path).refusals]
 
     model = normalize(ir.from_proto(onnx.ModelProto.FromString(test.model)))
     points = [{name: array.shape for name, array in test.feeds.items()}]

@@ -12,10 +12,10 @@ from benchmarks import node_tests, node_trials
 from benchmarks.node_tests import NodeTest
 from pipeline.core import files
 from pipeline.core.errors import PipelineError
-from pipeline.core.process import Child
+from pipeline.core.process import ChildProcess
 from pipeline.graph.lowering import classic
-from pipeline.graph.lowering.kinds import KINDS, no_replacement
 from pipeline.graph.lowering.rule import ANY
+from pipeline.graph.lowering.rules import LOWERING_RULES, no_replacement
 from pipeline.trt import capabilities, environment, library
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
@@ -44,8 +44,8 @@ These are lowered when TensorRT refuses them.
 """
 
 
-def _build_outcome(test: NodeTest, child: Child, plan: Path) -> tuple[str, set[str]]:
-    target = library.Target(capabilities.RTX)
+def _build_outcome(test: NodeTest, child: ChildProcess, plan: Path) -> tuple[str, set[str]]:
+    target = library.LibrarySpec(capabilities.RTX)
     with contextlib.suppress(PipelineError):
         child.call(node_trials.plain_build, test, target, plan, timeout_s=120)
         return "taken", set()
@@ -56,8 +56,8 @@ def _build_outcome(test: NodeTest, child: Child, plan: Path) -> tuple[str, set[s
 
 def _kinds_by_operator() -> dict[str, set[str]]:
     by_operator = collections.defaultdict(set)
-    for kind in KINDS:
-        for op in set(kind.rules) - {ANY} if kind is not no_replacement.KIND else ():
+    for kind in LOWERING_RULES:
+        for op in set(kind.rules) - {ANY} if kind is not no_replacement.RULE else ():
             by_operator[op].add(kind.name)
     return by_operator
 
@@ -73,7 +73,7 @@ def main() -> None:
     """Builds every test, and writes the page."""
     fates: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     kinds = _kinds_by_operator()
-    with files.scratch_folder() as folder, contextlib.closing(Child("TensorRT")) as child:
+    with files.scratch_folder() as folder, contextlib.closing(ChildProcess("TensorRT")) as child:
         for test in node_tests.collect():
             fate, used = _build_outcome(test, child, folder / "engine.plan")
             fates[test.op][fate] += 1

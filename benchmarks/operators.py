@@ -24,9 +24,9 @@ from benchmarks import node_tests, node_trials
 from benchmarks.node_tests import NodeTest
 from benchmarks.node_trials import Attempt
 from pipeline.core import files
-from pipeline.core.process import Child, call_once
+from pipeline.core.process import ChildProcess, call_once
 from pipeline.trt import builder, environment
-from pipeline.trt.library import Target
+from pipeline.trt.library import LibrarySpec
 
 _TIME_LIMIT_S = 90
 
@@ -46,14 +46,14 @@ class Outcome:
     seconds: float
 
 
-def _attempt(child: Child, function: Callable[..., Attempt], *arguments: object) -> Attempt:
+def _attempt(child: ChildProcess, function: Callable[..., Attempt], *arguments: object) -> Attempt:
     try:
         return child.call(function, *arguments, timeout_s=_TIME_LIMIT_S)
     except Exception as error:  # whatever stops one case is that case's result
         return Attempt(None, str(error))
 
 
-def _mismatch(child: Child, test: NodeTest, plan: Path | None) -> str | None:
+def _mismatch(child: ChildProcess, test: NodeTest, plan: Path | None) -> str | None:
     try:
         return child.call(node_trials.engine_mismatch, test, plan, timeout_s=_TIME_LIMIT_S) if plan else None
     except Exception as error:
@@ -61,7 +61,7 @@ def _mismatch(child: Child, test: NodeTest, plan: Path | None) -> str | None:
         return f"the engine does not run: {error}"
 
 
-def _try(test: NodeTest, child: Child, target: Target, folder: Path) -> Outcome:
+def _try(test: NodeTest, child: ChildProcess, target: LibrarySpec, folder: Path) -> Outcome:
     started, has_gpu = time.perf_counter(), target.device is not None
     folder.mkdir(parents=True)
     attempt = _attempt(child, node_trials.through_pipeline, test, folder)
@@ -81,8 +81,8 @@ def _try(test: NodeTest, child: Child, target: Target, folder: Path) -> Outcome:
     )
 
 
-def _try_all(tests: list[NodeTest], target: Target, jobs: int) -> list[Outcome]:
-    idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+def _try_all(tests: list[NodeTest], target: LibrarySpec, jobs: int) -> list[Outcome]:
+    idle: queue.SimpleQueue[ChildProcess] = queue.SimpleQueue()
 
     def one(test: NodeTest) -> Outcome:
         child = idle.get()
@@ -96,7 +96,7 @@ def _try_all(tests: list[NodeTest], target: Target, jobs: int) -> list[Outcome]:
 
     with files.scratch_folder() as scratch, contextlib.ExitStack() as stack, futures.ThreadPoolExecutor(jobs) as pool:
         for _ in range(jobs):
-            idle.put(stack.enter_context(contextlib.closing(Child("trial"))))
+            idle.put(stack.enter_context(contextlib.closing(ChildProcess("trial"))))
         return list(pool.map(one, tests))
 
 
@@ -124,10 +124,10 @@ def main() -> None:
     arguments, started = parser.parse_args(), time.perf_counter()
     os.environ["OMP_NUM_THREADS"] = "1"
     host = environment.find_host(
-        "auto", None, lambda backend, gpu: call_once("TensorRT", builder.probe, Target(backend.name, gpu.index))
+        "auto", None, lambda backend, gpu: call_once("TensorRT", builder.probe, LibrarySpec(backend.name, gpu.index))
     )
     tests = [test for test in node_tests.collect(2) if re.search(arguments.only, test.op)]
-    outcomes = _try_all(tests, Target(host.backend.name, host.gpu.index if host.gpu else None), arguments.jobs)
+    outcomes = _try_all(tests, LibrarySpec(host.backend.name, host.gpu.index if host.gpu else None), arguments.jobs)
     groups = {"all": outcomes} | {
         f"onnxruntime {fate}": [outcome for outcome in outcomes if outcome.onnxruntime == fate]
         for fate in ("matches", "differs", "refuses")

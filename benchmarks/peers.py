@@ -12,7 +12,7 @@ import onnx
 from cuda.bindings import driver
 
 import pipeline
-from pipeline.cuda.bindings_layer import checked
+from pipeline.trt.cuda.bindings_layer import checked
 
 
 def polygraphy_runner(plan: Path, backend: str) -> Any:

@@ -28,16 +28,17 @@ from benchmarks import harness
 from benchmarks.harness import Row
 from benchmarks.trained import MODELS, SAMPLES, Trained
 from pipeline import api
-from pipeline.checks import measures
-from pipeline.checks.boxes import Boxes
-from pipeline.checks.measures.base import Output
-from pipeline.checks.measures.detections import CONFIDENT, Detections
-from pipeline.graph import cpu, load
-from pipeline.graph.cpu import Arrays
 from pipeline.graph.edit import DT
-from pipeline.graph.normalize import load_normalized
+from pipeline.graph.execution import cpu
+from pipeline.graph.execution.cpu import Arrays
+from pipeline.graph.files import load
+from pipeline.graph.files.normalize import load_normalized
 from pipeline.graph.precision import calibrate, mixed, quantize
 from pipeline.graph.precision.simulate import simulation
+from pipeline.graph.vision.boxes import Boxes
+from pipeline.verify import metrics
+from pipeline.verify.metrics.base import OutputSamples
+from pipeline.verify.metrics.detections import CONFIDENT, DetectionMetric
 
 _TO_VERIFY = 64
 _PEER_METHODS = ("MinMax", "Percentile")
@@ -141,8 +142,8 @@ def yolov5n(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     yield _share_row("YOLOv5n", facts, 70)
     with cpu.open_file(model.onnx) as run:
         feeds = next(model.feeds("calibration", 1))
-        (measure,) = measures.choose([Output(name, [array]) for name, array in run(feeds).items()], feeds)
-    assert isinstance(measure, Detections)
+        (measure,) = metrics.assign_metrics([OutputSamples(name, [array]) for name, array in run(feeds).items()], feeds)
+    assert isinstance(measure, DetectionMetric)
 
     def objects(outputs: Arrays) -> Boxes:
         return measure.objects(next(measure.head.decode(outputs, _LEAST_SCORE)), _LEAST_SCORE)
@@ -185,7 +186,7 @@ def fusion(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     trt, lines = import_module("tensorrt_rtx"), list[str]()
     logger = type("Logger", (trt.ILogger,), {"log": lambda self, severity, text: lines.extend(text.splitlines())})()
 
-    def fp16_elements(model: ir.Model, calibrated: calibrate.Calibrated, *, placed: bool) -> int:
+    def fp16_elements(model: ir.Model, calibrated: calibrate.CalibrationResult, *, placed: bool) -> int:
         quantize.quantize(
             model, quantize.quantizable(model, "int8", ()), "int8", calibrated, () if placed else {*model.graph}
         )

@@ -12,10 +12,10 @@ import psutil
 
 from benchmarks import harness
 from benchmarks.harness import Row
-from pipeline import zoo
+from pipeline.cache import bundle, selection
+from pipeline.cache.entries import Store
 from pipeline.core import files
-from pipeline.store import bundle, selection
-from pipeline.store.entries import Store
+from pipeline.sources import builtin_models
 
 _EXPERIMENT = """# @package _global_
 export: {to: 'dist/${model.name}/sm${builder.compute_capabilities.0}'}
@@ -38,7 +38,7 @@ def _bundle_of(count: int, folder: Path) -> Path:
 
     store = Store(folder / f"from{count}")
     for number in range(count):
-        store.obtain("graphs", files.fingerprint(number), make)
+        store.get_or_create("graphs", files.fingerprint(number), make)
     bundle.export(path := folder / f"{count}.zip", selection.everything(store), None, None)
     return path
 
@@ -58,7 +58,8 @@ def status(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     """Times `status` on 20 exports."""
     for number in range(10):
         files.write_bytes(
-            path := scratch / f"net{number}.onnx", zoo.generate("dual_input", 0.01 * (number + 1)).SerializeToString()
+            path := scratch / f"net{number}.onnx",
+            builtin_models.generate("dual_input", 0.01 * (number + 1)).SerializeToString(),
         )
         files.write_text(scratch / "conf" / "model" / f"net{number}.yaml", f"name: net{number}\nonnx: '{path}'\n")
     files.write_text(

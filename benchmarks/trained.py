@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from pipeline.config.preprocess import Preprocess
+from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.units import format_shape
@@ -39,7 +39,7 @@ _SCENES = (
     *(f"sklearn/datasets/images/{name}.jpg" for name in ("china", "flower")),
 )
 _PHOTOGRAPHS = {"people": _PEOPLE, "objects": _OBJECTS, "scenes": _SCENES}
-_IMAGENET = Preprocess(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+_IMAGENET = PreprocessSettings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Trained:
     input: str
     shape: tuple[int, ...]
     subject: str  # a key of _PHOTOGRAPHS, or "text"
-    preprocess: Preprocess = field(default_factory=Preprocess)
+    preprocess: PreprocessSettings = field(default_factory=PreprocessSettings)
 
     @property
     def onnx(self) -> Path:
@@ -88,8 +88,8 @@ class Trained:
 
     def feeds(self, split: str, count: int) -> Iterator[dict[str, np.ndarray]]:
         """Yields the first samples of a set, each as a batch of one."""
-        from pipeline.graph.images import ImageInput
-        from pipeline.signature.info import TensorInfo
+        from pipeline.core.signature.info import TensorInfo
+        from pipeline.graph.vision.images import ImageInput
 
         if self.subject == "text":
             return ({self.input: row[None]} for row in np.load(self.data(split))[:count])
@@ -150,7 +150,7 @@ def _yolov5n(path: Path) -> None:
     import onnx_ir as ir
 
     from pipeline.graph.edit import DT
-    from pipeline.graph.normalize import load_normalized
+    from pipeline.graph.files.normalize import load_normalized
     from pipeline.graph.precision.retype import retype
 
     _copy("yolov5n_fp16.onnx")(path)
@@ -225,8 +225,8 @@ def _detr(path: Path) -> None:
     _export(network, path, "pixel_values", np.zeros((1, 3, 320, 320), np.float32), ["logits", "pred_boxes"])
 
 
-_FACES = Preprocess(mean=(127 / 255,), std=(128 / 255,))
-_LETTERBOX = Preprocess(resize="letterbox")
+_FACES = PreprocessSettings(mean=(127 / 255,), std=(128 / 255,))
+_LETTERBOX = PreprocessSettings(resize="letterbox")
 MODELS = {
     model.name: model
     for model in (

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from benchmarks import architectures, harness
 from benchmarks.harness import Row
-from pipeline import zoo
-from pipeline.config.speed import Tuning
+from pipeline.config.speed import TuningSettings
 from pipeline.core import files
 from pipeline.core.overrides import override
+from pipeline.sources import builtin_models
 
 _SETTINGS = (
     "precision=fp16",
@@ -43,7 +43,7 @@ def _tune(name: str, model: Sequence[str], scratch: Path, arguments: argparse.Na
             f"{name}, the search ({ended}, {arguments.jobs} at once)",
             "its default budget",
             tuning["seconds"],
-            Tuning.budget_s,
+            TuningSettings.budget_s,
             "s",
         ),
     ]
@@ -94,13 +94,17 @@ def others(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 def builtin(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     """Tunes the built-in models."""
     return _table(
-        {name: [f"model={name}", "batch=1"] for name in _chosen(list(zoo.GENERATORS), arguments)}, scratch, arguments
+        {name: [f"model={name}", "batch=1"] for name in _chosen(list(builtin_models.GENERATORS), arguments)},
+        scratch,
+        arguments,
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*architectures.COMMON, *architectures.OTHERS, *zoo.GENERATORS])
+    parser.add_argument(
+        "--models", nargs="+", choices=[*architectures.COMMON, *architectures.OTHERS, *builtin_models.GENERATORS]
+    )
     parser.add_argument("--jobs", type=int, default=1, help="models to tune at once; the searches then take longer")
     parser.add_argument("--onnx", type=Path, help="a folder that keeps the exported models between runs")
     parser.add_argument("--small", action="store_true", help="the architectures' small forms")

@@ -27,14 +27,14 @@ from PIL import Image
 
 import pipeline
 from benchmarks import architectures, damage, narrow_damage, trained
-from pipeline.checks import rules
-from pipeline.checks.cases import Case
-from pipeline.checks.compare import TOLERANCES
-from pipeline.checks.endings import endings
 from pipeline.core import files
-from pipeline.graph import cpu
-from pipeline.graph.normalize import load_normalized
-from pipeline.graph.synthetic import Arrays
+from pipeline.data.input_cases import Case
+from pipeline.graph.execution import cpu
+from pipeline.graph.execution.synthetic import Arrays
+from pipeline.graph.files.normalize import load_normalized
+from pipeline.verify import verdict_rules
+from pipeline.verify.metrics.output_origins import find_output_origins
+from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 SMALL = ("yolov5n", "ultraface", "mediapipe", "super_resolution")  # these need no download
 _SAMPLES = {"resnet50": 12, "distilgpt2": 4, "detr": 6, "yolov5n": 6, "super_resolution": 3}
@@ -141,11 +141,14 @@ def damaged(name: str, options: argparse.Namespace) -> list[Outcome]:
         [Case(f"sample {n}", {}, sample, True) for n, sample in enumerate(feeds)],
         _outputs(model.onnx, feeds),
     )
-    measures, outcomes = rules.recognise(cases, expected, endings(load_normalized(model.onnx))), []
+    measures, outcomes = (
+        verdict_rules.choose_metrics(cases, expected, find_output_origins(load_normalized(model.onnx))),
+        [],
+    )
     for what, actual in _damages(name, feeds, expected):
         share = damage.changed_share(name, expected, actual)
         for precision in (key for key, least in _CHANGED.items() if share >= least):
-            check = rules.Rules(measures, TOLERANCES[precision]).check(
+            check = verdict_rules.VerdictRules(measures, TOLERANCES[precision]).check(
                 cases, expected, ({0: outputs} for outputs in actual)
             )
             says = f"{share:.0%} changed: {check.reason or check.summary}"

@@ -9,8 +9,8 @@ from pipeline.core.errors import BuildError, GateError, InputError, PipelineErro
 
 if TYPE_CHECKING:
     from pipeline.api import Run, run
-    from pipeline.runtime import open_engine
-    from pipeline.trt.engine import Engine
+    from pipeline.runtime.engine import Engine
+    from pipeline.runtime.opening import open_engine
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 # Loaded on first use: the command line and the child processes import this package too.
-_LAZY = {"run": "api", "Run": "api", "open_engine": "runtime", "Engine": "trt.engine"}
+_LAZY = {"run": "api", "Run": "api", "open_engine": "runtime.opening", "Engine": "runtime.engine"}
 
 
 def __getattr__(name: str) -> Any:

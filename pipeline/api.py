@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline import timed_run
-from pipeline.compose import loader
-from pipeline.compose.arguments import clean_overrides
-from pipeline.record import stored
+from pipeline.cli import timed_run
+from pipeline.cli.compose import loader
+from pipeline.cli.compose.arguments import clean_overrides
+from pipeline.core.record import stored
 
 
 @dataclass(frozen=True)

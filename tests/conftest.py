@@ -8,11 +8,10 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pipeline import cuda
 from pipeline.cli.main import COMMANDS, main
 from pipeline.core import system
-from pipeline.cuda import bindings_layer, devices
-from pipeline.trt import library
+from pipeline.trt import cuda, library
+from pipeline.trt.cuda import bindings_layer, devices
 from tests import cases, doubles, support, warm
 
 settings.register_profile(

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pipeline.config.postprocess import Postprocess
-from pipeline.graph import frames
-from pipeline.graph.frames import layout
-from pipeline.signature.framing import Framing
+from pipeline.config.postprocess import PostprocessSettings
+from pipeline.core.signature.processing import PrePostProcessing
+from pipeline.graph import vision
+from pipeline.graph.vision import layout
 from tests import support
 
 CLASSES = 3
@@ -50,7 +50,7 @@ def as_yolov8(rows):
 
 
 def detector(output, **settings):
-    return layout.find_detector({"y": [output.shape]}, Postprocess(nms=True, **settings))
+    return layout.find_detector({"y": [output.shape]}, PostprocessSettings(nms=True, **settings))
 
 
 def with_extras(rows, extras):
@@ -61,7 +61,7 @@ def suppressing(head, output, opset=17):
     """A graph that is given the head's output itself."""
     kind, sizes = {"float32": "float", "float16": "float16"}[output.dtype.name], ", ".join(map(str, output.shape[1:]))
     model = support.graph(f"g ({kind}[n, {sizes}] x) => ({kind}[n, {sizes}] y) {{ y = Identity(x) }}", opset=opset)
-    return frames.wrap(model, Framing(detector=head), {})
+    return vision.wrap(model, PrePostProcessing(detector=head), {})
 
 
 def detector_file(path, *, in_rows=True, batch="n", opset=17):

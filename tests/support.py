@@ -13,8 +13,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from pipeline.graph import cpu
-from pipeline.graph.normalize import normalize
+from pipeline.graph.execution import cpu
+from pipeline.graph.files.normalize import normalize
 from tests import doubles, warm
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -13,7 +13,7 @@ import json, sys
 from pathlib import Path
 import numpy as np
 import pipeline
-from pipeline.graph import cpu
+from pipeline.graph.execution import cpu
 
 def generate(run):
     tokens, new = [], [5, 17, 42]

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.advice.rules import RULES
-from pipeline.checks.compare import TOLERANCES
 from pipeline.config import options
 from pipeline.config.settings import Settings
-from pipeline.graph.lowering import rule, site, sweep
-from pipeline.graph.lowering.kinds import KINDS
+from pipeline.graph.lowering import context, lowering_pass, rule
+from pipeline.graph.lowering.rules import LOWERING_RULES
 from pipeline.graph.rewrites import REWRITES
-from pipeline.trtexec.command import FLAGS
+from pipeline.report.advice.rules import RULES
+from pipeline.trt.trtexec.command import FLAGS
+from pipeline.verify.metrics.tensor_errors import TOLERANCES
 from tests import support
 from tests.graph.lowering import backend
 
@@ -64,7 +64,7 @@ def test_keys_and_links_exist(path):
 
 def test_lists_are_whole():
     assert [name for name in REWRITES if f"`{name}`" not in page("tuning")] == []
-    assert [kind.name for kind in KINDS if kind.becomes and f"`{kind.name}`" not in page("lowering")] == []
+    assert [kind.name for kind in LOWERING_RULES if kind.becomes and f"`{kind.name}`" not in page("lowering")] == []
     assert [item.__name__ for item in RULES if f"`{item.__name__}`" not in page("advice")] == []
     assert [flag for flag in FLAGS if f"`--{flag}`" not in page("trtexec")] == []
     for name, limits in TOLERANCES.items():
@@ -92,9 +92,9 @@ def test_commands_run(path, tmp_path):
 
 
 def test_the_example_lowering_is_right(monkeypatch):
-    names = {"Site": site.Site, "Results": site.Results, "Kind": rule.Kind}
+    names = {"Site": context.LoweringContext, "Results": context.Results, "Kind": rule.LoweringRule}
     exec(blocks(page("extending"), "python")[0], names)
-    monkeypatch.setattr(sweep, "KINDS", (names["KIND"],))
+    monkeypatch.setattr(lowering_pass, "KINDS", (names["KIND"],))
     backend.check(backend.one_node("Softsign", [backend.normal(3, 4)]))
 
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.graph import synthetic
+from pipeline.graph.execution import synthetic
 from tests import scenes, support
 
 FRAME = ("model.preprocess.frame=45x80", "model.preprocess.resize=letterbox")
@@ -107,14 +107,14 @@ def test_a_setting_that_cannot_apply_is_refused(cli, yolo, overrides, phrase):
 @pytest.mark.gpu
 @pytest.mark.parametrize("anchors", [64, 8400])
 def test_a_real_engine_suppresses_crowds_and_chains_as_the_host_does(cli, tmp_path, anchors):
-    from pipeline.checks import frames
+    from pipeline.graph.vision import host_processing
 
     crowd = scenes.clusters(0) if anchors == 8400 else scenes.crowd(0, batch=1, anchors=anchors)
     output = np.concatenate([crowd, scenes.chain([3] * min(anchors, 600), anchors=anchors)])
     text = f"g (float[n, {anchors}, 8] x) => (float[n, {anchors}, 8] y) {{ y = Identity(x) }}"
     model = f"model.onnx={support.save(tmp_path / 'head.onnx', text)}"
     done = cli(model, NMS, "batch=[1,2,3]", "stages=[build]", env={}).ok()
-    wanted = frames.detections(output, scenes.detector(output), None)
+    wanted = host_processing.detections(output, scenes.detector(output), None)
     with pipeline.open_engine(done.folder) as engine:
         for name, array in engine(output).items():
             np.testing.assert_allclose(array, wanted[name], atol=1e-3)

@@ -15,8 +15,8 @@ import tensorrt_rtx
 
 import pipeline
 from pipeline.core import system
-from pipeline.graph import load
-from pipeline.stages import parse
+from pipeline.graph.files import load
+from pipeline.sources import parse_stage
 from tests import support
 
 
@@ -249,7 +249,7 @@ def test_a_store_or_run_folder_that_cannot_be_made_is_refused(cli, conv, tmp_pat
 
 
 def test_a_bug_of_ours_exits_1_with_the_traceback_in_the_log(cli, conv, monkeypatch):
-    monkeypatch.setattr(parse, "run", lambda spec, context: 1 / 0)
+    monkeypatch.setattr(parse_stage, "run", lambda spec, context: 1 / 0)
     run = cli(conv).refused("a bug in the pipeline", code=1)
     assert "ZeroDivisionError" in (run.folder / "run.log").read_text(encoding="utf-8")
 
@@ -321,15 +321,15 @@ def test_a_single_run_is_held_to_its_time_limit(cli, conv):
 
 @pytest.mark.windows
 def test_a_model_replaced_in_mid_run_stops_it_and_poisons_nothing(cli, conv, monkeypatch):
-    from pipeline.stages import build
+    from pipeline.build import build_stage
 
-    def replacing(spec, context, real=build.run):
+    def replacing(spec, context, real=build_stage.run):
         built = real(spec, context)
         support.conv_file(Path("conv.onnx"), seed=1)
         return built
 
     with monkeypatch.context() as patch:
-        patch.setattr(build, "run", replacing)
+        patch.setattr(build_stage, "run", replacing)
         cli(conv).refused("conv.onnx' changed during the run")
     support.conv_file(Path("conv.onnx"), seed=0)
     assert cli(conv).ok()["verify"]["graph"]["status"] == "passed"
@@ -342,7 +342,7 @@ def test_an_interrupt_that_an_import_turns_into_another_error_is_still_one(cli, 
         except KeyboardInterrupt:
             raise ImportError("initialization failed") from None
 
-    monkeypatch.setattr(parse, "run", importing)
+    monkeypatch.setattr(parse_stage, "run", importing)
     run = cli(conv)
     assert (run.code, run.record["status"]) == (130, "interrupted")
 

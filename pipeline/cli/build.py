@@ -14,13 +14,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from pipeline import timed_run
-from pipeline.compose import arguments, loader
-from pipeline.compose.locations import user_confs
+from pipeline.cli import timed_run
+from pipeline.cli.compose import arguments, loader
+from pipeline.cli.compose.locations import user_confs
+from pipeline.cli.sweep import signed_urls
 from pipeline.core.credentials import without_credentials
-from pipeline.record.run import Record
+from pipeline.core.record.run import RunRecord
 from pipeline.report import terminal
-from pipeline.sweep import signed_urls
 
 
 def main(words: Sequence[str]) -> int:
@@ -46,7 +46,7 @@ def main(words: Sequence[str]) -> int:
             if command.multirun or (
                 may_sweep and hydra.get_mode(command.config_name, command.overrides) == RunMode.MULTIRUN
             ):
-                from pipeline.sweep import launch
+                from pipeline.cli.sweep import launch
 
                 return launch.run(hydra, command.config_name, command.overrides)
             folder, record = _run_once(hydra, command.config_name, command.overrides)
@@ -56,7 +56,7 @@ def main(words: Sequence[str]) -> int:
     return record.exit_code
 
 
-def _run_once(hydra: Hydra, config_name: str, overrides: list[str]) -> tuple[Path, Record]:
+def _run_once(hydra: Hydra, config_name: str, overrides: list[str]) -> tuple[Path, RunRecord]:
     config = hydra.compose_config(config_name, overrides, RunMode.RUN)
     hydra_config = config.hydra
     if hydra_config.callbacks or hydra_config.job.chdir or hydra_config.job.env_set or "${hydra:" in str(config):
@@ -66,10 +66,10 @@ def _run_once(hydra: Hydra, config_name: str, overrides: list[str]) -> tuple[Pat
     return _run(config, Path(os.path.abspath(without_credentials(str(hydra_config.run.dir)))))
 
 
-def _task(config: DictConfig) -> tuple[Path, Record]:
+def _task(config: DictConfig) -> tuple[Path, RunRecord]:
     return _run(config, Path(HydraConfig.get().runtime.output_dir))
 
 
-def _run(config: DictConfig, folder: Path) -> tuple[Path, Record]:
+def _run(config: DictConfig, folder: Path) -> tuple[Path, RunRecord]:
     with terminal.progress_bar() as progress:
         return folder, timed_run.run(signed_urls.reveal(loader.plain_values(config)), folder, progress)

@@ -7,15 +7,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.cli import cache_contents as contents
-from pipeline.cli import cache_transfer as transfer
-from pipeline.compose.arguments import Parser, clean_overrides
+from pipeline.cache import bundle
+from pipeline.cache.maintenance import StoreLocations
+from pipeline.cli import cache_contents, cache_transfer
+from pipeline.cli.compose.arguments import ArgumentParser, clean_overrides
+from pipeline.cli.sweep import plan
 from pipeline.config import options
 from pipeline.config.settings import Settings
 from pipeline.core.units import parse_size
-from pipeline.store import bundle
-from pipeline.store.places import Places
-from pipeline.sweep import plan
 
 
 def _age_s(text: str) -> float:
@@ -32,8 +31,8 @@ def _size_bytes(text: str) -> int:
         raise argparse.ArgumentTypeError(f"use {error}") from None
 
 
-def _parser() -> Parser:
-    parser = Parser(
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
         prog="python -m pipeline cache",
         description=__doc__,
         epilog="Each takes engines_dir= and timing_cache=, as a run does.",
@@ -46,25 +45,27 @@ def _parser() -> Parser:
         subparser.set_defaults(action=function)
         return subparser
 
-    action("list", contents.list_items, "list engines, calibration ranges and caches")
-    action("show", contents.show, "show one in full").add_argument(
+    action("list", cache_contents.list_items, "list engines, calibration ranges and caches")
+    action("show", cache_contents.show, "show one in full").add_argument(
         "item", nargs="?", help="an id from `list`, or a timing-cache file"
     )
-    action("check", contents.check, "check every checksum")
-    action("merge", transfer.merge, "fold timing caches into one (classic TensorRT)").add_argument(
+    action("check", cache_contents.check, "check every checksum")
+    action("merge", cache_transfer.merge, "fold timing caches into one (classic TensorRT)").add_argument(
         "files", nargs="*", help="further cache files"
     )
-    prune = action("prune", contents.prune, "remove what was used least recently")
+    prune = action("prune", cache_contents.prune, "remove what was used least recently")
     prune.add_argument("--older-than", type=_age_s, metavar="30d", help="remove what was last used longer ago")
     prune.add_argument("--max-size", type=_size_bytes, metavar="10GiB", help="remove until the rest fits")
     prune.add_argument("--dry-run", action="store_true", help="only list what would go")
-    exporting = action("export", transfer.export_bundle, "write a bundle; model= and experiment= choose what goes in")
+    exporting = action(
+        "export", cache_transfer.export_bundle, "write a bundle; model= and experiment= choose what goes in"
+    )
     exporting.add_argument("bundle", metavar="BUNDLE.zip")
     exporting.add_argument("--model", action="append", default=[], help="only this model, by name; * is a wildcard")
     exporting.add_argument(
         "--gpu", action="append", default=[], help="only this GPU: words of its name, or a compute capability"
     )
-    importing = action("import", transfer.import_files, "read bundles, or bare timing caches from trtexec")
+    importing = action("import", cache_transfer.import_files, "read bundles, or bare timing caches from trtexec")
     importing.add_argument("files", nargs="+", metavar="FILE")
     importing.add_argument(
         "--max-size", type=_size_bytes, default=bundle.MAX_BYTES, metavar="32GiB", help="refuse larger bundles"
@@ -83,5 +84,5 @@ def main(words: Sequence[str]) -> int:
     ]
     arguments.keys = {word.lstrip("+").partition("=")[0] for word in overrides}
     settings = arguments.jobs[0]
-    arguments.action(Places(settings), arguments)
+    arguments.action(StoreLocations(settings), arguments)
     return 0

@@ -5,32 +5,34 @@ from __future__ import annotations
 import argparse
 import json
 
+from pipeline.cache import maintenance, plans, timing_caches
+from pipeline.cache.cache_folder import CacheOrigin
+from pipeline.cache.cache_header import read_header
+from pipeline.cache.entries import MANIFEST, PORTABLE_KINDS, StoreEntry
+from pipeline.cache.maintenance import StoreLocations
 from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.core.record.build import EngineCacheKey
 from pipeline.core.units import format_size
-from pipeline.record.build import Recipe
 from pipeline.report import terminal
 from pipeline.report.terminal import say
-from pipeline.store import plans, timing_caches, upkeep
-from pipeline.store.cache_folder import Origin
-from pipeline.store.cache_header import read_header
-from pipeline.store.entries import MANIFEST, PORTABLE_KINDS, Entry
-from pipeline.store.places import Places
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
 
 _LISTED_ONE_BY_ONE = ("plans", "ranges")
 
 
-def gpus_of(recipe: Recipe) -> str:
+def gpus_of(recipe: EngineCacheKey) -> str:
     """Names the GPU model or the compute capabilities that an engine was built for."""
     return recipe.gpu or ", ".join(recipe.compute_capabilities or RTX_DEFAULT_CAPABILITIES)
 
 
-def _entry_row(entry: Entry) -> list[object]:
+def _entry_row(entry: StoreEntry) -> list[object]:
     manifest, where = entry.manifest, ["any", "any"]
     if stored := plans.describe(entry):
         recipe, about = stored.recipe, stored.about
-        what = f"{about.model}, {about.precision}, {recipe.backend} {recipe.tensorrt}, {plans.standing(entry)}"
+        what = (
+            f"{about.model}, {about.precision}, {recipe.backend} {recipe.tensorrt}, {plans.verification_status(entry)}"
+        )
         where = [gpus_of(recipe), recipe.os or "any"]
     else:
         what = ", ".join(str(entry.data.get(name, "?")) for name in ("model", "method"))
@@ -47,7 +49,7 @@ def _entry_row(entry: Entry) -> list[object]:
 
 
 def _cache_row(
-    name: object, kind: str, size_bytes: int, origin: Origin, *, entries: int | None = None, created: str = ""
+    name: object, kind: str, size_bytes: int, origin: CacheOrigin, *, entries: int | None = None, created: str = ""
 ) -> list[object]:
     what = f"TensorRT {origin.tensorrt or 'unknown'}" + ("" if entries is None else f", {entries} entries")
     gpu = f"{origin.gpu} ({origin.compute_capability})" if origin.compute_capability else origin.gpu
@@ -61,11 +63,11 @@ def _cache_row(
     ]
 
 
-def _size_on_disk(entry: Entry) -> int:
+def _size_on_disk(entry: StoreEntry) -> int:
     return entry.size_bytes + (entry.folder / MANIFEST).stat().st_size
 
 
-def list_items(places: Places, arguments: argparse.Namespace) -> None:
+def list_items(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Prints a table of the stored engines, calibration ranges and caches."""
     store = places.store
     rows = [_entry_row(entry) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)]
@@ -95,7 +97,7 @@ def list_items(places: Places, arguments: argparse.Namespace) -> None:
         say(f"Nothing is stored in {store.root}.")
 
 
-def show(places: Places, arguments: argparse.Namespace) -> None:
+def show(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Prints as JSON all that is known about a stored entry or a timing-cache file."""
     name = arguments.item or str(places.settings.timing_cache)
     matches: list[object] = [
@@ -116,9 +118,9 @@ def show(places: Places, arguments: argparse.Namespace) -> None:
     print(json.dumps(files.plain(matches[0] if len(matches) == 1 else matches), indent=1))
 
 
-def check(places: Places, arguments: argparse.Namespace) -> None:
+def check(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Checks every checksum in the store and the caches, and raises an error that lists any damage."""
-    total, problems = upkeep.check(places.store, places.caches)
+    total, problems = maintenance.check(places.store, places.caches)
     if single := places.single:
         total += 1
         problems += (
@@ -132,19 +134,20 @@ def check(places: Places, arguments: argparse.Namespace) -> None:
     say(f"All {total} are whole.")
 
 
-def prune(places: Places, arguments: argparse.Namespace) -> None:
+def prune(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Removes what is over the limits of age and size, or only lists it with --dry-run."""
     if arguments.older_than is None and arguments.max_size is None:
         raise InputError(
             "prune needs a limit.", "add --older-than 30d or --max-size 10GiB; --dry-run shows what would go."
         )
-    pruning = upkeep.to_prune(places.store, places.caches, arguments.older_than, arguments.max_size)
+    pruning = maintenance.to_prune(places.store, places.caches, arguments.older_than, arguments.max_size)
     sizes = []
-    for stored in (stored for stored in pruning.doomed if not stored.was_used_since()):
+    for stored in (stored for stored in pruning.to_remove if not stored.was_used_since()):
         say(f"{format_size(stored.size_bytes):>10}  {terminal.short(stored.path)}")
         sizes.append(stored.size_bytes)
         if not arguments.dry_run:
             stored.remove()
     for reason in pruning.kept:
         say(f"note: kept {reason}.")
-    say(f"{'Would remove' if arguments.dry_run else 'Removed'} {len(sizes)}, {format_size(sum(sizes))}.")
+    action = "Would remove" if arguments.dry_run else "Removed"
+    say(f"{action} {len(sizes)} of the stored entries ({format_size(sum(sizes))}).")

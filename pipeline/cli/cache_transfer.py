@@ -8,24 +8,24 @@ import hashlib
 import zipfile
 from collections import Counter
 
-from pipeline.artifacts import model_file
-from pipeline.artifacts.building import timing_cache_merger
-from pipeline.artifacts.context import choose_host
+from pipeline.build.tensorrt_build import timing_cache_merger
+from pipeline.cache import bundle, selection, timing_caches
+from pipeline.cache.cache_folder import CacheOrigin
+from pipeline.cache.cache_header import read_header
+from pipeline.cache.maintenance import StoreLocations
+from pipeline.cache.plans import StoredPlan
 from pipeline.cli.cache_contents import gpus_of
-from pipeline.compose.arguments import existing
+from pipeline.cli.compose.arguments import existing
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.core.process import Child
+from pipeline.core.process import ChildProcess
 from pipeline.core.units import format_size
+from pipeline.job_context import choose_host
 from pipeline.report import terminal
 from pipeline.report.terminal import say
-from pipeline.store import bundle, selection, timing_caches
-from pipeline.store.cache_folder import Origin
-from pipeline.store.cache_header import read_header
-from pipeline.store.places import Places
-from pipeline.store.plans import StoredPlan
-from pipeline.trt.library import Target
+from pipeline.sources import model_file
+from pipeline.trt.library import LibrarySpec
 
 _NOUNS = {
     "plans": "engines",
@@ -50,7 +50,7 @@ def _is_for(job: Settings, plan: StoredPlan, *, any_build: bool) -> bool:
     )
 
 
-def _selected(places: Places, arguments: argparse.Namespace) -> selection.Selection:
+def _selected(places: StoreLocations, arguments: argparse.Namespace) -> selection.Selection:
     by_jobs = arguments.keys & {"experiment", "model", "model.onnx", "model.name"}
     if not (by_jobs or arguments.model or arguments.gpu):
         return selection.everything(places.store)
@@ -70,7 +70,7 @@ def _selected(places: Places, arguments: argparse.Namespace) -> selection.Select
     return selection.select(places.store, keeps, arguments.gpu, all_timings=not (by_jobs or arguments.model))
 
 
-def export_bundle(places: Places, arguments: argparse.Namespace) -> None:
+def export_bundle(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Writes the selected engines and caches to a bundle."""
     path = files.user_path(arguments.bundle)
     if path.exists() and not bundle.is_bundle(path):
@@ -82,7 +82,7 @@ def export_bundle(places: Places, arguments: argparse.Namespace) -> None:
     say(f"Wrote {terminal.short(path)} ({format_size(path.stat().st_size)}): {_describe_counts(counts)}.")
 
 
-def import_files(places: Places, arguments: argparse.Namespace) -> None:
+def import_files(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Adds bundles and bare timing caches to this host's store and caches."""
     paths = [existing(name) for name in arguments.files]
     bare = {path: timing_caches.read_raw_cache(path) for path in paths if not zipfile.is_zipfile(path)}
@@ -98,7 +98,7 @@ def import_files(places: Places, arguments: argparse.Namespace) -> None:
     for path, data in bare.items():
         assert places.caches
         header = read_header(data)
-        origin = Origin(gpu=arguments.gpu, gpu_uuid=header.gpu_uuid if header else None)
+        origin = CacheOrigin(gpu=arguments.gpu, gpu_uuid=header.gpu_uuid if header else None)
         if (hashlib.sha256(data).hexdigest(), origin) not in (
             (cache.sha256, cache.origin) for cache in places.caches.find("timing")
         ):
@@ -112,13 +112,13 @@ def import_files(places: Places, arguments: argparse.Namespace) -> None:
     say(f"Imported {_describe_counts(counts)}.")
 
 
-def merge(places: Places, arguments: argparse.Namespace) -> None:
+def merge(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Merges timing caches into one through classic TensorRT."""
     location = places.settings.timing_cache
     extra = {path: timing_caches.read_raw_cache(path) for path in map(existing, arguments.files)}
     if location is None:
         raise InputError("timing_cache is null.", "set timing_cache= to the file or folder to merge into.")
-    with contextlib.closing(Child("TensorRT")) as child:
+    with contextlib.closing(ChildProcess("TensorRT")) as child:
         host = choose_host(places.settings, places.store, child)
         present = extra or (places.caches and places.caches.find("timing"))
         if not present:
@@ -131,9 +131,9 @@ def merge(places: Places, arguments: argparse.Namespace) -> None:
             )
         caches = timing_caches.TimingCaches(location, host.origin)
         offers = caches.offers() + [
-            timing_caches.Offer(path, data, Origin(), borrowed=True) for path, data in extra.items()
+            timing_caches.TimingCacheOffer(path, data, CacheOrigin(), borrowed=True) for path, data in extra.items()
         ]
-        merge = timing_cache_merger(child, Target(host.backend.name, host.gpu.index))
+        merge = timing_cache_merger(child, LibrarySpec(host.backend.name, host.gpu.index))
         data, flags = merge([offer.data for offer in offers])
         taken = [offer for offer, flag in zip(offers, flags, strict=True) if flag]
         saved = caches.save(data, None, {}, taken, merge) if taken else None

@@ -8,24 +8,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
-from pipeline.compose.arguments import Parser, existing
+from pipeline.cli.compose.arguments import ArgumentParser, existing
 from pipeline.core import files
 from pipeline.core.errors import InputError, PipelineError
 from pipeline.core.process import call_once
+from pipeline.core.record.gpu import Gpu
 from pipeline.core.units import format_size
-from pipeline.cuda.devices import Driver, Gpu, find_driver
 from pipeline.report import terminal
 from pipeline.trt import builder, environment, library
 from pipeline.trt.capabilities import CLASSIC, RTX
+from pipeline.trt.cuda.devices import Driver, find_driver
 from pipeline.trt.environment import Backend, package_version, version_tuple
-from pipeline.trt.library import Target
+from pipeline.trt.library import LibrarySpec
 
 if TYPE_CHECKING:
-    from pipeline.selftest.report import Check
+    from pipeline.cli.selftest.report import SelfTestCheck
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """Holds the state of one part of the host. Its fields are the keys of `doctor --json`."""
 
     item: str
@@ -36,7 +37,7 @@ class Finding:
 
 def main(words: Sequence[str]) -> int:
     """Runs the `doctor` command, and returns the exit code."""
-    parser = Parser(
+    parser = ArgumentParser(
         prog="python -m pipeline doctor",
         description="Check the GPU, driver and libraries. Exits 2 if nothing can be built.",
     )
@@ -66,9 +67,12 @@ def main(words: Sequence[str]) -> int:
 
 
 def _self_test(arguments: argparse.Namespace) -> int:
-    from pipeline.selftest import checks, report  # loads onnx and numpy
+    from pipeline.cli.selftest import (
+        checks,
+        report,  # loads onnx and numpy
+    )
 
-    def show(check: Check) -> None:
+    def show(check: SelfTestCheck) -> None:
         if not arguments.json:
             terminal.say(f"{check.status:<10}  {check.name}: {check.detail}")
 
@@ -87,23 +91,23 @@ def _self_test(arguments: argparse.Namespace) -> int:
     return 2 if any(check.status == "failed" for check in result.checks) else 0
 
 
-def examine(driver: Driver) -> Iterator[Finding]:
+def examine(driver: Driver) -> Iterator[Diagnosis]:
     """Yields the state of the host, the driver, each GPU, each TensorRT and the other packages."""
     machine = environment.describe_machine()
-    yield Finding("host", "ok", f"{machine.os} {machine.os_version} on {machine.machine}, Python {machine.python}")
+    yield Diagnosis("host", "ok", f"{machine.os} {machine.os_version} on {machine.machine}, Python {machine.python}")
     if driver.problem:
         fix = "install an NVIDIA driver and GPU. Until then TensorRT-RTX builds engines, and running them is skipped."
-        yield Finding("GPU", "warning", f"none: {driver.problem}", fix)
+        yield Diagnosis("GPU", "warning", f"none: {driver.problem}", fix)
     else:
-        yield Finding("driver", "ok", f"{driver.version or 'version unknown'}, supports CUDA {driver.cuda}")
+        yield Diagnosis("driver", "ok", f"{driver.version or 'version unknown'}, supports CUDA {driver.cuda}")
     for gpu in driver.gpus:
         mode = ", WDDM mode" if gpu.wddm else ""
         details = f"compute capability {gpu.compute_capability}, {format_size(gpu.memory_bytes)}{mode}"
-        yield Finding(f"GPU {gpu.index}", "ok", f"{gpu.model}, {details}")
+        yield Diagnosis(f"GPU {gpu.index}", "ok", f"{gpu.model}, {details}")
     backends = [finding for name in (RTX, CLASSIC) for finding in _backend(name, driver)]
     yield from backends
     if not any(finding.status == "ok" for finding in backends):
-        yield Finding(
+        yield Diagnosis(
             "TensorRT",
             "problem",
             "no working TensorRT is installed",
@@ -114,47 +118,47 @@ def examine(driver: Driver) -> Iterator[Finding]:
 
 def _probe(backend: Backend, gpu: Gpu) -> str | None:
     try:
-        return call_once("TensorRT", builder.probe, Target(backend.name, gpu.index), timeout_s=300)
+        return call_once("TensorRT", builder.probe, LibrarySpec(backend.name, gpu.index), timeout_s=300)
     except PipelineError as error:
         return error.message
 
 
-def _backend(name: str, driver: Driver) -> Iterator[Finding]:
+def _backend(name: str, driver: Driver) -> Iterator[Diagnosis]:
     reinstall = f"pip install --force-reinstall {name.replace('_', '-')}"
     try:
         if (backend := environment.installed(name)) is None:
             return
         loaded = call_once("TensorRT", library.version, name)
     except PipelineError as error:
-        yield Finding(name, "warning", error.message, reinstall)
+        yield Diagnosis(name, "warning", error.message, reinstall)
         return
     if old := environment.too_old(backend):
-        yield Finding(name, "warning", old.message, old.fix)
+        yield Diagnosis(name, "warning", old.message, old.fix)
         return
-    yield Finding(name, "ok", backend.version + (f", for CUDA {backend.cuda_major}" if backend.cuda_major else ""))
+    yield Diagnosis(name, "ok", backend.version + (f", for CUDA {backend.cuda_major}" if backend.cuda_major else ""))
     parts = {part: package_version(f"{name}_cu{backend.cuda_major}_{part}") for part in ("libs", "bindings")}
     versions = {version_tuple(version)[:3] for version in (backend.version, loaded, *parts.values()) if version}
     if len(versions) > 1:
         listed = ", ".join(f"{part} {version}" for part, version in {"loaded": loaded, **parts}.items() if version)
-        yield Finding(name, "warning", f"its parts have different versions: {listed}", reinstall)
+        yield Diagnosis(name, "warning", f"its parts have different versions: {listed}", reinstall)
     if package_version(f"{name}_cu12") and package_version(f"{name}_cu13"):
         both = "both the CUDA 12 and the CUDA 13 package are installed"
-        yield Finding(name, "warning", both, f"uninstall both, then {reinstall}")
+        yield Diagnosis(name, "warning", both, f"uninstall both, then {reinstall}")
     for gpu in driver.gpus:
         if problem := environment.cannot_use(backend, driver, gpu, _probe):
-            yield Finding(name, "warning", problem.message, problem.fix)
+            yield Diagnosis(name, "warning", problem.message, problem.fix)
         else:
-            yield Finding(name, "ok", f"can use GPU {gpu.index}")
+            yield Diagnosis(name, "ok", f"can use GPU {gpu.index}")
 
 
-def _packages(driver: Driver) -> Iterator[Finding]:
+def _packages(driver: Driver) -> Iterator[Diagnosis]:
     for name in environment.PACKAGES:
         version = package_version(name) or (package_version("onnxruntime-gpu") if name == "onnxruntime" else None)
         if version is None:
             if name != "pycuda":
-                yield Finding(name, "problem", "not installed", f"pip install {name}")
+                yield Diagnosis(name, "problem", "not installed", f"pip install {name}")
         elif name == "cuda-bindings" and driver.cuda and version_tuple(version)[0] > version_tuple(driver.cuda)[0]:
             fix = f"pip install 'cuda-bindings=={version_tuple(driver.cuda)[0]}.*'"
-            yield Finding(name, "warning", f"{version} is newer than the driver's CUDA {driver.cuda}", fix)
+            yield Diagnosis(name, "warning", f"{version} is newer than the driver's CUDA {driver.cuda}", fix)
         else:
-            yield Finding(name, "ok", version)
+            yield Diagnosis(name, "ok", version)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from pipeline.advice import layers, rules
-from pipeline.advice.from_files import gather
-from pipeline.compose.arguments import Parser, existing
+from pipeline.cli.compose.arguments import ArgumentParser, existing
 from pipeline.core import files
 from pipeline.report import summary, terminal
+from pipeline.report.advice import layers, rules
+from pipeline.report.advice.from_files import gather
 
 
 def main(words: Sequence[str]) -> int:
     """Runs the `explain` command, and returns the exit code."""
-    parser = Parser(
+    parser = ArgumentParser(
         prog="python -m pipeline explain", description=__doc__, epilog="A JSON export goes with the log before it."
     )
     parser.add_argument("files", nargs="+", metavar="FILE")

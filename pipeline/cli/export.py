@@ -6,21 +6,22 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.compose.arguments import Parser, existing
+from pipeline.cli.compose.arguments import ArgumentParser, existing
 from pipeline.config.release import EXPORT_FORMATS
 from pipeline.core import files
 from pipeline.core.errors import InputError, PipelineError
-from pipeline.export import package, place, supplied
-from pipeline.record import sweep
-from pipeline.record.figures import figures_of
-from pipeline.record.run import Record
-from pipeline.record.stored import read_run
+from pipeline.core.record import sweep
+from pipeline.core.record.figures import figures_of
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.stored import read_run
+from pipeline.deploy import export_folder, write_export
 from pipeline.report import terminal, text
+from pipeline.sources import supplied_engine
 
 
 def main(words: Sequence[str]) -> int:
     """Runs the `export` command, and returns the exit code."""
-    parser = Parser(prog="python -m pipeline export", description=__doc__)
+    parser = ArgumentParser(prog="python -m pipeline export", description=__doc__)
     parser.add_argument("run", metavar="FOLDER", help="of a run or a sweep")
     parser.add_argument(
         "--to", required=True, metavar="DIR", help="a new or empty folder; for Triton, the model repository"
@@ -31,24 +32,24 @@ def main(words: Sequence[str]) -> int:
     if sweep.is_sweep(source):
         return _export_sweep(source, to, arguments.format)
     record = read_run(source)
-    target = place.folder_for(to, arguments.format, _model(record))
+    target = export_folder.folder_for(to, arguments.format, _model(record))
     _check_vacant(target)
     _export(source if source.is_dir() else source.parent, record, target, arguments.format)
     return 0
 
 
-def _model(record: Record) -> str:
+def _model(record: RunRecord) -> str:
     return figures.model.name if (figures := figures_of(record)) else ""
 
 
 def _check_vacant(target: Path) -> None:
-    if not place.is_vacant(target):
+    if not export_folder.is_vacant(target):
         raise InputError(f"'{target}' exists and is not empty.", "choose another --to, or remove it.")
 
 
-def _export(folder: Path, record: Record, target: Path, layout: str) -> None:
-    supplied.check_exportable(record)
-    for warning in package.write(folder, record, target, layout):
+def _export(folder: Path, record: RunRecord, target: Path, layout: str) -> None:
+    supplied_engine.check_exportable(record)
+    for warning in write_export.write(folder, record, target, layout):
         terminal.say(f"warning: {warning}", "yellow")
     terminal.say(f"Wrote {terminal.short(target)}")
 
@@ -61,7 +62,7 @@ def _export_sweep(root: Path, to: Path, layout: str) -> int:
     jobs = [(job, read_run(root / job.folder)) for job in sweep.jobs_of(root)]
     names = Counter(files.slug(_model(record), 100).lower() for _, record in jobs)
     targets = [
-        place.folder_for(to, layout, _model(record))
+        export_folder.folder_for(to, layout, _model(record))
         if layout == "triton" and names[files.slug(_model(record), 100).lower()] == 1
         else to / files.slug(job.folder, 100)
         for job, record in jobs

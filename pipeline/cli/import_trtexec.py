@@ -9,7 +9,7 @@ from pipeline.core import files
 from pipeline.core.overrides import Values, override
 from pipeline.core.system import shell_quote
 from pipeline.report.text import printable
-from pipeline.trtexec.command import split, translate
+from pipeline.trt.trtexec.command import split, translate
 
 
 def main(words: Sequence[str]) -> int:

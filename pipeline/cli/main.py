@@ -85,7 +85,7 @@ def _dispatch(arguments: list[str]) -> int:
     if first in COMMANDS:
         return importlib.import_module(f"pipeline.cli.{COMMANDS[first]}").main(arguments[1:])
     if first == "help" or {"-h", "--help"} & set(arguments):
-        from pipeline.compose.locations import bundled_conf
+        from pipeline.cli.compose.locations import bundled_conf
 
         print(HELP.format(models=", ".join(sorted(path.stem for path in (bundled_conf() / "model").glob("*.yaml")))))
         return 0

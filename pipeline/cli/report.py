@@ -7,17 +7,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.advice import from_run, layers, rules
-from pipeline.compose.arguments import Parser, existing
+from pipeline.cli.compose.arguments import ArgumentParser, existing
 from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.record.stored import read_run
+from pipeline.core.record.stored import read_run
 from pipeline.report import comparison_page, markup, run_page, summary, terminal
+from pipeline.report.advice import from_run, layers, rules
 
 
 def main(words: Sequence[str]) -> int:
     """Writes the report of the folders on the command line, and returns the exit code."""
-    parser = Parser(prog="python -m pipeline report", description=__doc__)
+    parser = ArgumentParser(prog="python -m pipeline report", description=__doc__)
     parser.add_argument("folders", nargs="+", metavar="DIR", help="folders of runs or sweeps, from any host")
     parser.add_argument(
         "-o", "--output", help="the file to write; by default DIR/report.html, or comparison.html for several"

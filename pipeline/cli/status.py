@@ -6,20 +6,20 @@ import json
 from collections.abc import Sequence
 from typing import TypedDict
 
-from pipeline.artifacts.model_file import model_name
-from pipeline.compose.arguments import Parser, clean_overrides
+from pipeline.cli.compose.arguments import ArgumentParser, clean_overrides
+from pipeline.cli.sweep import plan
 from pipeline.config import options
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
-from pipeline.release.target import Claims, Survey
+from pipeline.deploy.staleness import ExportPaths, StalenessChecker
 from pipeline.report import terminal
-from pipeline.sweep import plan
+from pipeline.sources.model_file import model_name
 
 FORMAT = 1
 EXIT_NOT_CURRENT = 6
 
 
-class Row(TypedDict):
+class StatusRow(TypedDict):
     """Holds the state of one job's export, as `status --json` prints it."""
 
     job: int
@@ -30,9 +30,9 @@ class Row(TypedDict):
     verified: str | None
 
 
-def _parser() -> Parser:
+def _parser() -> ArgumentParser:
     epilog = f"Exits with 0 when all are current, and {EXIT_NOT_CURRENT} otherwise. Builds and writes nothing."
-    parser = Parser(prog="python -m pipeline status", description=__doc__, epilog=epilog)
+    parser = ArgumentParser(prog="python -m pipeline status", description=__doc__, epilog=epilog)
     parser.add_argument("overrides", nargs="*", help="as for a run or a sweep")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     parser.add_argument("-cd", "--config-dir", help="your own configs")
@@ -47,15 +47,15 @@ def main(words: Sequence[str]) -> int:
     jobs = plan.all_jobs(
         clean_overrides(arguments.overrides, sweep=arguments.multirun), arguments.config_dir, arguments.config_name
     )
-    checker, export_paths = Survey(), Claims()
-    rows: list[Row] = []
+    checker, export_paths = StalenessChecker(), ExportPaths()
+    rows: list[StatusRow] = []
     for number, values in enumerate(jobs):
         settings = options.read(Settings, values)
         if target := checker.target(settings):
             export_paths.add(number, target.folder)
             verified = target.manifest.verified.status if target.manifest else None
             rows.append(
-                Row(
+                StatusRow(
                     job=number,
                     model=model_name(settings.model),
                     target=terminal.short(target.folder),
@@ -76,7 +76,5 @@ def main(words: Sequence[str]) -> int:
             [(row["target"], row["model"], row["state"], "; ".join(row["reasons"])) for row in rows],
             ["target", "model", "state", "reason"],
         )
-        terminal.say(
-            f"{outdated} of {len(rows)} must be made again." if outdated else f"All {len(rows)} are up to date."
-        )
+        terminal.say(f"{outdated} of {len(rows)} must be made again." if outdated else "Every export is up to date.")
     return EXIT_NOT_CURRENT if outdated else 0

@@ -18,7 +18,7 @@ def _compute_capability(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Builder:
+class BuilderSettings:
     """Holds the `builder.*` settings."""
 
     optimization_level: int | None = option(None, whole(0, 5), "0 to 5; higher searches longer. TensorRT's own if null")
@@ -38,7 +38,7 @@ class Builder:
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheSettings:
     """Holds the `cache.*` settings."""
 
     strict: bool = option(False, flag, "Fail on any timing-cache miss, for repeatable builds (classic)")

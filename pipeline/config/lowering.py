@@ -8,7 +8,7 @@ from pipeline.config.options import flag, many, option, text
 
 
 @dataclass(frozen=True)
-class Lowering:
+class LoweringSettings:
     enabled: bool = option(True, flag, "Replace the nodes that TensorRT refuses or is known to get wrong")
     nodes: tuple[str, ...] = option((), many(text), "Node names to replace even though the parser takes them")
     assume_fixed: tuple[str, ...] = option(

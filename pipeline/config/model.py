@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.options import flag, group, many, number, one_of, option, path, text
-from pipeline.config.postprocess import Postprocess
+from pipeline.config.postprocess import PostprocessSettings
 from pipeline.config.precision import PRECISIONS
-from pipeline.config.preprocess import Preprocess
+from pipeline.config.preprocess import PreprocessSettings
+from pipeline.core.signature.shapes import ProfileSetting, read_profile
 from pipeline.core.units import parse_size
-from pipeline.signature.shapes import Given, read_profile
 
 
 def _sha256(value: Any) -> str:
@@ -32,7 +32,7 @@ def _constants(value: object) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSettings:
     """Holds the `model.*` settings."""
 
     name: str | None = option(None, text, "Shown in reports; the generator's or the file's name if null")
@@ -43,7 +43,7 @@ class Model:
     generator: str | None = option(None, text, "The untrained built-in graph to use when `model.onnx` is null")
     width: float = option(1.0, number(0.001, 16), "Scales a built-in graph's channels")
     variant: str | None = option(None, text, "For `dual_input`: `single`, `dual`, `shared` or `concat`")
-    profiles: tuple[Given, ...] = option((), many(read_profile), "Optimization profiles, all in one engine")
+    profiles: tuple[ProfileSetting, ...] = option((), many(read_profile), "Optimization profiles, all in one engine")
     outputs: tuple[str, ...] = option((), many(text), "Keep only these outputs, or inner tensors; wildcards work")
     constants: dict[str, object] | None = option(None, _constants, "Inputs to fix and remove, as in `{sr: 16000}`")
     free_batch: bool = option(False, flag, "Make dynamic a batch size that the file fixes")
@@ -52,5 +52,5 @@ class Model:
     timing_cache: Path | None = option(
         None, path, "This model's default for `timing_cache`", inherit="${engines_dir}/caches"
     )
-    preprocess: Preprocess = group(Preprocess)
-    postprocess: Postprocess = group(Postprocess)
+    preprocess: PreprocessSettings = group(PreprocessSettings)
+    postprocess: PostprocessSettings = group(PostprocessSettings)

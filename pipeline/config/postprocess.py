@@ -40,7 +40,7 @@ def keypoint_shape(value: Any) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Postprocess:
+class PostprocessSettings:
     """Holds the keys of `model.postprocess`."""
 
     nms: bool = option(False, flag, "Decode a YOLO head and suppress: outputs are `boxes`, `scores`, `labels`, `count`")

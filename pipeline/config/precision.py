@@ -12,7 +12,7 @@ QUANTIZED = ("int8", "fp8")
 
 
 @dataclass(frozen=True)
-class Casting:
+class CastingSettings:
     """Sets which nodes stay in fp32, and the types of inputs and outputs."""
 
     protect: bool = option(True, flag, "Keep in fp32 what would overflow, underflow, or decide a shape or index")
@@ -26,7 +26,7 @@ class Casting:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationSettings:
     """Sets how int8 and fp8 get their ranges, and which nodes stay unquantized."""
 
     data: Path | None = option(None, existing_path, "Real inputs: .npy, .npz, or a folder of those or of images")

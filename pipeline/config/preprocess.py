@@ -15,7 +15,7 @@ def _resize(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Preprocess:
+class PreprocessSettings:
     """Says how an image becomes the model's input: (pixel * scale - mean) / std."""
 
     resize: str = option("stretch", _resize, "`stretch`, `letterbox` with grey padding, or `center_crop`")

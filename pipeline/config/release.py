@@ -11,7 +11,7 @@ EXPORT_FORMATS = ("plain", "triton", "ultralytics")
 
 
 @dataclass(frozen=True)
-class Gate:
+class GateSettings:
     """Holds how much worse than its baseline a run may be."""
 
     latency_margin: float = option(0.05, number(0), "Share by which times may grow, on top of measured noise")
@@ -20,7 +20,7 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportSettings:
     """Holds where and in which format a job exports its engine."""
 
     to: Path | None = option(None, path, "Where a job that passes exports itself; a current export is left alone")

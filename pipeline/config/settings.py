@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.builder import Builder, Cache
-from pipeline.config.lowering import Lowering
-from pipeline.config.model import Model
+from pipeline.config.builder import BuilderSettings, CacheSettings
+from pipeline.config.lowering import LoweringSettings
+from pipeline.config.model import ModelSettings
 from pipeline.config.options import existing_path, flag, group, many, number, one_of, option, path
-from pipeline.config.precision import PRECISIONS, Calibration, Casting
-from pipeline.config.release import Export, Gate
-from pipeline.config.speed import Benchmark, Tuning
-from pipeline.config.verify import Verify
+from pipeline.config.precision import PRECISIONS, CalibrationSettings, CastingSettings
+from pipeline.config.release import ExportSettings, GateSettings
+from pipeline.config.speed import BenchmarkSettings, TuningSettings
+from pipeline.config.verify import VerifySettings
+from pipeline.core.record.step import STAGES
+from pipeline.core.signature.shapes import ProfileSetting, read_batch, read_shapes
 from pipeline.core.units import parse_size
-from pipeline.signature.shapes import Given, read_batch, read_shapes
-
-STAGES = ("parse", "build", "verify", "benchmark")
 
 
 def _stages(value: Any) -> tuple[str, ...]:
@@ -31,7 +30,9 @@ def _stages(value: Any) -> tuple[str, ...]:
 class Settings:
     """Holds every setting of a job."""
 
-    shapes: Given | None = option(None, read_shapes, "`name:1x3x8x8` or a list of them; replaces `model.profiles`")
+    shapes: ProfileSetting | None = option(
+        None, read_shapes, "`name:1x3x8x8` or a list of them; replaces `model.profiles`"
+    )
     batch: tuple[int, int, int] | None = option(None, read_batch, "`8` or `[min,opt,max]`; applied last")
     precision: str = option(
         "native", one_of(*PRECISIONS), ", ".join(f"`{name}`" for name in PRECISIONS), inherit="${model.precision}"
@@ -54,14 +55,14 @@ class Settings:
         None, existing_path, "The folder of a run, a sweep or an export; exit 5 if this run is worse"
     )
     job_timeout_s: float | None = option(None, number(0.001), "Stop a run, or a sweep's job, that takes longer")
-    model: Model = group(Model)
-    builder: Builder = group(Builder)
-    lowering: Lowering = group(Lowering)
-    casting: Casting = group(Casting)
-    calibration: Calibration = group(Calibration)
-    cache: Cache = group(Cache)
-    verify: Verify = group(Verify)
-    benchmark: Benchmark = group(Benchmark)
-    tuning: Tuning = group(Tuning)
-    gate: Gate = group(Gate)
-    export: Export = group(Export)
+    model: ModelSettings = group(ModelSettings)
+    builder: BuilderSettings = group(BuilderSettings)
+    lowering: LoweringSettings = group(LoweringSettings)
+    casting: CastingSettings = group(CastingSettings)
+    calibration: CalibrationSettings = group(CalibrationSettings)
+    cache: CacheSettings = group(CacheSettings)
+    verify: VerifySettings = group(VerifySettings)
+    benchmark: BenchmarkSettings = group(BenchmarkSettings)
+    tuning: TuningSettings = group(TuningSettings)
+    gate: GateSettings = group(GateSettings)
+    export: ExportSettings = group(ExportSettings)

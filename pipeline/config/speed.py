@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from pipeline.config.options import flag, many, number, one_of, option, text, whole
 from pipeline.config.precision import PRECISIONS
-from pipeline.signature.shapes import Given, read_shapes
+from pipeline.core.signature.shapes import ProfileSetting, read_shapes
 
 
 @dataclass(frozen=True)
-class Benchmark:
+class BenchmarkSettings:
     """Holds how an engine is timed."""
 
     warmup_ms: float = option(200.0, number(0), "Untimed running before the measurement")
@@ -19,7 +19,9 @@ class Benchmark:
     cuda_graph: bool = option(True, flag, "Replay a captured CUDA graph")
     transfers: bool = option(True, flag, "Copy inputs in and outputs out on each iteration")
     streams: int = option(1, whole(1, 16), "Execution contexts that run at once")
-    shapes: Given | None = option(None, read_shapes, "Shapes to time, written as `shapes`; the first opt if null")
+    shapes: ProfileSetting | None = option(
+        None, read_shapes, "Shapes to time, written as `shapes`; the first opt if null"
+    )
     cuda: str = option("cuda-bindings", one_of("cuda-bindings", "pycuda"), "CUDA layer: `cuda-bindings` or `pycuda`")
     export_times: bool = option(False, flag, "Also write the samples as `times.json`, in trtexec's format")
     layers: bool = option(True, flag, "Time each layer, and with CUPTI each kernel, in a separate pass")
@@ -27,7 +29,7 @@ class Benchmark:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TuningSettings:
     """Holds how a faster engine is searched for."""
 
     rewrites: tuple[str, ...] = option((), many(text), "Graph rewrites to apply; `tune=true` finds them")

@@ -37,7 +37,7 @@ def _callable_name(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Verify:
+class VerifySettings:
     """Holds the data, task and limits of verification."""
 
     data: Path | None = option(None, existing_path, "Real inputs, as for `calibration.data`; synthetic if null")

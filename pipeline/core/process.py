@@ -17,10 +17,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Literal, TypeVar
 
 from pipeline.core import system, time_limits
 from pipeline.core.errors import BuildError, expected
+
+if TYPE_CHECKING:
+    pass
+
+Progress = Callable[[str, float, float | None], None]
+
 
 T = TypeVar("T")
 Timeout = float | Literal["default"] | None  # None waits for ever
@@ -44,7 +50,7 @@ class ChildTimeoutError(BuildError):
     """The child was stopped at its time limit."""
 
 
-class Child:
+class ChildProcess:
     """Owns a child process. It starts on first use, and again after it has died."""
 
     def __init__(self, name: str) -> None:
@@ -157,7 +163,7 @@ class Child:
 
 def call_once(name: str, function: Callable[..., T], *arguments: object, timeout_s: Timeout = "default") -> T:
     """Makes one call in a child of its own."""
-    with contextlib.closing(Child(name)) as child:
+    with contextlib.closing(ChildProcess(name)) as child:
         return child.call(function, *arguments, timeout_s=timeout_s)
 
 

@@ -238,3 +238,13 @@ class Editor:
                 assert old.graph is not None
                 new = self.add("Identity", [new], old.graph)
             self.take_output(old, new)
+
+
+def expose(model: ir.Model, names: Sequence[str]) -> ir.Model:
+    """Returns a copy whose outputs are these main-graph tensors, without the nodes that they do not need."""
+    copy = model.clone()
+    values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
+    copy.graph.outputs.clear()
+    copy.graph.outputs.extend(values[name] for name in names)
+    prune(copy)
+    return copy

@@ -7,11 +7,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from pipeline.core import files
-from pipeline.record.run import Record
+from pipeline.core.record.run import RunRecord
 from pipeline.report import conclusion, headline, notes, steps, text
 
 
-def write(folder: Path, record: Record) -> None:
+def write(folder: Path, record: RunRecord) -> None:
     """Writes both files into the run's folder."""
     rows = [
         (name, status, "; ".join(lines))

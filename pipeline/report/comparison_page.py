@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 from pipeline.config import options
 from pipeline.config.settings import Settings
-from pipeline.record.run import Record
-from pipeline.record.stored import read_run
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.stored import read_run
 from pipeline.report import headline, markup, summary
 
 # These follow from the model or the host, which have columns of their own.
@@ -26,7 +26,7 @@ _LEAST_ERROR = 1e-8
 class _Point:
     """Holds a run whose engine was both verified and timed."""
 
-    row: summary.Row
+    row: summary.SummaryRow
     rivals: tuple[str, str | None]  # the model and the GPU
     error: float
     speed: float
@@ -66,7 +66,7 @@ def write(path: Path, folders: Sequence[Path]) -> None:
     )
 
 
-def _settings(record: Record) -> dict[str, str]:
+def _settings(record: RunRecord) -> dict[str, str]:
     values = {"model": headline.model(record), "host": headline.host(record)}
     with contextlib.suppress(AttributeError):  # a config that was refused can have any form
         for key, value in options.flatten(Settings, record.config):

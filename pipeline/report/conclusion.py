@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from pipeline.record.run import Record
-from pipeline.record.step import NOT_SELECTED
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.step import NOT_SELECTED
 from pipeline.report import headline
 from pipeline.report.text import listed, short
 
@@ -27,7 +27,7 @@ _JOB_OUTCOMES = {
 }
 
 
-def sentence(record: Record) -> str:
+def sentence(record: RunRecord) -> str:
     """Sums up a run for someone who reads nothing else."""
     if record.status == "interrupted":
         return "The run was interrupted; the same command continues with what the store already has."
@@ -50,17 +50,17 @@ def of_sweep(outcomes: Sequence[str]) -> str:
     return f"Of {jobs}, {listed(parts)}" + (f"; {todo}." if todo else ".")
 
 
-def _has_engine(record: Record) -> bool:
+def _has_engine(record: RunRecord) -> bool:
     return bool(record.build.facts and record.build.facts.engine)
 
 
-def _export_folder(record: Record) -> str | None:
+def _export_folder(record: RunRecord) -> str | None:
     """Returns the folder of the export that this run wrote, or found current."""
     is_there = headline.export_state(record) in ("written", "replaced", "current")
     return short(record.export.facts.folder) if is_there and record.export and record.export.facts else None
 
 
-def _what_was_built(record: Record) -> str:
+def _what_was_built(record: RunRecord) -> str:
     build, folder = record.build.facts, _export_folder(record)
     if headline.export_state(record) == "current":
         return f"Built nothing, because the export in {folder} is current"
@@ -76,14 +76,14 @@ def _what_was_built(record: Record) -> str:
     return f"{action} and exported it to {folder}" if folder else action
 
 
-def _failure(record: Record) -> str:
+def _failure(record: RunRecord) -> str:
     failed = next((name for name in _FAILURES if (step := getattr(record, name)) and step.status == "failed"), None)
     if not _has_engine(record) and headline.export_state(record) != "current":
         return "The engine was not verified" if record.config.get("engine") else "No engine was built"
     return f"{_what_was_built(record)}, but {_FAILURES.get(failed or '', 'the run stopped')}"
 
 
-def _checked(record: Record) -> str:
+def _checked(record: RunRecord) -> str:
     verify, deciding = record.verify.facts, headline.deciding_check(record)
     if not (verify and deciding):
         return "nothing was verified"
@@ -96,7 +96,7 @@ def _checked(record: Record) -> str:
     return f"{match}, but the engine itself was not run"
 
 
-def _next_step(record: Record) -> str:
+def _next_step(record: RunRecord) -> str:
     verify, deciding, folder = record.verify.facts, headline.deciding_check(record), _export_folder(record)
     data = None
     if verify and deciding and verify.inputs != "real":

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pipeline.record.run import Record
-from pipeline.record.verify import Check
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.verify import Check
 
 
-def model(record: Record) -> str:
+def model(record: RunRecord) -> str:
     """Returns the model's name, or else what the config asked for."""
     if source := record.parse.facts:
         return f"{source.model} (untrained)" if source.untrained else source.model
@@ -16,17 +16,17 @@ def model(record: Record) -> str:
     return str((isinstance(asked, dict) and (asked.get("onnx") or asked.get("generator"))) or "run")
 
 
-def precision(record: Record) -> str:
+def precision(record: RunRecord) -> str:
     """Returns the precision that was built, or else the one that was asked for."""
     return record.build.facts.precision if record.build.facts else str(record.config.get("precision") or "native")
 
 
-def title(record: Record) -> str:
+def title(record: RunRecord) -> str:
     """Returns the model's name and the precision."""
     return f"{model(record)}, {precision(record)}"
 
 
-def host(record: Record) -> str:
+def host(record: RunRecord) -> str:
     """Returns the host's GPU, TensorRT and operating system."""
     environment = record.environment
     tensorrt = environment.tensorrt and f"{environment.backend} {environment.tensorrt}"
@@ -36,14 +36,14 @@ def host(record: Record) -> str:
     return ", ".join(filter(None, (gpu, tensorrt, environment.os)))
 
 
-def deciding_check(record: Record) -> tuple[str, Check] | None:
+def deciding_check(record: RunRecord) -> tuple[str, Check] | None:
     """Returns the engine's check where it ran, and otherwise the graph's."""
     verify = record.verify.facts
     checks = (("engine", verify.engine), ("graph", verify.graph)) if verify else ()
     return next((pair for pair in checks if pair[1].status != "skipped"), None)
 
 
-def export_state(record: Record) -> str | None:
+def export_state(record: RunRecord) -> str | None:
     """Returns what became of the export: written, replaced, current, skipped or failed; None if there is none."""
     if not record.export:
         return None
@@ -53,7 +53,7 @@ def export_state(record: Record) -> str | None:
     return "current" if was == "current" else record.export.status
 
 
-def outcome(record: Record) -> str:
+def outcome(record: RunRecord) -> str:
     """Returns the run's status, except that a run passes only if it checked its engine."""
     check = deciding_check(record)
     if record.status != "passed" or (check and check[0] == "engine"):
@@ -61,7 +61,7 @@ def outcome(record: Record) -> str:
     return "current" if export_state(record) == "current" else "unverified"
 
 
-def outcome_words(record: Record) -> str:
+def outcome_words(record: RunRecord) -> str:
     """Returns the run's outcome as a phrase."""
     if outcome(record) == "current":
         return "passed, with nothing to do"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from pipeline.record.run import Record
-from pipeline.record.step import Note
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.step import Note
 from pipeline.report import headline
 from pipeline.report.text import listed
 
@@ -29,7 +29,7 @@ def joined(notes: Iterable[Note], most_names: int | None = None) -> list[Note]:
     return sorted(merged, key=lambda note: note.level != "warning")
 
 
-def for_terminal(record: Record) -> list[Note]:
+def for_terminal(record: RunRecord) -> list[Note]:
     """Chooses the notes to print. The report has them all."""
     notes = joined(record.notes, _MOST_NAMES)
     warnings = [note for note in notes if note.level == "warning"]

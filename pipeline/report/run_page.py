@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pipeline.advice.evidence import Evidence, slowest_first, total_ms
-from pipeline.advice.kernel_names import shortened
-from pipeline.advice.peaks import peaks
-from pipeline.record.pictures import read_gallery
-from pipeline.record.run import Record
+from pipeline.core.record.pictures import read_gallery
+from pipeline.core.record.run import RunRecord
 from pipeline.report import markup
+from pipeline.report.advice.evidence import Evidence, slowest_first, total_ms
+from pipeline.report.advice.kernel_names import shortened
+from pipeline.report.advice.peaks import peaks
 
 
-def write(path: Path, folder: Path, record: Record, evidence: Evidence) -> None:
+def write(path: Path, folder: Path, record: RunRecord, evidence: Evidence) -> None:
     """Writes the page.
 
     The advice and the overview of the layers are the record's, so that the page and run.json agree.

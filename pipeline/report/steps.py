@@ -6,29 +6,29 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from pipeline.advice.evidence import Layer
+from pipeline.cache import plans
 from pipeline.core.overrides import Overrides, override
+from pipeline.core.record.advice import ProfileOverview
+from pipeline.core.record.benchmark import BenchmarkFacts
+from pipeline.core.record.build import BuildFacts, KeptNode
+from pipeline.core.record.parse import LoweredNode, ParseFacts
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.step import Step
+from pipeline.core.record.tuning import TuningFacts
+from pipeline.core.record.verify import Check, OutputCheck
+from pipeline.core.signature.info import TensorInfo
+from pipeline.core.signature.shapes import describe
 from pipeline.core.units import format_ms, format_shape, format_size
-from pipeline.record.advice import Overview
-from pipeline.record.benchmark import BenchmarkFacts
-from pipeline.record.build import BuildFacts, KeptNode
-from pipeline.record.parse import LoweredNode, ParseFacts
-from pipeline.record.run import Record
-from pipeline.record.step import Step
-from pipeline.record.tuning import TuningFacts
-from pipeline.record.verify import Check, OutputCheck
 from pipeline.report import headline
+from pipeline.report.advice.evidence import EngineLayer
 from pipeline.report.text import count, short
-from pipeline.signature.info import TensorInfo
-from pipeline.signature.shapes import describe
-from pipeline.store import plans
 
 Facts = TypeVar("Facts")
 _MOST_LISTED = 4
 _MOST_KEPT_LISTED = 2
 
 
-def profile_line(overview: Overview) -> str:
+def profile_line(overview: ProfileOverview) -> str:
     """Says in a sentence or two where the layers' time goes."""
     parts = [f"{share:.0%} bound by {kind}" for kind, share in overview.bound_by.items() if share >= 0.005]
     if overview.tensor_core_share is not None:
@@ -41,7 +41,7 @@ def profile_line(overview: Overview) -> str:
     return f"Of {whose}: {', '.join(parts)}.{roof}"
 
 
-def nodes_of(layer: Layer) -> str:
+def nodes_of(layer: EngineLayer) -> str:
     """Names the nodes of a layer.
 
     Exporters name nodes by their path, so all but the first lose theirs.
@@ -210,7 +210,7 @@ def _check_row(name: str, check: Check, inputs: str | None) -> StepRow:
     return StepRow(name, check.status, reason + _check(check, inputs))
 
 
-def _export_row(record: Record) -> StepRow | None:
+def _export_row(record: RunRecord) -> StepRow | None:
     state, facts = headline.export_state(record), record.export.facts if record.export else None
     if facts and state == "current":
         return StepRow("export", "skipped", [f"{short(facts.folder)} is current, so nothing was built"])
@@ -218,7 +218,7 @@ def _export_row(record: Record) -> StepRow | None:
     return _row("export", record.export, lambda facts: [f"{short(facts.folder)} was {state}{why}"])
 
 
-def stage_rows(record: Record) -> list[StepRow]:
+def stage_rows(record: RunRecord) -> list[StepRow]:
     """Returns each step's name, status and a few lines about it."""
     verify = record.verify.facts
     assert verify

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TypedDict
 
 from pipeline.core import files
-from pipeline.record import sweep
-from pipeline.record.run import Record
-from pipeline.record.stored import read_run
-from pipeline.record.verify import Check
+from pipeline.core.record import sweep
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.stored import read_run
+from pipeline.core.record.verify import Check
 from pipeline.report import headline, steps
 
 
-class Row(TypedDict):
+class SummaryRow(TypedDict):
     """Holds one job's row of the summary."""
 
     job: int
@@ -61,12 +61,12 @@ class Row(TypedDict):
     export_folder: str | None
 
 
-def row(record: Record, job: int, folder: str = "", overrides: Sequence[str] = (), settings: str = "") -> Row:
+def row(record: RunRecord, job: int, folder: str = "", overrides: Sequence[str] = (), settings: str = "") -> SummaryRow:
     """Returns the summary's row for a run."""
     source, build, timed = record.parse.facts, record.build.facts, record.benchmark.facts
     checked, check = headline.deciding_check(record) or (None, None)
     score = check.scores[0] if check and check.scores else None
-    return Row(
+    return SummaryRow(
         job=job,
         settings=settings,
         model=source.model if source else None,
@@ -109,7 +109,7 @@ def row(record: Record, job: int, folder: str = "", overrides: Sequence[str] = (
     )
 
 
-def _result(record: Record, check: Check | None) -> str | None:
+def _result(record: RunRecord, check: Check | None) -> str | None:
     """Returns a run's result in words.
 
     A check can fail with every answer kept, so there the reason is the result.
@@ -119,7 +119,7 @@ def _result(record: Record, check: Check | None) -> str | None:
     return failed or (steps.describe_result(check) if check else None)
 
 
-def write(root: Path, jobs: Sequence[tuple[int, Path, list[str]]]) -> list[Row]:
+def write(root: Path, jobs: Sequence[tuple[int, Path, list[str]]]) -> list[SummaryRow]:
     """Writes both files into the sweep's folder, and returns the rows."""
     common = set.intersection(*(set(overrides) for _, _, overrides in jobs)) if len(jobs) > 1 else set()
     rows = []

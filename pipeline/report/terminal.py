@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.advice import layers
-from pipeline.advice.evidence import Evidence, Layer, slowest_first
-from pipeline.advice.kernel_names import shortened
+from pipeline.core.record.advice import Finding
+from pipeline.core.record.run import RunRecord
 from pipeline.core.units import format_ms, format_size
-from pipeline.record.advice import Finding
-from pipeline.record.run import Record
 from pipeline.report import conclusion, headline, notes, steps, text
-from pipeline.report.summary import Row
+from pipeline.report.advice import layers
+from pipeline.report.advice.evidence import EngineLayer, Evidence, slowest_first
+from pipeline.report.advice.kernel_names import shortened
+from pipeline.report.summary import SummaryRow
 from pipeline.report.text import printable
 
 if TYPE_CHECKING:  # rich is loaded only for a terminal
@@ -81,7 +81,7 @@ def _console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
-def show_run(record: Record, folder: Path) -> None:
+def show_run(record: RunRecord, folder: Path) -> None:
     """Prints any error, then the steps, the notes that matter most, and one sentence that sums up the run."""
     if record.error:
         text.print_error(record.error.message, record.error.fix)
@@ -103,7 +103,7 @@ def show_run(record: Record, folder: Path) -> None:
     say(conclusion.sentence(record), _STYLES.get(headline.outcome(record), ""))
 
 
-def _rows_beside_error(record: Record) -> list[steps.StepRow]:
+def _rows_beside_error(record: RunRecord) -> list[steps.StepRow]:
     """Returns the steps without what the error says already: its message, and that later steps did not run."""
     rows = steps.stage_rows(record)
     last_failed = max((index for index, row in enumerate(rows) if row.status == "failed"), default=None)
@@ -119,7 +119,7 @@ def _rows_beside_error(record: Record) -> list[steps.StepRow]:
 
 
 def _show_slowest(evidence: Evidence) -> None:
-    def cells(layer: Layer) -> dict[str, object]:
+    def cells(layer: EngineLayer) -> dict[str, object]:
         return {
             "share": f"{evidence.share([layer]):.0%}",
             "time": format_ms(layer.ms),
@@ -161,10 +161,10 @@ def show_explanation(evidence: Evidence, findings: list[Finding]) -> None:
     say("" if findings else "Nothing here calls for advice.")
 
 
-def show_sweep(rows: Sequence[Row], folder: Path) -> None:
+def show_sweep(rows: Sequence[SummaryRow], folder: Path) -> None:
     """Prints the jobs' errors, a row for each job, and one sentence that sums up the sweep."""
 
-    def cells(row: Row) -> dict[str, object]:
+    def cells(row: SummaryRow) -> dict[str, object]:
         size = row["engine_bytes"] and format_size(row["engine_bytes"]) + (" reused" if row["reused"] else "")
         doubt = " (proves little)" if row["caveats"] and row["verify"] != "failed" else ""
         return {

@@ -10,23 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.builder import Builder
+from pipeline.config.builder import BuilderSettings
 from pipeline.core import process
 from pipeline.core.errors import BuildError, InputError, UnbuildableError
-from pipeline.signature.shapes import Profile
+from pipeline.core.signature.shapes import Profile
 from pipeline.trt import library, parser, timing_cache
-from pipeline.trt.library import Library, Target
+from pipeline.trt.library import Library, LibrarySpec
 from pipeline.trt.timing_cache import CacheLoad
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     """Holds the graph, profiles and options of one build."""
 
     graph: Path
     plan: Path
     profiles: tuple[Profile, ...]
-    options: Builder
+    options: BuilderSettings
     workspace_bytes: int | None = None
     tf32: bool = True
     caches: tuple[bytes, ...] | None = None  # None for no timing cache at all
@@ -34,7 +34,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Report:
+class BuildReport:
     """Holds how long a build took, its warnings, and what became of its timing caches."""
 
     seconds: float
@@ -46,7 +46,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Progress:
+class BuildProgress:
     """Tells how far one phase of a build has come."""
 
     phase: str
@@ -54,7 +54,7 @@ class Progress:
     steps: int
 
 
-def build(target: Target, request: Request) -> Report:
+def build(target: LibrarySpec, request: BuildRequest) -> BuildReport:
     """Builds the plan file that the request describes."""
     lib = library.load(target)
     started = time.perf_counter()
@@ -84,11 +84,11 @@ def build(target: Target, request: Request) -> Report:
     skipped = lib.logged("info", containing="sufficient workspace")
     seconds, warnings = time.perf_counter() - started, list(dict.fromkeys(warnings + lib.logged("warning") + skipped))
     if cache is None:
-        return Report(seconds, warnings)
+        return BuildReport(seconds, warnings)
     if ignored := [text for text in lib.logged("error", "warning", containing="will not be used") if "cache" in text]:
         cache_loads = [CacheLoad(False, reason=ignored[0])] * len(cache_loads)
     data = bytes(config.get_timing_cache().serialize())
-    return Report(
+    return BuildReport(
         seconds,
         warnings,
         cache=data,
@@ -98,7 +98,7 @@ def build(target: Target, request: Request) -> Report:
     )
 
 
-def _configure(lib: Library, config: Any, request: Request) -> None:
+def _configure(lib: Library, config: Any, request: BuildRequest) -> None:
     trt, options = lib.trt, request.options
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     for flag, enabled in (
@@ -159,13 +159,13 @@ def _monitor(lib: Library) -> Any:
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             if phase_name in list(steps)[:2]:  # deeper phases flicker past too fast to read
-                process.emit(Progress(phase_name, step + 1, steps[phase_name]))
+                process.emit(BuildProgress(phase_name, step + 1, steps[phase_name]))
             return True
 
     return Monitor()
 
 
-def _raise_for_failure(lib: Library, target: Target, request: Request, *, built: bool) -> None:
+def _raise_for_failure(lib: Library, target: LibrarySpec, request: BuildRequest, *, built: bool) -> None:
     # TensorRT only warns about a profile that the graph cannot meet, and the engine then fails when it runs.
     if unmet := lib.logged("error", "warning", containing="not self-consistent"):
         raise InputError(
@@ -205,7 +205,7 @@ def _unimplemented(graph: Path, layer: str) -> parser.Refusal:
     return parser.Refusal(node.name, node.op_type, "no kernel implements it")
 
 
-def probe(target: Target) -> str | None:
+def probe(target: LibrarySpec) -> str | None:
     """Returns why this library cannot run engines on the GPU, or None if it can.
 
     Found by building and loading a tiny one.

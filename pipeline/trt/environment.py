@@ -13,14 +13,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from pipeline.cache.cache_folder import CacheOrigin
 from pipeline.core import system
 from pipeline.core.errors import InputError
 from pipeline.core.process import call_once
-from pipeline.cuda.devices import Driver, Gpu, find_driver
-from pipeline.record.run import Environment
-from pipeline.store.cache_folder import Origin
+from pipeline.core.record.gpu import Gpu
+from pipeline.core.record.run import Environment
 from pipeline.trt import capabilities, library
 from pipeline.trt.capabilities import CLASSIC, RTX, Capabilities
+from pipeline.trt.cuda.devices import Driver, find_driver
 
 PACKAGES = ("onnx", "onnxruntime", "onnx-ir", "numpy", "hydra-core", "cuda-bindings", "pycuda")
 
@@ -53,11 +54,11 @@ class Host:
     no_gpu: str | None
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> CacheOrigin:
         """Returns the description of this host that is stored with its caches."""
         assert self.gpu
         gpu = self.gpu
-        return Origin(
+        return CacheOrigin(
             tensorrt=self.backend.version,
             cuda=self.driver.cuda,
             gpu=gpu.model,

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pipeline.core import system
 from pipeline.core.errors import InputError
-from pipeline.cuda import open_cuda
+from pipeline.trt.cuda import open_cuda
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ Level = Literal["error", "warning", "info", "verbose"]
 
 
 @dataclass(frozen=True)
-class Target:
+class LibrarySpec:
     """Says which library to load, and how."""
 
     backend: str
@@ -153,7 +153,7 @@ class Library:
 _library = functools.cache(Library)
 
 
-def load(target: Target) -> Library:
+def load(target: LibrarySpec) -> Library:
     """Loads TensorRT and the plugin libraries once, selects the GPU, and clears the logged messages."""
     if target.device is not None:
         open_cuda(target.cuda, target.device).activate()

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.core.errors import GraphRefusedError
 from pipeline.trt import capabilities, library
-from pipeline.trt.library import Library, Target
+from pipeline.trt.library import Library, LibrarySpec
 
 DATA_DEPENDENT_OPS = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
 NOT_IMPLEMENTED = "no layer or plugin implements it"
@@ -25,7 +25,7 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParserResult:
     refusals: tuple[Refusal, ...]
     shape_tensors: tuple[str, ...]
 
@@ -69,10 +69,10 @@ def _reason(description: str) -> str:
     return " ".join(library.without_noise(description).split())[:300]
 
 
-def check(target: Target, path: Path) -> Parsed:
+def check(target: LibrarySpec, path: Path) -> ParserResult:
     network = open_network(library.load(target), path)
     inputs = [] if network.refusals else network.inputs
-    return Parsed(network.refusals, tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor))
+    return ParserResult(network.refusals, tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor))
 
 
 def refused(backend: str, refusals: Sequence[Refusal], *, saw_all: bool = True) -> GraphRefusedError:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import struct
 from pathlib import Path
 
 from pipeline.core.errors import InputError
+from pipeline.core.units import MIB
+
+_MAX_HEADER_BYTES = 16 * MIB
+
 
 # NVIDIA does not document the header. Every known tag ends in "trt", and an unknown one is left to TensorRT.
 _HEADER = struct.Struct("<c3s12xQ")
@@ -33,3 +39,13 @@ def check(path: Path) -> None:
     else:
         return
     raise InputError(f"'{path}' {problem}.", fix)
+
+
+def plan_offset(path: Path) -> int:
+    """Finds where the plan starts, which is 0 in a file with no header."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(4), "little")
+        with contextlib.suppress(ValueError, RecursionError):
+            if length <= _MAX_HEADER_BYTES and isinstance(json.loads(file.read(length)), dict):
+                return 4 + length
+    return 0

@@ -14,17 +14,17 @@ import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
 import numpy as np
 
 from pipeline.core.errors import BuildError, InputError, PipelineError
-from pipeline.cuda import open_cuda
-from pipeline.cuda.memory import DeviceBuffer
-from pipeline.signature import shapes
-from pipeline.signature.info import Shape
-from pipeline.signature.shapes import Point, Profile, Span
+from pipeline.core.signature import shapes
+from pipeline.core.signature.info import Shape
+from pipeline.core.signature.shapes import Point, Profile, ShapeRange
 from pipeline.trt import library, plan_file
-from pipeline.trt.library import Target
+from pipeline.trt.cuda import open_cuda
+from pipeline.trt.cuda.memory import DeviceBuffer
+from pipeline.trt.library import LibrarySpec
 
 
 @dataclass(frozen=True)
-class Tensor:
+class EngineTensor:
     """Describes an engine's input or output. A dynamic dimension is -1."""
 
     name: str
@@ -34,10 +34,10 @@ class Tensor:
     is_shape_tensor: bool = False
 
 
-class Session:
+class LoadedEngine:
     """Holds a deserialized engine with its tensors, profiles and runtime cache."""
 
-    def __init__(self, target: Target, plan: Path, runtime_cache: bytes | None = None) -> None:
+    def __init__(self, target: LibrarySpec, plan: Path, runtime_cache: bytes | None = None) -> None:
         assert target.device is not None, "TensorRT's runtime can crash where there is no GPU"
         self.lib, self.cuda = library.load(target), open_cuda(target.cuda, target.device)
         trt = self.lib.trt
@@ -69,7 +69,7 @@ class Session:
             for config in self._configs.values():
                 config.set_runtime_cache(self._cache)
 
-    def _tensor(self, name: str) -> Tensor:
+    def _tensor(self, name: str) -> EngineTensor:
         engine, trt = self.engine, self.lib.trt
         if engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
             raise InputError(
@@ -77,18 +77,20 @@ class Session:
             )
         dtype = np.dtype(self.lib.dtype_name(engine.get_tensor_dtype(name)))
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        return Tensor(name, dtype, tuple(engine.get_tensor_shape(name)), on_host, engine.is_shape_inference_io(name))
+        return EngineTensor(
+            name, dtype, tuple(engine.get_tensor_shape(name)), on_host, engine.is_shape_inference_io(name)
+        )
 
     def _profile(self, index: int) -> Profile:
-        def span(tensor: Tensor) -> Span:
+        def span(tensor: EngineTensor) -> ShapeRange:
             if tensor.is_shape_tensor:
                 values = self.engine.get_tensor_profile_values(index, tensor.name)
                 if not values:  # what the bindings make of a null from the library
                     raise self.failure(f"give the values that '{tensor.name}' may take")
-                return Span(*map(tuple, values))
+                return ShapeRange(*map(tuple, values))
             if -1 in tensor.shape:
-                return Span(*map(tuple, self.engine.get_tensor_profile_shape(tensor.name, index)))
-            return Span(*[tensor.shape] * 3)
+                return ShapeRange(*map(tuple, self.engine.get_tensor_profile_shape(tensor.name, index)))
+            return ShapeRange(*[tensor.shape] * 3)
 
         return {name: span(tensor) for name, tensor in self.inputs.items()}
 
@@ -135,10 +137,10 @@ class Session:
         self._runtime = None
 
 
-class Context:
+class ExecutionContext:
     """Holds an execution context with device buffers of its own, bound to one set of shapes at a time."""
 
-    def __init__(self, session: Session, scratch: DeviceBuffer, *, specialize: bool, use_graph: bool) -> None:
+    def __init__(self, session: LoadedEngine, scratch: DeviceBuffer, *, specialize: bool, use_graph: bool) -> None:
         self._session, self._cuda, self._scratch = session, session.cuda, scratch
         self.native = session.create_context(specialize=specialize)
         self.buffers = {name: DeviceBuffer(self._cuda) for name in (*session.inputs, *session.outputs)}
@@ -187,14 +189,14 @@ class Context:
         session.lib.set_scratch(native, self._scratch.reserve(session.scratch_bytes), session.scratch_bytes)
         self.point = dict(point)
 
-    def _allocate(self, tensor: Tensor) -> None:
+    def _allocate(self, tensor: EngineTensor) -> None:
         if tensor.on_host:
             self.host[tensor.name] = np.zeros(self.shapes[tensor.name], tensor.dtype)
             self._point_at(tensor.name, self.host[tensor.name].ctypes.data)
         else:
             self._point_at(tensor.name, self.buffers[tensor.name].reserve(self.size_bytes(tensor)))
 
-    def size_bytes(self, tensor: Tensor) -> int:
+    def size_bytes(self, tensor: EngineTensor) -> int:
         """Returns the size of a tensor at the bound shapes."""
         return math.prod(self.shapes[tensor.name]) * tensor.dtype.itemsize
 

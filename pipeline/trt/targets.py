@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import platform
 
-from pipeline.config.builder import Builder
+from pipeline.config.builder import BuilderSettings
 from pipeline.core import system
 from pipeline.core.errors import InputError
 from pipeline.trt.capabilities import LEAST_CAPABILITY, RTX_CAPABILITIES, has_precision
 from pipeline.trt.environment import Host
 
 
-def honoured(options: Builder, host: Host, precision: str) -> tuple[Builder, list[str]]:
+def honoured(options: BuilderSettings, host: Host, precision: str) -> tuple[BuilderSettings, list[str]]:
     """Return the options less those that this back end has no use for, and a note on each of those."""
     portable, here = host.can.portable_engines, (host.gpu.compute_capability,) if host.gpu else ()
     capabilities = (options.compute_capabilities if portable else ()) or here
@@ -44,7 +44,7 @@ def _default_targets(here: tuple[str, ...], precision: str) -> tuple[str, ...]:
     return here if here == ("7.5",) else ()
 
 
-def cannot_run(options: Builder, host: Host) -> str | None:
+def cannot_run(options: BuilderSettings, host: Host) -> str | None:
     if host.gpu is None:
         return host.no_gpu
     if options.platform:
@@ -55,7 +55,7 @@ def cannot_run(options: Builder, host: Host) -> str | None:
     return None
 
 
-def tied_to(options: Builder, host: Host) -> dict[str, str | int | None]:
+def tied_to(options: BuilderSettings, host: Host) -> dict[str, str | int | None]:
     """Return the fields of a recipe that say which hosts can load the engine."""
     gpu = host.gpu
     if gpu is None or host.can.portable_engines:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.trt import library
-from pipeline.trt.library import Library, Target
+from pipeline.trt.library import Library, LibrarySpec
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def combine(lib: Library, config: Any, blobs: Sequence[bytes]) -> tuple[Any, lis
     return merged, loads
 
 
-def merge(target: Target, blobs: Sequence[bytes]) -> tuple[bytes, list[CacheLoad]]:
+def merge(target: LibrarySpec, blobs: Sequence[bytes]) -> tuple[bytes, list[CacheLoad]]:
     """Returns the serialized combination of these caches, and whether TensorRT took each."""
     lib = library.load(target)
     builder = lib.trt.Builder(lib.logger)

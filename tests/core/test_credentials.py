@@ -1,7 +1,7 @@
 import pytest
 
+from pipeline.cli.sweep import signed_urls
 from pipeline.core.credentials import without_credentials
-from pipeline.sweep import signed_urls
 
 
 @pytest.mark.parametrize("login", ["ann:pw", "token", "ann@corp.com:p@w", "ann:p/w", "ann:p?w#", "ann:p w", ":12"])

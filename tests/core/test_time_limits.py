@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline.artifacts import building
+from pipeline.build import tensorrt_build
 from pipeline.core import time_limits
-from pipeline.core.process import Child, ChildTimeoutError
-from pipeline.graph import cpu
+from pipeline.core.process import ChildProcess, ChildTimeoutError
+from pipeline.graph.execution import cpu
 from tests import support
 
 ENDLESS = """g (float[1, 4] x) => (float[1, 4] y) { y = Loop("", yes, x) <body = b (int64 i, bool go, float[1, 4] a)
@@ -44,7 +44,7 @@ def test_so_is_one_that_only_onnxs_evaluator_can_run(monkeypatch):
 
 
 def test_a_call_that_names_no_limit_has_its_functions_and_the_child_is_replaced():
-    with contextlib.closing(Child("TensorRT")) as child:
+    with contextlib.closing(ChildProcess("TensorRT")) as child:
         with pytest.raises(ChildTimeoutError, match=r"still waiting for nothing after 0\.2 s") as caught:
             child.call(wait_for_ever)
         assert "job_timeout_s" in caught.value.fix
@@ -53,7 +53,7 @@ def test_a_call_that_names_no_limit_has_its_functions_and_the_child_is_replaced(
 
 def test_a_function_with_no_limit_of_its_own_has_one_too(monkeypatch):
     monkeypatch.setattr(time_limits, "HOUR_S", 0.2)
-    with contextlib.closing(Child("TensorRT")) as child, pytest.raises(ChildTimeoutError, match="still reading"):
+    with contextlib.closing(ChildProcess("TensorRT")) as child, pytest.raises(ChildTimeoutError, match="still reading"):
         child.call(wait_for_ever_unmarked)
 
 
@@ -62,7 +62,7 @@ def wait_for_ever_unmarked():
 
 
 def test_a_build_has_a_limit_by_default(cli, conv, monkeypatch):
-    monkeypatch.setattr(building, "BUILD_LIMIT_S", 1e-9)
+    monkeypatch.setattr(tensorrt_build, "BUILD_LIMIT_S", 1e-9)
     cli(conv).refused("time limit", "builder.timeout_s", code=3)
 
 

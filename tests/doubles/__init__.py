@@ -30,7 +30,7 @@ def install(assign, state, classic=None, api=None, gpus=1, gpu="Test GPU", capab
     import cuda.bindings as bindings
 
     assign(bindings, "driver", driver)
-    if layer := sys.modules.get("pipeline.cuda.bindings_layer"):
+    if layer := sys.modules.get("pipeline.trt.cuda.bindings_layer"):
         assign(layer, "driver", driver)
     if classic:
         version = importlib.metadata.version

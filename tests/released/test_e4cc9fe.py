@@ -12,9 +12,12 @@ from pathlib import Path
 import pytest
 import tensorrt_rtx
 
+from pipeline.cli.compose import loader
+from pipeline.config.resolved import Config
 from pipeline.core import files
-from pipeline.export.manifest import read_manifest
-from pipeline.record import stored
+from pipeline.core.record import stored
+from pipeline.core.record.export_manifest import read_manifest
+from pipeline.deploy.verify_export import with_export_settings
 from tests import support
 from tests.released.test_fd410ff import lost
 
@@ -75,3 +78,8 @@ def test_what_a_fix_changes_is_stale_and_says_why(cli, same_tensorrt, name, caus
     status = cli("status", *COMMANDS[name], f"export.to=exports/{name}")
     assert status.code == 6
     assert cause in status.out
+
+
+def test_its_detector_is_verified_without_the_output_that_it_lacks():
+    config = with_export_settings(Config(loader.resolve(["engine=exports/nms", "model.onnx=yolo.onnx"])[0]))
+    assert (config.settings.model.postprocess.nms, config.settings.model.postprocess.report_limits) == (True, False)

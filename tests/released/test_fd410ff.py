@@ -15,8 +15,8 @@ import tensorrt_rtx
 
 import pipeline
 from pipeline.core import files, system
-from pipeline.export.manifest import read_manifest
-from pipeline.record import stored
+from pipeline.core.record import stored
+from pipeline.core.record.export_manifest import read_manifest
 from tests import support
 from tests.doubles import tensorrt
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.store.cache_folder import CacheFolder
-from pipeline.store.entries import Store
+from pipeline.cache.cache_folder import CacheFolder
+from pipeline.cache.entries import Store
 from tests import support
 from tests.doubles import tensorrt
 

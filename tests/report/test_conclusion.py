@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from pipeline.record import stored
-from pipeline.record.step import Note, Step
-from pipeline.record.verify import Check, VerifyFacts
+from pipeline.core.record import stored
+from pipeline.core.record.step import Note, Step
+from pipeline.core.record.verify import Check, VerifyFacts
 from pipeline.report import conclusion, notes, terminal
 from tests import support
 

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.checks import drawing
-from pipeline.checks.boxes import Boxes
-from pipeline.checks.compare import TOLERANCES
-from pipeline.checks.endings import Ending
-from pipeline.checks.measures.detections import Detections
-from pipeline.checks.measures.heads import Listed
-from pipeline.record.pictures import read_gallery
+from pipeline.core.record.pictures import read_gallery
+from pipeline.graph.vision.boxes import Boxes
+from pipeline.verify import drawing
+from pipeline.verify.metrics.detections import DetectionMetric
+from pipeline.verify.metrics.detector_heads import NmsOutputHead
+from pipeline.verify.metrics.output_origins import OutputOrigin
+from pipeline.verify.metrics.tensor_errors import TOLERANCES
 from tests import support
-from tests.export.test_ultralytics import detector
+from tests.deploy.test_ultralytics import detector
 from tests.report.test_reports import in_browser
 
 # fp16 rounds x + 40 to steps of 1/32, so grey pixels come out wrong while black and white ones stay exact.
@@ -85,7 +85,9 @@ def detections(corners, scores):
 
 
 def box_pair(expected, actual):
-    measure = Detections(("boxes",), head=Listed(("boxes",), False), ending=Ending(), confident=0.35, scales={})
+    measure = DetectionMetric(
+        ("boxes",), head=NmsOutputHead(("boxes",), False), ending=OutputOrigin(), confident=0.35, scales={}
+    )
     (pair,) = drawing.pairs(measure, expected, actual, TOLERANCES["fp16"])
     return pair
 

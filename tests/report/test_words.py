@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from pipeline.advice import from_run
 from pipeline.core import files
-from pipeline.record import stored
-from pipeline.record.build import Repair
-from pipeline.record.export import ExportFacts
-from pipeline.record.parse import LoweredNode
-from pipeline.record.step import Step
-from pipeline.record.verify import Check, OutputCheck, Score, VerifyFacts
+from pipeline.core.record import stored
+from pipeline.core.record.build import Repair
+from pipeline.core.record.export import ExportFacts
+from pipeline.core.record.parse import LoweredNode
+from pipeline.core.record.step import Step
+from pipeline.core.record.verify import Check, OutputCheck, Score, VerifyFacts
+from pipeline.core.signature.info import TensorInfo
 from pipeline.report import ci, comparison_page, run_page, summary, terminal
-from pipeline.signature.info import TensorInfo
+from pipeline.report.advice import from_run
 from tests import support
 
 RECORDED = stored.read_run(support.ROOT / "tests" / "evidence" / "superres")

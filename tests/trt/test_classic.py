@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.cache.cache_header import read_header
 from pipeline.core import system
-from pipeline.store.cache_header import read_header
 from tests import support
 from tests.doubles.tensorrt import cache_bytes, cache_entries
 

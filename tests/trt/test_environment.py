@@ -1,7 +1,8 @@
 import pytest
 
-from pipeline.cuda.devices import Driver, Gpu
+from pipeline.core.record.gpu import Gpu
 from pipeline.trt import environment
+from pipeline.trt.cuda.devices import Driver
 from pipeline.trt.environment import Backend
 
 

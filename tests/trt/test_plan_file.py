@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.config.builder import Builder
+from pipeline.config.builder import BuilderSettings
 from pipeline.trt import builder, plan_file
 from pipeline.trt.capabilities import RTX
-from pipeline.trt.library import Target
+from pipeline.trt.library import LibrarySpec
 from tests import support
 from tests.doubles.tensorrt import cache_bytes
 
@@ -14,7 +14,7 @@ from tests.doubles.tensorrt import cache_bytes
 @pytest.fixture
 def plan(tmp_path):
     graph = support.save(tmp_path / "m.onnx", "g (float[2] x) => (float[2] y) { y = Relu(x) }")
-    builder.build(Target(RTX), builder.Request(graph, tmp_path / "m.plan", (), Builder()))
+    builder.build(LibrarySpec(RTX), builder.BuildRequest(graph, tmp_path / "m.plan", (), BuilderSettings()))
     return (tmp_path / "m.plan").read_bytes()
 
 

@@ -50,8 +50,8 @@ def python():
 
 def use_for_children(assign):
     """Make the pipeline's own child processes warm ones."""
+    from pipeline.cli.selftest import commands
     from pipeline.core import process
-    from pipeline.selftest import commands
 
     def warmed(start):
         return lambda command, **options: start([*python(), *command[1:]], **options)

@@ -37,7 +37,7 @@ def load():
     from tests.doubles import tensorrt
 
     for found in pkgutil.walk_packages(pipeline.__path__, "pipeline."):
-        if found.name not in ("pipeline.__main__", "pipeline.export.infer"):
+        if found.name not in ("pipeline.__main__", "pipeline.deploy.infer"):
             with contextlib.suppress(ImportError):  # an extra that is not installed
                 importlib.import_module(found.name)
     importlib.import_module("tests.doubles.arithmetic").kernels()

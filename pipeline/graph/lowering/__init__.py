@@ -12,23 +12,21 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError
+from pipeline.core.signature.shapes import Point
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import all_nodes, subgraphs
 from pipeline.graph.faults import Fault, before_conversion, find
+from pipeline.graph.files.normalize import at_opset, infer_types
 from pipeline.graph.lowering import bisection
-from pipeline.graph.lowering.kinds import KINDS, branches
-from pipeline.graph.lowering.known import Known
-from pipeline.graph.lowering.sweep import History, Lowered, Sweep
-from pipeline.graph.normalize import at_opset, infer_types
-from pipeline.signature.shapes import Point
-
-__all__ = ["Lowered", "Outcome", "Unlowered", "avoid_faults", "fold_branches", "is_claimed", "lower"]
+from pipeline.graph.lowering.lowering_pass import LoweringHistory, LoweringPass, ReplacedNode
+from pipeline.graph.lowering.rules import LOWERING_RULES, branches
 
 _OLDEST_OPSET = 13  # before it, Softmax flattens, and many operators take no integers
 _MOST_ROUNDS = 100
 
 
 @dataclass(frozen=True)
-class Unlowered:
+class UnloweredNode:
     node: str  # in the user's file
     op: str
     reason: str  # empty where no lowering is meant for it
@@ -38,10 +36,10 @@ class Unlowered:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LoweringResult:
     model: ir.Model  # the given one, edited, unless its opset had to be raised
-    lowered: tuple[Lowered, ...]
-    remaining: tuple[Unlowered, ...]
+    lowered: tuple[ReplacedNode, ...]
+    remaining: tuple[UnloweredNode, ...]
 
 
 def is_claimed(model: ir.Model) -> bool:
@@ -57,7 +55,7 @@ def lower(
     *,
     named: Collection[str] = (),
     faults: Sequence[Fault] = (),
-) -> Outcome:
+) -> LoweringResult:
     """Ask which nodes are refused and replace them, until none is left or nothing more can be done.
 
     `refusals` must not edit the model, and its last call sees the final one. It gives "" for a refusal that names no
@@ -65,12 +63,14 @@ def lower(
     died on; they may be parts of a replacement, whose names are the same each time. A node that matches one of
     the `faults` takes its safe form, whether it is the user's own or a part of a replacement.
     """
-    history = History()
+    history = LoweringHistory()
 
     def sweep(refused: Collection[str], *, every_if: bool = False) -> bool:
         nonlocal model
         model = _raised(model, _OLDEST_OPSET)
-        changed = Sweep(model, Known(model, points, shape_tensors), history, refused, every_if=every_if).run()
+        changed = LoweringPass(
+            model, ShapeAnalysis(model, points, shape_tensors), history, refused, every_if=every_if
+        ).run()
         if (newer := _raised(model, history.opset_needed)) is not model:
             model, changed = newer, True
         if changed:
@@ -101,33 +101,39 @@ def lower(
         plain = {node.name for node in all_nodes(model.graph) if not subgraphs(node)}
         kept = {name for name in named if name in plain and name in history.reasons}
         history.lowered += [
-            Lowered(str(node.name), node.op_type, branches.KIND.name, "itself, without the branches that never run")
+            ReplacedNode(
+                str(node.name), node.op_type, branches.RULE.name, "itself, without the branches that never run"
+            )
             for node in all_nodes(model.graph)
             if node.name in named and node.name not in kept
         ]
         named = kept
     remaining = [_unlowered(model, node, history) for node in all_nodes(model.graph) if node.name in refused]
-    return Outcome(model, tuple(history.lowered), (*remaining, *_still_faulty(model, faults, history, refused)))
+    return LoweringResult(model, tuple(history.lowered), (*remaining, *_still_faulty(model, faults, history, refused)))
 
 
 def avoid_faults(
     model: ir.Model, faults: Sequence[Fault], points: Sequence[Point], shape_tensors: frozenset[str] = frozenset()
-) -> Outcome:
+) -> LoweringResult:
     """Give each node that matches one of the faults its safe form, and touch no other."""
-    history = History()
+    history = LoweringHistory()
     model = _take_safe_forms(model, faults, points, shape_tensors, history)
-    return Outcome(model, tuple(history.lowered), _still_faulty(model, faults, history))
+    return LoweringResult(model, tuple(history.lowered), _still_faulty(model, faults, history))
 
 
 def _take_safe_forms(
-    model: ir.Model, faults: Sequence[Fault], points: Sequence[Point], shape_tensors: frozenset[str], history: History
+    model: ir.Model,
+    faults: Sequence[Fault],
+    points: Sequence[Point],
+    shape_tensors: frozenset[str],
+    history: LoweringHistory,
 ) -> ir.Model:
     for _ in range(_MOST_ROUNDS):  # a safe form may match another fault
         if not find(model, faults):
             break
         model = _raised(model, _OLDEST_OPSET)
-        known = Known(model, points, shape_tensors)
-        changed = Sweep(model, known, history, None, every_if=False, faulty=find(model, faults)).run()
+        known = ShapeAnalysis(model, points, shape_tensors)
+        changed = LoweringPass(model, known, history, None, every_if=False, faulty=find(model, faults)).run()
         newer = _raised(model, history.opset_needed)
         if not changed and newer is model:
             break
@@ -137,30 +143,30 @@ def _take_safe_forms(
 
 
 def _still_faulty(
-    model: ir.Model, faults: Sequence[Fault], history: History, refused: Collection[str] = ()
-) -> tuple[Unlowered, ...]:
+    model: ir.Model, faults: Sequence[Fault], history: LoweringHistory, refused: Collection[str] = ()
+) -> tuple[UnloweredNode, ...]:
     remaining = []
     for node, fault in find(model, faults).items():
         if (name := str(node.name)) not in refused:
             original, op = history.origins.get(name, (name, node.op_type))
-            remaining.append(Unlowered(original, op, history.reasons.get(name, ""), name, fault=fault))
+            remaining.append(UnloweredNode(original, op, history.reasons.get(name, ""), name, fault=fault))
     return tuple(remaining)
 
 
 def fold_branches(
     model: ir.Model, points: Sequence[Point] = (), shape_tensors: frozenset[str] = frozenset()
-) -> tuple[Lowered, ...]:
+) -> tuple[ReplacedNode, ...]:
     """Replace, in place, each If that always goes the same way by that branch. No other node is touched."""
-    history = History()
-    Sweep(model, Known(model, points, shape_tensors), history, None, every_if=True).run()
+    history = LoweringHistory()
+    LoweringPass(model, ShapeAnalysis(model, points, shape_tensors), history, None, every_if=True).run()
     return tuple(history.lowered)
 
 
 def _is_claimed(node: ir.Node) -> bool:
-    return any(kind.claims(node, ()) for kind in KINDS if kind.claims)
+    return any(kind.claims(node, ()) for kind in LOWERING_RULES if kind.claims)
 
 
-def _declined_claims(model: ir.Model, history: History) -> list[str]:
+def _declined_claims(model: ir.Model, history: LoweringHistory) -> list[str]:
     return [str(node.name) for node in all_nodes(model.graph) if node.name in history.reasons and _is_claimed(node)]
 
 
@@ -182,10 +188,10 @@ def _drop_unused_domains(model: ir.Model) -> None:
         del model.opset_imports[domain]
 
 
-def _unlowered(model: ir.Model, node: ir.Node, history: History) -> Unlowered:
+def _unlowered(model: ir.Model, node: ir.Node, history: LoweringHistory) -> UnloweredNode:
     name, reason = str(node.name), history.reasons.get(str(node.name), "")
     switches = branches.deciding_inputs(model, node)
     if name not in history.origins:
-        return Unlowered(name, node.op_type, reason, name, switches)
+        return UnloweredNode(name, node.op_type, reason, name, switches)
     reason = f"its replacement needs {node.op_type}, which is refused too" + (f" ({reason})" if reason else "")
-    return Unlowered(*history.origins[name], reason, name, switches)
+    return UnloweredNode(*history.origins[name], reason, name, switches)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from pipeline.graph.lowering.site import Results, Site
+from pipeline.graph.lowering.context import LoweringContext, Results
 
 ANY = "*"
-Rule = Callable[[Site], Results]
+Replacement = Callable[[LoweringContext], Results]
 
 
 @dataclass(frozen=True)
-class Kind:
+class LoweringRule:
     name: str
     becomes: str  # completes "it was replaced by ..."
-    rules: Mapping[str, Rule]  # by operator, with its domain in front; ANY for a rule that looks at every node
+    rules: Mapping[str, Replacement]  # by operator, with its domain in front; ANY for a rule that looks at every node
     # Whether a node must go although the back end has not named it, given the names that it has.
     claims: Callable[[ir.Node, Collection[str]], bool] | None = None
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError
-from pipeline.graph import cpu
-from pipeline.graph.interface import expose
+from pipeline.graph.edit import expose
+from pipeline.graph.execution import cpu
 
 Batches = Callable[[], Iterable[Mapping[str, np.ndarray]]]
 BINS = 2048
@@ -21,14 +21,16 @@ _CLIPPING_WEIGHT = 32
 
 
 @dataclass(frozen=True)
-class Calibrated:
+class CalibrationResult:
     """Holds what calibration measured."""
 
     ranges: Mapping[str, float]  # the magnitude at which to clip each tensor
     means: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of each channel that a convolution reads
 
 
-def calibrate(model: ir.Model, names: Sequence[str], batches: Batches, method: str, percentile: float) -> Calibrated:
+def calibrate(
+    model: ir.Model, names: Sequence[str], batches: Batches, method: str, percentile: float
+) -> CalibrationResult:
     """Measures the ranges of the named tensors. The histogram methods read the data twice."""
     convolved = {node.inputs[0].name for node in model.graph if node.op_type == "Conv" and node.inputs[0]}
     largest = dict.fromkeys(names, 0.0)
@@ -56,7 +58,7 @@ def calibrate(model: ir.Model, names: Sequence[str], batches: Batches, method: s
         "entropy": entropy_bins,
         "mse": least_error_bins,
     }[method]
-    return Calibrated(
+    return CalibrationResult(
         {name: largest[name] * choose(counts[name]) / BINS for name in names},
         {name: [float(f"{mean:.3g}") for mean in total / places[name]] for name, total in sums.items()},
     )

@@ -48,7 +48,7 @@ _SQUARES_INSIDE = frozenset({"ReduceL2", "LpNormalization"})
 
 
 @dataclass(frozen=True)
-class Limits:
+class FloatLimits:
     """Describes the numbers that a narrow float type can hold."""
 
     name: str
@@ -58,15 +58,15 @@ class Limits:
     exact_integers: int
 
     @staticmethod
-    def of(dtype: ir.DataType) -> Limits:
+    def of(dtype: ir.DataType) -> FloatLimits:
         info = ml_dtypes.finfo(dtype.numpy())
         name = "fp16" if dtype == DT.FLOAT16 else "bf16"
-        return Limits(name, dtype.numpy(), float(info.max), float(info.smallest_normal), 2 ** (info.nmant + 1))
+        return FloatLimits(name, dtype.numpy(), float(info.max), float(info.smallest_normal), 2 ** (info.nmant + 1))
 
 
 def find(model: ir.Model, dtype: ir.DataType, ranges: Mapping[str, float] | None, headroom: float) -> Reasons:
     """Gives each node that must stay in fp32 its reason. `ranges` is None where they could not be measured."""
-    limits = Limits.of(dtype)
+    limits = FloatLimits.of(dtype)
     unknown: Iterable[tuple[ir.Node, str]] = ()
     if dtype == DT.FLOAT16:  # bf16 has fp32's range
         unknown = _may_overflow(model) if ranges is None else _unreached(model, ranges)
@@ -76,7 +76,7 @@ def find(model: ir.Model, dtype: ir.DataType, ranges: Mapping[str, float] | None
 
 def too_large_constants(model: ir.Model, dtype: ir.DataType) -> Reasons:
     """Finds the nodes that cannot be converted at all, since a constant that they use would become infinite."""
-    return _first_reasons(_constants(model, Limits.of(dtype), tiny_too=False))
+    return _first_reasons(_constants(model, FloatLimits.of(dtype), tiny_too=False))
 
 
 def _first_reasons(*sources: Iterable[tuple[ir.Node, str]]) -> Reasons:
@@ -146,7 +146,7 @@ def _constants_of(node: ir.Node) -> Iterator[tuple[int, str, ir.TensorProtocol]]
         yield 0, "value", fill
 
 
-def _extremes(tensor: ir.TensorProtocol, limits: Limits) -> tuple[float, float]:
+def _extremes(tensor: ir.TensorProtocol, limits: FloatLimits) -> tuple[float, float]:
     """Finds the largest finite magnitude, and the smallest one that rounding would damage (0 if none)."""
     largest, damaged = 0.0, np.inf
     for sizes in magnitudes(tensor):
@@ -156,7 +156,7 @@ def _extremes(tensor: ir.TensorProtocol, limits: Limits) -> tuple[float, float]:
     return largest, 0.0 if damaged == np.inf else damaged
 
 
-def _constants(model: ir.Model, limits: Limits, *, tiny_too: bool = True) -> Iterator[tuple[ir.Node, str]]:
+def _constants(model: ir.Model, limits: FloatLimits, *, tiny_too: bool = True) -> Iterator[tuple[ir.Node, str]]:
     huge: set[ir.Node] = set()
     tiny: set[ir.Node] = set()
     extremes: dict[int, tuple[float, float]] = {}  # weights may be shared by thousands of nodes
@@ -197,7 +197,7 @@ def _downstream(
 
 
 def _activations(
-    model: ir.Model, limits: Limits, ranges: Mapping[str, float], headroom: float
+    model: ir.Model, limits: FloatLimits, ranges: Mapping[str, float], headroom: float
 ) -> Iterator[tuple[ir.Node, str]]:
     def too(word: str, size: float) -> str:
         fits = limits.smallest <= size <= limits.largest

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
 from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, all_nodes, floats, magnitudes, subgraphs
-from pipeline.graph.precision.hazards import Limits, Reasons
+from pipeline.graph.precision.hazards import FloatLimits, Reasons
 from pipeline.graph.precision.retype import own_type, retype, supports
 
 # Exact in any precision, so between fp32 neighbours they are not worth two casts.
@@ -25,7 +25,7 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
-class Kept:
+class Fp32Node:
     """Names a node that stays in fp32, and the reason."""
 
     node: str
@@ -70,11 +70,11 @@ def already_quantized(model: ir.Model) -> Reasons:
     return reasons
 
 
-def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataType | None = None) -> list[Kept]:
+def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataType | None = None) -> list[Fp32Node]:
     """Converts the model in place, and returns the nodes left in fp32."""
     nodes = [node for node in all_nodes(model.graph) if own_type(node) and not subgraphs(node)]
     kept = {node: reasons[node] for node in nodes if node in reasons}
-    name = Limits.of(dtype).name
+    name = FloatLimits.of(dtype).name
     for node in nodes:
         if own_type(node) != dtype and not supports(model, node, dtype):
             kept.setdefault(node, f"ONNX has no {name} form of it, or its types are unknown")
@@ -83,7 +83,9 @@ def narrow(model: ir.Model, dtype: ir.DataType, reasons: Reasons, io: ir.DataTyp
     kept |= dict.fromkeys(_followers(nodes, kept, io), "only moves data between fp32 neighbours")
     chosen = {node: DT.FLOAT if node in kept else dtype for node in nodes}
     retype(model, chosen.get, io=io)
-    return [Kept(str(node.name), node.op_type, kept[node]) for node in nodes if node in kept and node.graph is not None]
+    return [
+        Fp32Node(str(node.name), node.op_type, kept[node]) for node in nodes if node in kept and node.graph is not None
+    ]
 
 
 def _followers(nodes: list[ir.Node], kept: Reasons, io: ir.DataType | None) -> list[ir.Node]:
@@ -118,7 +120,7 @@ def vanishing_constants(model: ir.Model, dtype: ir.DataType, reasons: Reasons) -
         for value in floats(node.inputs)
         if value.const_value is not None and value.dtype != dtype
     }
-    kind = Limits.of(dtype).dtype.type
+    kind = FloatLimits.of(dtype).dtype.type
     vanishes = float(np.nextafter(kind(0), kind(1))) / 2
     chunks = (sizes for tensor in used.values() for sizes in magnitudes(tensor))
     return sum(int(np.count_nonzero((sizes > 0) & (sizes <= vanishes))) for sizes in chunks)

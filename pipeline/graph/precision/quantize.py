@@ -16,9 +16,9 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError
 from pipeline.graph.edit import DT, PRODUCT_OPS, Editor, all_nodes, attribute, constant, operand, prune, weights_of
-from pipeline.graph.normalize import at_opset
+from pipeline.graph.files.normalize import at_opset
 from pipeline.graph.precision import placement, rounding
-from pipeline.graph.precision.calibrate import Calibrated
+from pipeline.graph.precision.calibrate import CalibrationResult
 from pipeline.graph.precision.retype import retype
 from pipeline.graph.precision.rounding import largest_by_channel, output_axis, scale_for
 
@@ -109,7 +109,7 @@ def add_pair(
 
 
 def quantize(
-    model: ir.Model, nodes: list[ir.Node], precision: str, calibrated: Calibrated, wide: Container[ir.Node] = ()
+    model: ir.Model, nodes: list[ir.Node], precision: str, calibrated: CalibrationResult, wide: Container[ir.Node] = ()
 ) -> None:
     """Quantize these products, and what lies between them. Nodes in `wide` keep their inputs as they are."""
     editor, (stored, top) = Editor(model), rounding.FORMATS[precision]

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph import cpu
 from pipeline.graph.edit import DT, Editor, attribute, prune, set_attribute, subgraphs
+from pipeline.graph.execution import cpu
 from pipeline.graph.precision.simulate import simulation
 
 # Two reductions, since Abs would first write a copy of each tensor.

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph import cpu
-from pipeline.graph.cpu import Arrays
 from pipeline.graph.edit import DT, MOVEMENT_OPS, Editor, constant, floats, operand, prune
+from pipeline.graph.execution import cpu
+from pipeline.graph.execution.cpu import Arrays
 from pipeline.graph.precision import rounding
-from pipeline.graph.precision.calibrate import Calibrated
+from pipeline.graph.precision.calibrate import CalibrationResult
 from pipeline.graph.precision.quantize import add_pair
 
 MOST_PARTS = 64  # more products are measured in runs of neighbours, so that the cost stays linear in the model's size
@@ -28,7 +28,7 @@ def measure(
     model: ir.Model,
     nodes: Sequence[ir.Node],
     precision: str,
-    calibrated: Calibrated,
+    calibrated: CalibrationResult,
     feeds: Sequence[Arrays],
     error: Error,
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -81,7 +81,7 @@ def measure_rounding(
 class _Switch:
     """Makes a product exact or quantized, by what is fed."""
 
-    def __init__(self, editor: Editor, node: ir.Node, precision: str, calibrated: Calibrated) -> None:
+    def __init__(self, editor: Editor, node: ir.Node, precision: str, calibrated: CalibrationResult) -> None:
         data, weights = node.inputs[0], constant(node.inputs[1])
         assert data is not None and weights is not None
         self.node, self._editor, self._precision = node, editor, precision

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
-from pipeline.graph import static
+from pipeline.core.signature.shapes import Point
+from pipeline.graph.analysis import static_shapes
 from pipeline.graph.edit import prune
-from pipeline.graph.normalize import at_opset
+from pipeline.graph.files.normalize import at_opset
 from pipeline.graph.rewrites import (
     cancel_transposes,
     chain_pools,
@@ -37,10 +38,9 @@ from pipeline.graph.rewrites import (
     split_clips,
     unfuse_gelu,
 )
-from pipeline.signature.shapes import Point
 
 # A rewrite also gets the static facts at each distinct corner of the profiles.
-Rewrite = Callable[[ir.Model, Sequence[static.Facts]], bool]
+Rewrite = Callable[[ir.Model, Sequence[static_shapes.StaticTensors]], bool]
 
 # In the order of application: earlier ones make patterns for later ones.
 REWRITES: dict[str, Rewrite] = {
@@ -79,7 +79,7 @@ def apply(
     names: Sequence[str],
     points: Sequence[Point],
     shape_tensors: frozenset[str] = frozenset(),
-    corners: Sequence[static.Facts] = (),
+    corners: Sequence[static_shapes.StaticTensors] = (),
 ) -> tuple[ir.Model, list[str]]:
     """Returns the rewritten model, and the names of the rewrites that matched.
 
@@ -92,7 +92,7 @@ def apply(
     for name, rewrite in REWRITES.items():
         if name in names:
             model = upgraded(model)
-            corners = corners or [static.propagate(model, point, shape_tensors) for point in points]
+            corners = corners or [static_shapes.propagate(model, point, shape_tensors) for point in points]
             if rewrite(model, corners):
                 prune(model)
                 matched.append(name)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute, only_consumer
 from pipeline.graph.rewrites.conv import ACTIVATIONS
-from pipeline.graph.static import Facts
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Merges each such pair, and returns whether there was one."""
     editor, changed = Editor(model), False
     for last in list(model.graph):

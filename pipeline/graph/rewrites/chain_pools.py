@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import attribute, set_attribute
-from pipeline.graph.static import Facts
 
 
 def _reach(node: ir.Node) -> int:
@@ -25,7 +25,7 @@ def _reach(node: ir.Node) -> int:
     return reach if plain and same else 0
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Feeds each such pool from the next smaller one, and returns whether there was one."""
     groups: dict[object, dict[int, ir.Node]] = defaultdict(dict)
     for node in model.graph:

@@ -49,7 +49,7 @@ class Conv:
         return self.kernel == self.strides == (1, 1) and not any(self.pads)
 
 
-def any_view(node: ir.Node | None, op: str = "Conv") -> Conv | None:
+def any_conv(node: ir.Node | None, op: str = "Conv") -> Conv | None:
     """Returns a view of the node if it is such a convolution, or else None."""
     if node is None or node.op_type != op or node.domain or attribute(node, "output_shape"):
         return None
@@ -67,15 +67,15 @@ def any_view(node: ir.Node | None, op: str = "Conv") -> Conv | None:
     return Conv(node, source, weights, bias, strides=strides, pads=pads, dilations=dilations, groups=groups)
 
 
-def view(node: ir.Node | None, op: str = "Conv") -> Conv | None:
+def plain_conv(node: ir.Node | None, op: str = "Conv") -> Conv | None:
     """Returns a view of the node if it is an ungrouped, undilated convolution, or else None."""
-    conv = any_view(node, op)
+    conv = any_conv(node, op)
     return conv if conv and conv.groups == 1 and conv.dilations == (1, 1) else None
 
 
 def convs(model: ir.Model, op: str = "Conv") -> Iterator[Conv]:
     """Yields a view of each ungrouped, undilated convolution, made late so that it shows earlier edits."""
-    return (conv for node in list(model.graph) if (conv := view(node, op)))
+    return (conv for node in list(model.graph) if (conv := plain_conv(node, op)))
 
 
 def activation_of(conv: Conv) -> list[ir.Node]:

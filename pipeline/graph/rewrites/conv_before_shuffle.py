@@ -13,20 +13,20 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute, only_consumer
 from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs
-from pipeline.graph.static import Facts
 
 # The moved Conv does more arithmetic, which only a narrow one has time to spare for.
 _MOST_CHANNELS = 64
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Moves each such Conv, and returns whether there was one."""
     return _move_all(model, offset=False)
 
 
-def rewrite_offset(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite_offset(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Moves each such Conv in the offset form, and returns whether there was one."""
     return _move_all(model, offset=True)
 

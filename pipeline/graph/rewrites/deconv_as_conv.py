@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute
 from pipeline.graph.rewrites.conv import add_conv, convs
-from pipeline.graph.static import Facts
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Replaces each such node, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model, "ConvTranspose"):

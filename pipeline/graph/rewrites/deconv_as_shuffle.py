@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute, only_consumer
 from pipeline.graph.rewrites.conv import ACTIVATIONS, add_conv, convs
-from pipeline.graph.static import Facts
 
 
 def _taps(kernel: int, pad: int, stride: int) -> list[tuple[int, int, int]]:
@@ -18,7 +18,7 @@ def _taps(kernel: int, pad: int, stride: int) -> list[tuple[int, int, int]]:
     return [(tap, (tap - pad) % stride, -((tap - pad) // stride)) for tap in range(kernel)]
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Replaces each such node, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model, "ConvTranspose"):

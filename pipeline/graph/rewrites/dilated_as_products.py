@@ -14,20 +14,20 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import steady
-from pipeline.graph.rewrites.conv import Conv, add_conv, add_pad, add_reshape, add_window, any_view
-from pipeline.graph.static import Facts
+from pipeline.graph.rewrites import fixed_shapes
+from pipeline.graph.rewrites.conv import Conv, add_conv, add_pad, add_reshape, add_window, any_conv
 
 _LEAST_DILATION = 6  # at 4 the Conv was measured faster as it is
 _MOST_TAPS = 9  # each is written to memory and read again
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
-        shape = steady.shape(conv.result, corners) if (conv := any_view(node)) and _is_wide(conv) else None
+        shape = fixed_shapes.shape(conv.result, corners) if (conv := any_conv(node)) and _is_wide(conv) else None
         if conv and shape and (height := shape[2]) and (width := shape[3]):
             changed |= _split(editor, conv, height, width)
     return changed

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.graph import static
+from pipeline.graph.analysis import static_shapes
 from pipeline.graph.edit import Editor
 
 _MOST_NEW_ELEMENTS = 1 << 18  # enough for an attention mask, which TensorRT otherwise builds anew on every run
 
 
-def rewrite(model: ir.Model, corners: Sequence[static.Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[static_shapes.StaticTensors]) -> bool:
     """Replaces each result that never changes by a constant, and returns whether there was one."""
     editor, facts, changed = Editor(model), corners[0], False
     for node in list(model.graph):
@@ -27,7 +27,7 @@ def rewrite(model: ir.Model, corners: Sequence[static.Facts]) -> bool:
             grows = sum(facts[value].size for value in node.outputs) > _MOST_NEW_ELEMENTS + sum(
                 array.size for array in arrays.values()
             )
-            results = [] if grows else list(static.evaluate(node, arrays, model.opset_imports))
+            results = [] if grows else list(static_shapes.evaluate(node, arrays, model.opset_imports))
         else:
             continue
         for value, data in zip(node.outputs, results, strict=False):

@@ -9,23 +9,27 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import steady
+from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import MULTIPLE, add_named, add_reshape, convs
-from pipeline.graph.static import Facts
 
 _MOST_PRODUCTS = 1 << 22  # beyond this, tensor cores win
 _AXES_AS_INPUT = 13  # the opset
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model):
         outputs, inputs = conv.weights.shape[:2]
         # TensorRT unrolls a shorter sum into the kernel that applies the gate, and so repeats it for every pixel.
-        shape = steady.shape(conv.result, corners) if conv.is_pointwise and inputs >= MULTIPLE else None
-        if not shape or shape[2:] != (1, 1) or steady.typical_size(conv.result, corners) * inputs > _MOST_PRODUCTS:
+        shape = fixed_shapes.shape(conv.result, corners) if conv.is_pointwise and inputs >= MULTIPLE else None
+        if (
+            not shape
+            or shape[2:] != (1, 1)
+            or fixed_shapes.typical_size(conv.result, corners) * inputs > _MOST_PRODUCTS
+        ):
             continue
         name = conv.node.name
         weights = editor.constant(conv.weights[:, :, 0, 0], f"{name}_weights")

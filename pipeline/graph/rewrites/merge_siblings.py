@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor
 from pipeline.graph.rewrites.conv import Conv, activation_of, add_activation, add_conv, add_slice, convs
-from pipeline.graph.static import Facts
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Merges each such group, and returns whether there was one."""
     groups: dict[object, list[tuple[Conv, list[ir.Node]]]] = defaultdict(list)
     for conv in convs(model):

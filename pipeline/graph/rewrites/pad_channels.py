@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute, constant, only_consumer, operand
-from pipeline.graph.rewrites import steady
-from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, Conv, add_conv, aligned, any_view
-from pipeline.graph.rewrites.spread import Slots, Spread, scattered
-from pipeline.graph.static import Facts
+from pipeline.graph.rewrites import fixed_shapes
+from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, Conv, add_conv, aligned, any_conv
+from pipeline.graph.rewrites.padded_channels import PaddedChannels, Slots, scatter_channels
 
 _ELEMENTWISE = ACTIVATIONS | {"Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "PRelu", "Erf", "Identity"}
 _ZERO_AT_ZERO = ACTIVATIONS - {"Sigmoid", "HardSigmoid", "Softplus"}
@@ -26,7 +26,7 @@ _ALWAYS = _ELEMENTWISE | {"Conv"}  # padded even with no Conv ahead, since they 
 _CARRIERS = _ELEMENTWISE | _SPATIAL | {"Conv", "BatchNormalization", "Concat", "Slice", "Split", "Reshape", "Transpose"}
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Pads each Conv that needs it and the nodes that follow, and returns whether any changed."""
     padder, useful = _Padder(model, corners), _ahead_of_a_conv(model)
     changed = [padder.widen(node) for node in list(model.graph) if node in useful or node.op_type in _ALWAYS]
@@ -44,9 +44,9 @@ def _ahead_of_a_conv(model: ir.Model) -> set[ir.Node]:
 
 
 class _Padder:
-    def __init__(self, model: ir.Model, corners: Sequence[Facts]) -> None:
+    def __init__(self, model: ir.Model, corners: Sequence[StaticTensors]) -> None:
         self._editor, self._corners = Editor(model), corners
-        self._spreads: dict[ir.Value | None, Spread] = {}
+        self._spreads: dict[ir.Value | None, PaddedChannels] = {}
         self._replaced: dict[ir.Value | None, ir.Value] = {}  # the facts know a tensor only by its first value
 
     def widen(self, node: ir.Node) -> bool:
@@ -60,10 +60,10 @@ class _Padder:
                 self._spreads[narrow] = spread
         return bool(spreads)
 
-    def _results(self, node: ir.Node) -> list[Spread]:
+    def _results(self, node: ir.Node) -> list[PaddedChannels]:
         first = self._spreads.get(operand(node, 0))
         result = None
-        if conv := any_view(node):
+        if conv := any_conv(node):
             result = self._dense(conv, first) if conv.groups == 1 else first and self._depthwise(conv, first)
         elif node.op_type == "Reshape":
             result = self._shuffle(node)
@@ -76,41 +76,41 @@ class _Padder:
         elif first and node.op_type in ("Slice", "Split"):
             return self._parts(node, first)
         elif first and len(node.outputs) == 1 and (inputs := self._other_inputs(node, first)) is not None:
-            result = Spread(self._editor.repeat(node, [first.wide, *inputs], node), first.slots, first.width)
+            result = PaddedChannels(self._editor.repeat(node, [first.wide, *inputs], node), first.slots, first.width)
         return [result] if result else []
 
-    def _shape(self, value: ir.Value | None) -> steady.Sizes:
-        return steady.shape(self._replaced.get(value, value), self._corners) or ()
+    def _shape(self, value: ir.Value | None) -> fixed_shapes.Sizes:
+        return fixed_shapes.shape(self._replaced.get(value, value), self._corners) or ()
 
-    def _spread(self, value: ir.Value | None) -> Spread | None:
+    def _spread(self, value: ir.Value | None) -> PaddedChannels | None:
         """Returns where a tensor's channels lie. Those of an image that is not padded lie in the image itself."""
         if value is None or value in self._spreads:
             return self._spreads.get(value)
         shape = self._shape(value)
-        return Spread(value, tuple(range(shape[1])), shape[1]) if len(shape) == 4 and shape[1] else None
+        return PaddedChannels(value, tuple(range(shape[1])), shape[1]) if len(shape) == 4 and shape[1] else None
 
-    def _dense(self, conv: Conv, source: Spread | None) -> Spread | None:
+    def _dense(self, conv: Conv, source: PaddedChannels | None) -> PaddedChannels | None:
         slots, width = tuple(range(len(conv.weights))), aligned(len(conv.weights))
         if not source and len(slots) == width:
             return None
-        weights = scattered(conv.weights, 1, source.slots, source.width) if source else conv.weights
+        weights = scatter_channels(conv.weights, 1, source.slots, source.width) if source else conv.weights
         return self._conv(conv, source.wide if source else conv.source, weights, conv.bias, slots=slots, width=width)
 
-    def _depthwise(self, conv: Conv, source: Spread) -> Spread | None:
+    def _depthwise(self, conv: Conv, source: PaddedChannels) -> PaddedChannels | None:
         if not conv.groups == len(conv.weights) == len(source.slots):
             return None
         return self._conv(conv, source.wide, conv.weights, conv.bias, slots=source.slots, width=source.width)
 
     def _conv(
         self, old: Conv, source: ir.Value, weights: np.ndarray, bias: np.ndarray, slots: Slots, width: int
-    ) -> Spread:
-        weights, bias = (scattered(array, 0, slots, width) for array in (weights, bias))
+    ) -> PaddedChannels:
+        weights, bias = (scatter_channels(array, 0, slots, width) for array in (weights, bias))
         more = {"dilations": list(old.dilations), "group": 1 if old.groups == 1 else width}
-        return Spread(
+        return PaddedChannels(
             add_conv(self._editor, old, source, weights, bias, pads=old.pads, strides=old.strides, **more), slots, width
         )
 
-    def _elementwise(self, node: ir.Node) -> Spread | None:
+    def _elementwise(self, node: ir.Node) -> PaddedChannels | None:
         spreads = [self._spreads[value] for value in node.inputs if value in self._spreads]
         like = max(spreads, key=lambda spread: len(spread.slots))
         inputs: list[ir.Value | None] = []
@@ -122,34 +122,34 @@ class _Padder:
             elif value is None or (array is not None and array.ndim < 3) or (len(shape) in (3, 4) and shape[-3] == 1):
                 inputs.append(value)  # the same for every channel
             elif array is not None and array.ndim <= 4 and array.shape[-3] == len(like.slots):
-                array = scattered(array, -3, like.slots, like.width, fill=divisor)
+                array = scatter_channels(array, -3, like.slots, like.width, fill=divisor)
                 inputs.append(self._editor.constant(array, f"{value.name}_padded"))
             else:
                 return None
         if like.wide not in inputs:
             return None
-        return Spread(self._editor.repeat(node, inputs, node), like.slots, like.width)
+        return PaddedChannels(self._editor.repeat(node, inputs, node), like.slots, like.width)
 
-    def _other_inputs(self, node: ir.Node, source: Spread) -> list[ir.Value | None] | None:
+    def _other_inputs(self, node: ir.Node, source: PaddedChannels) -> list[ir.Value | None] | None:
         """Returns what a node that treats each channel alone takes after the padded tensor; None for any other node."""
         others = list(node.inputs[1:])
         if node.op_type == "BatchNormalization":
             arrays = [array for value in others if (array := constant(value)) is not None]
             fills = (0, 0, 0, 1)  # the last is the variance
             wide = [
-                scattered(array, 0, source.slots, source.width, fill)
+                scatter_channels(array, 0, source.slots, source.width, fill)
                 for array, fill in zip(arrays, fills, strict=False)
             ]
             return [self._editor.constant(array, f"{node.name}_padded") for array in wide] if len(wide) == 4 else None
         if node.op_type == "ReduceMean":
-            spatial = steady.reduced_axes(node, 4, self._corners) <= {2, 3}
+            spatial = fixed_shapes.reduced_axes(node, 4, self._corners) <= {2, 3}
             return others if spatial and attribute(node, "keepdims", 1) else None
         if node.op_type == "Resize":
             return self._resize_inputs(node, source)
         return others if node.op_type in _SPATIAL else None
 
-    def _resize_inputs(self, node: ir.Node, source: Spread) -> list[ir.Value | None] | None:
-        scales, sizes = (steady.data(operand(node, index), self._corners) for index in (2, 3))
+    def _resize_inputs(self, node: ir.Node, source: PaddedChannels) -> list[ir.Value | None] | None:
+        scales, sizes = (fixed_shapes.data(operand(node, index), self._corners) for index in (2, 3))
         plain = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch" and not attribute(node, "axes")
         if not plain or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
             return None
@@ -157,9 +157,9 @@ class _Padder:
             return [*node.inputs[1:3], self._editor.integers([sizes[0], source.width, *sizes[2:]], "sizes")]
         return list(node.inputs[1:]) if scales is not None and scales.size and scales[1] == 1 else None
 
-    def _parts(self, node: ir.Node, source: Spread) -> list[Spread]:
+    def _parts(self, node: ir.Node, source: PaddedChannels) -> list[PaddedChannels]:
         if node.op_type == "Slice":
-            axis_slice = steady.one_axis_slice(node, self._corners)
+            axis_slice = fixed_shapes.one_axis_slice(node, self._corners)
             parts = [source.select(axis_slice[1])] if axis_slice and axis_slice[0] % 4 == 1 else []
         else:
             sizes = [shape[1] or 0 for value in node.outputs if (shape := self._shape(value))]
@@ -168,7 +168,7 @@ class _Padder:
             parts = [source.select(slice(*pair)) for pair in ends]
         return parts if all(part.slots for part in parts) else []
 
-    def _shuffle(self, last: ir.Node) -> Spread | None:
+    def _shuffle(self, last: ir.Node) -> PaddedChannels | None:
         """Handles a channel shuffle, which is a Reshape, a Transpose and a Reshape that interleave the groups."""
         middle = last.inputs[0].producer() if last.inputs[0] else None
         if not middle or middle.op_type != "Transpose" or attribute(middle, "perm") != [0, 2, 1, 3, 4]:
@@ -186,7 +186,7 @@ class _Padder:
                 return None
         return source.select(np.arange(len(source.slots)).reshape(groups, -1).T.ravel())
 
-    def _concat(self, node: ir.Node) -> Spread | None:
+    def _concat(self, node: ir.Node) -> PaddedChannels | None:
         parts = [part for value in node.inputs if (part := self._spread(value))]
         if attribute(node, "axis") % 4 != 1 or len(parts) < len(node.inputs):
             return None
@@ -196,9 +196,9 @@ class _Padder:
         slots = tuple(start + slot for start, part in zip(starts, parts, strict=False) for slot in part.slots)
         if starts[-1] > 1.25 * len(slots) + MULTIPLE * len(parts):  # shares of wider tensors would pile up
             return None
-        return Spread(self._editor.repeat(node, [part.wide for part in parts], node), slots, starts[-1])
+        return PaddedChannels(self._editor.repeat(node, [part.wide for part in parts], node), slots, starts[-1])
 
-    def _in_place(self, node: ir.Node, parts: list[Spread]) -> Spread | None:
+    def _in_place(self, node: ir.Node, parts: list[PaddedChannels]) -> PaddedChannels | None:
         """Joins two parts by writing the second Conv's channels into the free slots of the first part."""
         for index, (kept, computed) in enumerate((parts, parts[::-1])):
             free, value = kept.free[: len(computed.slots)], node.inputs[1 - index]
@@ -206,17 +206,19 @@ class _Padder:
                 continue
             if moved := self._moved(computed, free, kept.width):
                 assert moved.dtype is not None
-                mask = scattered(np.ones((len(kept.slots), 1, 1), moved.dtype.numpy()), 0, kept.slots, kept.width)
+                mask = scatter_channels(
+                    np.ones((len(kept.slots), 1, 1), moved.dtype.numpy()), 0, kept.slots, kept.width
+                )
                 masked = self._editor.add("Mul", [kept.wide, self._editor.constant(mask, "kept")], node)
                 joined = self._editor.add("Add", [moved, masked], node, name=str(node.name))
-                return Spread(joined, free + kept.slots if index else kept.slots + free, kept.width)
+                return PaddedChannels(joined, free + kept.slots if index else kept.slots + free, kept.width)
         return None
 
-    def _moved(self, spread: Spread, slots: Slots, width: int) -> ir.Value | None:
+    def _moved(self, spread: PaddedChannels, slots: Slots, width: int) -> ir.Value | None:
         """Repeats a Conv and its activation, with their channels in these slots and zeros in the others."""
         last = spread.wide.producer()
         activation = last if last and last.op_type in _ZERO_AT_ZERO and last.inputs[0] else None
-        conv = any_view(activation.inputs[0].producer() if activation and activation.inputs[0] else last)
+        conv = any_conv(activation.inputs[0].producer() if activation and activation.inputs[0] else last)
         if conv is None or conv.groups > 1:
             return None
         rows = list(spread.slots)

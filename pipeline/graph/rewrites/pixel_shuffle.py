@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute, only_consumer
-from pipeline.graph.static import Facts
 
 # The mode, and where the block's height is among the six axes.
 _FORMS = {(0, 1, 4, 2, 5, 3): ("CRD", 2), (0, 3, 4, 1, 5, 2): ("DCR", 1)}
 
 
-def _block(facts: Facts, values: list[ir.Value], axis: int) -> int | None:
+def _block(facts: StaticTensors, values: list[ir.Value], axis: int) -> int | None:
     if not all(value in facts for value in values):
         return None
     source, split, result = (facts[value].shape for value in values)
@@ -23,7 +23,7 @@ def _block(facts: Facts, values: list[ir.Value], axis: int) -> int | None:
     return block if result == (source[0], source[1] // block**2, source[2] * block, source[3] * block) else None
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Replaces each pixel shuffle, and returns whether there was one."""
     editor, changed = Editor(model), False
     for first in list(model.graph):

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import DT, Editor, constant, only_consumer
-from pipeline.graph.rewrites import steady
-from pipeline.graph.static import Facts
+from pipeline.graph.rewrites import fixed_shapes
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Simplifies each attention in fp32, and returns whether any changed."""
     editor, changed = Editor(model), False
     for softmax in [node for node in model.graph if node.op_type == "Softmax"]:
@@ -37,17 +37,17 @@ def _made_by(value: ir.Value | None, op: str) -> ir.Node | None:
     return node if node and node.op_type == op and not node.domain else None
 
 
-def _scaled(value: ir.Value | None, corners: Sequence[Facts]) -> tuple[ir.Value, float] | None:
+def _scaled(value: ir.Value | None, corners: Sequence[StaticTensors]) -> tuple[ir.Value, float] | None:
     """Returns the tensor and the number that this is the product of."""
     if value and only_consumer(value) and (node := _made_by(value, "Mul")):
         for tensor, other in (node.inputs, node.inputs[::-1]):
-            number = steady.data(other, corners)
+            number = fixed_shapes.data(other, corners)
             if tensor and number is not None and number.size == 1 and number.ndim <= 1:
                 return tensor, float(number.item())
     return None
 
 
-def _scale_once(editor: Editor, product: ir.Node, corners: Sequence[Facts]) -> bool:
+def _scale_once(editor: Editor, product: ir.Node, corners: Sequence[StaticTensors]) -> bool:
     queries, keys = (_scaled(value, corners) for value in product.inputs)
     if not (queries and keys):
         return False

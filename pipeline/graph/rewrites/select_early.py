@@ -12,17 +12,17 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, attribute
-from pipeline.graph.rewrites import steady
+from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import ACTIVATIONS, END, add_window
-from pipeline.graph.static import Facts
 
 _ELEMENTWISE = ACTIVATIONS | {"Add", "Sub", "Mul", "Div", "Pow", "Erf", "Sqrt", "Reciprocal", "Neg", "Cast", "Identity"}
 # For each input that has the rows, by its index: the axis that they lie on, counted from the end.
 Axes = dict[int, int]
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Moves each such selection up, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
@@ -39,16 +39,16 @@ def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
     return changed
 
 
-def _selection(node: ir.Node, corners: Sequence[Facts]) -> tuple[int, slice] | None:
-    selection = steady.one_axis_slice(node, corners)
-    index = steady.data(node.inputs[1], corners) if node.op_type == "Gather" else None
+def _selection(node: ir.Node, corners: Sequence[StaticTensors]) -> tuple[int, slice] | None:
+    selection = fixed_shapes.one_axis_slice(node, corners)
+    index = fixed_shapes.data(node.inputs[1], corners) if node.op_type == "Gather" else None
     if index is not None and index.size == 1:
         selection = attribute(node, "axis", 0), slice(index.item(), index.item() + 1 or END, 1)
-    shape = steady.shape(node.inputs[0], corners) if selection else None
+    shape = fixed_shapes.shape(node.inputs[0], corners) if selection else None
     return (selection[0] % len(shape) - len(shape), selection[1]) if selection and shape else None
 
 
-def _region(selector: ir.Node, axis: int, corners: Sequence[Facts]) -> dict[ir.Node, Axes]:
+def _region(selector: ir.Node, axis: int, corners: Sequence[StaticTensors]) -> dict[ir.Node, Axes]:
     """Returns the nodes of whose results nothing but the selected rows is used."""
     region: dict[ir.Node, Axes] = {}
     asked: dict[ir.Value, list[int]] = defaultdict(list)
@@ -66,10 +66,10 @@ def _region(selector: ir.Node, axis: int, corners: Sequence[Facts]) -> dict[ir.N
     return region
 
 
-def _input_axes(node: ir.Node, axis: int, corners: Sequence[Facts]) -> Axes | None:
+def _input_axes(node: ir.Node, axis: int, corners: Sequence[StaticTensors]) -> Axes | None:
     """Returns the axis of the rows in each input that has them, or None if the node mixes rows."""
-    result, shapes = node.outputs[0], [steady.shape(value, corners) for value in node.inputs]
-    if None in shapes or not (shape := steady.shape(result, corners)):
+    result, shapes = node.outputs[0], [fixed_shapes.shape(value, corners) for value in node.inputs]
+    if None in shapes or not (shape := fixed_shapes.shape(result, corners)):
         return None
     if node.op_type == "Transpose" and (order := attribute(node, "perm")):
         return {0: order[axis] - len(shape)}
@@ -79,7 +79,7 @@ def _input_axes(node: ir.Node, axis: int, corners: Sequence[Facts]) -> Axes | No
         if attribute(node, "axis", -1) % len(shape) - len(shape) <= axis:
             return None
     elif node.op_type == "ReduceMean":
-        others = axis % len(shape) not in steady.reduced_axes(node, len(shape), corners)
+        others = axis % len(shape) not in fixed_shapes.reduced_axes(node, len(shape), corners)
         return {0: axis} if others and attribute(node, "keepdims", 1) else None
     elif node.op_type not in _ELEMENTWISE:
         return None
@@ -89,7 +89,7 @@ def _input_axes(node: ir.Node, axis: int, corners: Sequence[Facts]) -> Axes | No
     return axes if same else None
 
 
-def _move(editor: Editor, selector: ir.Node, region: dict[ir.Node, Axes], rows: slice, facts: Facts) -> None:
+def _move(editor: Editor, selector: ir.Node, region: dict[ir.Node, Axes], rows: slice, facts: StaticTensors) -> None:
     selected: dict[tuple[ir.Value, int], ir.Value] = {}
     for node, axes in region.items():
         node.outputs[0].shape = None

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import Editor, constant, operand
-from pipeline.graph.static import Facts
 
 
-def rewrite(model: ir.Model, corners: Sequence[Facts]) -> bool:
+def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
     """Replaces each such Clip, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in [node for node in model.graph if node.op_type == "Clip" and not node.domain]:

@@ -7,10 +7,10 @@ import onnx
 import pytest
 import tensorrt_rtx as trt
 
-from pipeline.artifacts import safe_forms
 from pipeline.graph import faults
-from pipeline.graph.lowering.kinds import BY_NAME
-from pipeline.graph.normalize import load_normalized
+from pipeline.graph.files.normalize import load_normalized
+from pipeline.graph.lowering.rules import BY_NAME
+from pipeline.sources import known_faults
 from tests import reported_cases, support
 from tests.graph.lowering.backend import normal, one_node, operators, parsed_network, prepared
 
@@ -141,7 +141,9 @@ def test_only_evidence_frees_a_release():
     ("precision", "expected"), [("fp16", ()), ("fp32", ("tf32_products",)), ("fp8", ("fp8_convolution",))]
 )
 def test_the_faults_of_a_file_depend_on_the_precision(precision, expected):
-    assert safe_forms.faults_in_file(support.conv_file(Path("m.onnx")), "tensorrt_rtx", "1.7.1", precision) == expected
+    assert (
+        known_faults.faults_in_file(support.conv_file(Path("m.onnx")), "tensorrt_rtx", "1.7.1", precision) == expected
+    )
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])

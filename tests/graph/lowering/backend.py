@@ -8,9 +8,11 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from pipeline.graph import cpu, faults, load, lowering
+from pipeline.graph import faults, lowering
 from pipeline.graph.edit import all_nodes
-from pipeline.graph.normalize import normalize
+from pipeline.graph.execution import cpu
+from pipeline.graph.files import load
+from pipeline.graph.files.normalize import normalize
 from pipeline.trt import capabilities, library, parser
 
 
@@ -102,7 +104,7 @@ def check(case, oracle=by_onnxruntime, atol=2e-5):
 
 
 def parsed_network(model):
-    lib = library.load(library.Target(capabilities.RTX))
+    lib = library.load(library.LibrarySpec(capabilities.RTX))
     lib.messages.clear()
     with tempfile.TemporaryDirectory() as folder:
         load.save(model, path := Path(folder) / "model.onnx")

@@ -11,14 +11,14 @@ import tensorrt_rtx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.checks.compare import TOLERANCES, compare_all
-from pipeline.config.builder import Builder
-from pipeline.graph import load
+from pipeline.config.builder import BuilderSettings
 from pipeline.graph.edit import DT, all_nodes
+from pipeline.graph.files import load
 from pipeline.graph.precision import calibrate, hazards, mixed, quantize, ranges
 from pipeline.graph.precision.retype import own_type
 from pipeline.graph.precision.simulate import simulation
 from pipeline.trt import builder, library
+from pipeline.verify.metrics.tensor_errors import TOLERANCES, compare_all
 from tests import support
 from tests.support import assert_valid, evaluate, graph
 
@@ -140,7 +140,8 @@ def test_random_graphs_convert_to_valid_onnx_that_builds_and_matches(tmp_path, s
     model = graph(text, opset=opset, w=(8, 8), big=f32(256), eps=f32(1e-9), huge=f32(1e30), shape=[2, 8])
     load.save(to_fp16(model, v0=X)[0], tmp_path / "m.onnx")
     builder.build(
-        library.Target("tensorrt_rtx"), builder.Request(tmp_path / "m.onnx", tmp_path / "m.plan", (), Builder())
+        library.LibrarySpec("tensorrt_rtx"),
+        builder.BuildRequest(tmp_path / "m.onnx", tmp_path / "m.plan", (), BuilderSettings()),
     )
     assert (tmp_path / "m.plan").read_bytes()[1:4] == b"trt"
 
@@ -256,7 +257,7 @@ def test_int8_is_as_exact_in_a_small_channel_as_in_a_large_one(product, sizes, i
     text = f"g (float[64,16] x) => (float[64,6] {'p' if is_output else 'y'}) {{ p = {product} y = Neg(p) }}"
     model = graph(text, opset=19, w=w, t=w.T.copy(), b=w[0].copy())
     (expected,) = evaluate(model, x=x).values()
-    quantize.quantize(model, quantize.quantizable(model, "int8", ()), "int8", calibrate.Calibrated({"x": 1.0}))
+    quantize.quantize(model, quantize.quantizable(model, "int8", ()), "int8", calibrate.CalibrationResult({"x": 1.0}))
     assert_valid(model)
     (actual,) = evaluate(simulation(model), x=x).values()
     assert ops(model).count("QuantizeLinear") == 2

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tensorrt_rtx
 
-from pipeline.config.builder import Builder
-from pipeline.graph import load
+from pipeline.config.builder import BuilderSettings
 from pipeline.graph.edit import DT, constant
+from pipeline.graph.files import load
 from pipeline.graph.precision import calibrate, mixed, quantize, sensitivity, simulate
-from pipeline.graph.precision.calibrate import Calibrated
+from pipeline.graph.precision.calibrate import CalibrationResult
 from pipeline.trt import builder, library
 from tests.support import assert_valid, evaluate, graph
 
@@ -71,7 +71,7 @@ def test_a_shortcut_is_quantized_where_the_sum_stays_in_8_bits(skip, expected):
 
 def test_ranges_of_the_products_alone_still_serve():
     model = model_of(RESIDUAL)
-    released = Calibrated({name: measured(model).ranges[name] for name in ("x", "ar", "sr", "flat")})
+    released = CalibrationResult({name: measured(model).ranges[name] for name in ("x", "ar", "sr", "flat")})
     assert len(pairs(quantized(model, calibrated=released))) == 5
 
 
@@ -95,8 +95,8 @@ def test_the_placed_pairs_build_and_stay_close(tmp_path, text, precision):
     expected, actual = evaluate(source, x=X)["y"], evaluate(simulate.simulation(model), x=X)["y"]
     assert 0 < np.linalg.norm(actual - expected) < (0.03 if precision == "int8" else 0.1) * np.linalg.norm(expected)
     load.save(model, tmp_path / "m.onnx")
-    request = builder.Request(tmp_path / "m.onnx", tmp_path / "m.plan", (), Builder())
-    builder.build(library.Target("tensorrt_rtx"), request)
+    request = builder.BuildRequest(tmp_path / "m.onnx", tmp_path / "m.plan", (), BuilderSettings())
+    builder.build(library.LibrarySpec("tensorrt_rtx"), request)
     assert (tmp_path / "m.plan").read_bytes()[1:4] == b"trt"
 
 
@@ -122,7 +122,7 @@ def test_the_bias_takes_up_what_rounded_weights_add_on_average(groups, bias):
         actual = evaluate(simulate.simulation(quantized(model, calibrated=calibrated)), x=X)["y"]
         return abs(np.mean(actual - evaluate(model, x=X)["y"]))
 
-    assert shift(full) < shift(Calibrated(full.ranges)) / 5
+    assert shift(full) < shift(CalibrationResult(full.ranges)) / 5
 
 
 def test_mse_clips_a_long_tail_but_keeps_a_bounded_tensor_whole():

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.graph import cost, rewrites, static
+from pipeline.graph import rewrites
+from pipeline.graph.analysis import cost, static_shapes
 from tests.graph.rewrites.exact import rewritten
 from tests.support import graph
 
@@ -120,7 +121,7 @@ def test_pad_products(middle, last, activation, transposed, data):
 def test_pad_products_aligns_both_sides_of_a_stack_and_leaves_other_products():
     text = "g (float[2,3,8] x) => (float[2,3,10] y) { a = MatMul(x, w) r = Relu(a) y = MatMul(r, v) }"
     result, _ = rewrites.apply(graph(text, w=(8, 12), v=(12, 10)), ["pad_products"], [{"x": (2, 3, 8)}])
-    costs = cost.node_costs(result, static.propagate(result, {"x": (2, 3, 8)}))
+    costs = cost.node_costs(result, static_shapes.propagate(result, {"x": (2, 3, 8)}))
     assert [item.channels for item in costs if item.flops] == [(8, 16), (16, 16)]
     assert rewritten("pad_products", "t = Transpose(x) y = MatMul(x, t)", (3, 5), "float[?,?] y") is None
     tied = "t = Transpose(w) i = Identity(t) y = MatMul(x, i)"
@@ -175,5 +176,5 @@ def test_shapes_are_not_folded_where_a_profile_lets_them_vary():
 
 def test_costs_follow_computed_shapes():
     model = graph(f"g (float[n,2,3] x) => (float[?,?] y) {{ {FOLDABLE} }}", first=[0], rest=[-1], w=(40, 6))
-    product = cost.node_costs(model, static.propagate(model, {"x": (5, 2, 3)}))[-1]
+    product = cost.node_costs(model, static_shapes.propagate(model, {"x": (5, 2, 3)}))[-1]
     assert (product.flops, product.channels, product.writes) == (2 * 5 * 6 * 40, (6, 40), {"y": 5 * 40 * 4})

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.graph import cost, static
+from pipeline.graph.analysis import cost, static_shapes
 from tests.graph.rewrites.exact import checked, operators, rewritten
 
 NUMBERS = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
@@ -28,7 +28,7 @@ def block(norm, gelu, selection):
 
 
 def flops(model):
-    return sum(node.flops for node in cost.node_costs(model, static.propagate(model, {"x": (2, 5, 4)})))
+    return sum(node.flops for node in cost.node_costs(model, static_shapes.propagate(model, {"x": (2, 5, 4)})))
 
 
 @settings(max_examples=30)
@@ -58,7 +58,7 @@ def test_select_early_stops_at_what_mixes_rows_or_is_needed_whole(axis, more, pr
     found = checked("select_early", body, (2, 5, 4), "float[?,?] y, float[?,?,?] z", index=np.int64(1), **WEIGHTS)
     shapes = (
         [
-            static.propagate(found, {"x": (2, 5, 4)})[node.outputs[0]].shape
+            static_shapes.propagate(found, {"x": (2, 5, 4)})[node.outputs[0]].shape
             for node in found.graph
             if node.op_type == "MatMul"
         ]

@@ -1,0 +1,82 @@
+"""Describes the graph that TensorRT is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pipeline.build.calibration import CalibrationRanges
+from pipeline.config.precision import QUANTIZED, CastingSettings
+from pipeline.sources.known_faults import FaultPolicy
+from pipeline.sources.samples import Samples
+from pipeline.sources.source_model import RewrittenModel, SourceModel
+
+_LOSSINESS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """Holds everything that decides the prepared graph."""
+
+    base: RewrittenModel
+    precision: str  # tf32 is fp32 here: only the builder tells them apart
+    casting: CastingSettings
+    samples: Samples | None  # where ranges are measured
+    ranges: dict[str, float] | None  # where nodes are quantized
+    skip_nodes: tuple[str, ...]
+    means: dict[str, list[float]] = field(default_factory=dict)
+    ranges_entry: str | None = field(default=None, compare=False)
+    faults: FaultPolicy | None = None  # None for a graph that only the CPU will run
+
+    @staticmethod
+    def of(
+        base: RewrittenModel,
+        precision: str,
+        casting: CastingSettings,
+        samples: Samples,
+        calibration: CalibrationRanges | None,
+    ) -> GraphSpec:
+        precision = precision.replace("tf32", "fp32")
+        measured = samples if casting.protect and precision not in ("native", "fp32") else None
+        if calibration is None:
+            return GraphSpec(base, precision, casting, measured, None, ())
+        return GraphSpec(
+            base,
+            precision,
+            casting,
+            measured,
+            calibration.ranges,
+            calibration.skip_nodes,
+            calibration.means,
+            calibration.entry,
+        )
+
+    def shortfall(self, shares: Mapping[str, float]) -> str | None:
+        """Returns a warning if under half of the multiply-adds are in the precision asked for or a narrower one."""
+        share = sum(part for name, part in shares.items() if name in (self.precision, *QUANTIZED))
+        if self.precision in ("native", "fp32") or not shares or share >= 0.5:
+            return None
+        most = max(shares, key=shares.__getitem__)
+        return (
+            f"only {share:.1%} of the multiply-adds are in {self.precision} and {shares[most]:.1%} are in {most}, "
+            f"so expect little gain from precision={self.precision}."
+        )
+
+
+def effective_precision(source: SourceModel, asked: str, casting: CastingSettings) -> str:
+    """Names the lossiest arithmetic in the engine, which sets the limits."""
+    file_precision = source.info.precision
+    if asked == "native":
+        asked = "tf32" if file_precision == "fp32" else file_precision
+    # A file's fp16 outputs, or its Q/DQ nodes, round whatever the precision.
+    rounds = (
+        casting.io == "fp16"
+        or file_precision == "fp16"
+        or any(output.dtype == "float16" for output in source.info.outputs)
+    )
+    return max(
+        asked,
+        file_precision if file_precision in QUANTIZED else asked,
+        "fp16" if rounds else asked,
+        key=_LOSSINESS.index,
+    )

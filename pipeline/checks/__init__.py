@@ -1,1 +1,0 @@
-"""Decides whether two sets of outputs agree, and finds out why when they do not."""

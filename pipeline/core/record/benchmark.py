@@ -1,0 +1,96 @@
+"""Defines what the benchmark stage records."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from pipeline.core.record.build import RuntimeCacheUse
+from pipeline.core.signature.shapes import Point
+
+
+class LatencyStats(Struct, frozen=True):
+    """Holds the statistics of a series of times."""
+
+    min: float
+    mean: float
+    median: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+class TimingMethod(Struct, frozen=True):
+    """Records how an engine was timed."""
+
+    warmup_ms: float
+    duration_s: float
+    transfers: bool
+    streams: int
+    cuda: str
+    cuda_graph: bool
+
+
+class Noise(Struct, frozen=True):
+    """Records how far each median moved while it was measured, as a share of itself."""
+
+    latency_ms: float
+    compute_ms: float
+
+
+class Histogram(Struct, frozen=True):
+    """Counts times in bins of equal width."""
+
+    from_ms: float
+    to_ms: float
+    counts: tuple[int, ...]
+
+
+class Clocks(Struct, frozen=True, omit_defaults=True):
+    """Records the GPU's clocks and temperature during a measurement."""
+
+    sm_mhz: int | None = None
+    max_sm_mhz: int | None = None
+    memory_mhz: int | None = None
+    throttled_by: tuple[str, ...] | None = None
+    temperature_c: int | None = None
+
+
+class CurvePoint(Struct, frozen=True):
+    """Records the speed at one batch size."""
+
+    batch: int
+    compute_ms: float
+    samples_per_s: float
+    profile: int | None = None
+
+
+class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
+    """Holds the results of the benchmark stage."""
+
+    shapes: Point
+    batch: int
+    profile: int
+    method: TimingMethod
+    iterations: int
+    latency_ms: LatencyStats
+    copy_in_ms: LatencyStats
+    compute_ms: LatencyStats
+    copy_out_ms: LatencyStats
+    enqueue_ms: LatencyStats
+    queries_per_s: float
+    samples_per_s: float
+    variation: float
+    noise: Noise
+    histogram: Histogram
+    memory_bytes: dict[str, int]
+    clocks: Clocks
+    batch_curve: tuple[CurvePoint, ...]
+    samples: str
+    runtime_cache: RuntimeCacheUse | None = None
+
+    def objective_ms(self, objective: str, latency_cap_ms: float | None) -> float | None:
+        """Returns what a sweeper minimizes: the median latency, or for throughput the time per sample."""
+        if self.latency_ms.median > (latency_cap_ms or float("inf")):
+            return None
+        return self.latency_ms.median if objective == "latency" else 1000 / self.samples_per_s

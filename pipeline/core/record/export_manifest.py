@@ -1,0 +1,151 @@
+"""Reads and writes export.json, which says what an exported engine is and what it needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from pipeline.core import files
+from pipeline.core.errors import InputError
+from pipeline.core.overrides import Values
+from pipeline.core.record.gate import GateFigures
+from pipeline.core.record.run import RuntimeOptions
+from pipeline.core.record.verify import Limits, VerifyFacts
+from pipeline.core.signature.info import TensorInfo
+from pipeline.core.signature.shapes import Profile
+
+FORMAT = 1
+MANIFEST = "export.json"
+_CHECKSUM = "checksum"
+_SIGNATURE_KEYS = ("shapes", "batch", "casting.io", "casting.uint8_inputs")
+
+
+class TargetHostCheck(Struct, frozen=True):
+    """Records a verification of the export itself, on a host that can run it."""
+
+    created: str
+    gpu: str
+    os: str
+    tensorrt: str | None
+    inputs: str | None
+    tolerance: Limits | None
+
+
+class ExportVerification(VerifyFacts, frozen=True, omit_defaults=True, kw_only=True):
+    """Records how an exported engine was verified."""
+
+    status: Literal["passed", "unverified", "failed"]  # failed only in a later check
+    verdicts: tuple[Values, ...] | None = None  # those that the store had beside the engine
+    later: TargetHostCheck | None = None
+
+
+class HostRequirements(Struct, frozen=True, omit_defaults=True):
+    """Says what a host needs in order to run the engine."""
+
+    backend: str
+    tensorrt: str
+    later_tensorrt: bool
+    os: tuple[str, ...]
+    machine: str | None = None
+    gpu: str | None = None
+    compute_capabilities: tuple[str, ...] | None = None
+    packages: tuple[str, ...] = ()  # for pip
+    triton_arguments: tuple[str, ...] = ()
+
+
+class ExportRuntime(RuntimeOptions, frozen=True):
+    """Says how to load the engine. Paths are relative to the export."""
+
+    sha256: str
+    backend: str
+    plan: str = "engine.plan"
+    plan_offset: int = 0  # the bytes of header before the plan, which `sha256` leaves out
+
+
+class Preprocessing(Struct, frozen=True):
+    """Says what the caller does to an image: resize, order the channels, then (pixel * scale - mean) / std."""
+
+    declared: bool  # False where model.preprocess was not set, so that these are only its defaults
+    resize: str  # bilinear; a letterbox is centred, and padded with 114
+    crop_fraction: float
+    channels: str
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    layout: str
+    in_engine: tuple[str, ...]  # the steps that the engine has taken over
+
+
+class ExportManifest(Struct, frozen=True):
+    """Holds the content of export.json."""
+
+    format: int
+    pipeline: str
+    created: str
+    model: str
+    untrained: bool
+    source_sha256: str  # covers external weights
+    settings: Values
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    profiles: tuple[Profile, ...]
+    verified: ExportVerification
+    runs_on: HostRequirements
+    runtime: ExportRuntime
+    layout: str = "plain"
+    graph_sha256: str | None = None
+    weights_sha256: dict[str, str] = {}
+    preprocessing: dict[str, Preprocessing] = {}  # for each input that can hold images
+    meaning: dict[str, str] = {}  # of each output
+    figures: GateFigures | None = None
+    config: Values = {}  # what a later verification needs of the run's settings, as they were given
+    made_from: Values | None = None  # what decides whether it is current; None for an export made by hand
+    untuned: str | None = None  # why the search did not run, though tune=true asked for it
+    files: dict[str, str] = {}  # the sha256 of each
+
+
+def is_carried(key: str, field: dataclasses.Field[Any]) -> bool:
+    """Returns whether a later verification takes this setting from the export.
+
+    It never takes code to run, or a place.
+    """
+    describes_the_model = key.startswith(("model.", "verify.")) or key in _SIGNATURE_KEYS
+    return (
+        describes_the_model
+        and "Path" not in str(field.type)
+        and key.rpartition(".")[2] not in ("onnx", "sha256", "metric", "max_drop")
+    )
+
+
+def write_manifest(folder: Path, data: Values) -> None:
+    """Writes export.json with a checksum of its content."""
+    files.write_json(folder / MANIFEST, data | {_CHECKSUM: _checksum(data)})
+
+
+def _checksum(data: Values) -> str:
+    return files.fingerprint({key: value for key, value in data.items() if key != _CHECKSUM})
+
+
+def altered_files(folder: Path, manifest: ExportManifest) -> list[str]:
+    """Returns the names of the export's files that are missing or have changed."""
+    data = files.read_json(folder / MANIFEST)
+    altered = [MANIFEST] if manifest.files and data.get(_CHECKSUM) != _checksum(data) else []
+    return altered or [
+        name
+        for name, sha256 in manifest.files.items()
+        if not (folder / name).is_file() or files.sha256_of(folder / name) != sha256
+    ]
+
+
+def read_manifest(folder: Path) -> ExportManifest:
+    """Reads an export's manifest, and refuses a damaged one."""
+    data = files.read_json(folder / MANIFEST)
+    files.check_format(data, FORMAT, folder / MANIFEST)
+    try:
+        return msgspec.convert(data, ExportManifest)
+    except msgspec.ValidationError as error:
+        raise InputError(f"'{folder / MANIFEST}' is damaged: {error}.", "copy or export it again.") from error

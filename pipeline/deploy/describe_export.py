@@ -1,0 +1,173 @@
+"""Turns a run's record into what export.json says."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import asdict
+
+import pipeline
+from pipeline.cache import entries, plans
+from pipeline.config import options
+from pipeline.config.preprocess import PreprocessSettings
+from pipeline.config.settings import Settings
+from pipeline.core import files
+from pipeline.core.errors import VerificationError
+from pipeline.core.overrides import Values
+from pipeline.core.record.export_manifest import (
+    FORMAT,
+    ExportManifest,
+    ExportRuntime,
+    ExportVerification,
+    HostRequirements,
+    Preprocessing,
+    is_carried,
+)
+from pipeline.core.record.figures import figures_of
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.verify import MORE_EVIDENCE, Check, VerifyFacts
+from pipeline.graph.execution.synthetic import channel_axis
+from pipeline.sources.model_file import combined_sha256
+from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
+
+CACHE = "cache"
+
+
+def _verification(record: RunRecord, entry: entries.StoreEntry | None) -> ExportVerification:
+    """Returns this run's verdict, or else the store's, since another run may have checked the same engine."""
+    stage = record.verify
+    facts = stage.facts or VerifyFacts(Check("skipped", stage.reason), Check("skipped", stage.reason))
+    stored = plans.verification_status(entry, files.plain(facts.tolerance)) if entry else "unverified"
+    if "failed" in (stage.status, stored):
+        reason = stage.reason if stage.status == "failed" else "so says its latest verdict in the store."
+        raise VerificationError(f"this engine failed verification: {reason}", "export a run that passes.")
+    if facts.lacks_evidence:
+        raise VerificationError(
+            f"this quantized engine is not exported, because {facts.lacks_evidence}.", MORE_EVIDENCE
+        )
+    if "passed" in (stage.status, stored):
+        return ExportVerification(
+            **asdict(facts), status="passed", verdicts=tuple(plans.verdicts(entry) if entry else ())
+        )
+    return ExportVerification(**asdict(facts), status="unverified")
+
+
+def _runs_on(record: RunRecord) -> HostRequirements:
+    host, recipe = record.environment, record.build.facts and record.build.facts.recipe
+    assert host.backend and host.tensorrt
+    if not recipe:  # a plan from another tool: this host is all we know
+        return HostRequirements(
+            host.backend, host.tensorrt, False, (host.os,), gpu=host.gpu.model if host.gpu else None
+        )
+    runs_on = HostRequirements(
+        host.backend, host.tensorrt, later_tensorrt=recipe.version_compatible, os=("linux", "windows")
+    )
+    if recipe.os:
+        return msgspec.structs.replace(runs_on, os=(recipe.os,), machine=recipe.machine, gpu=recipe.gpu)
+    targets = (recipe.gpu,) if recipe.gpu else recipe.compute_capabilities or RTX_DEFAULT_CAPABILITIES
+    return msgspec.structs.replace(runs_on, compute_capabilities=targets)
+
+
+def _packages(record: RunRecord) -> tuple[str, ...]:
+    """Lists what infer.py imports. TensorRT's packages for one version may have a .post suffix."""
+    host, recipe = record.environment, record.build.facts and record.build.facts.recipe
+    version = f">={host.tensorrt}" if recipe and recipe.version_compatible else f"=={host.tensorrt}.*"
+    cuda = recipe.cuda if recipe else None
+    library = str(host.backend).replace("_", "-") + (f"-cu{cuda}" if cuda else "")
+    return library + version, f"cuda-bindings=={cuda}.*" if cuda else "cuda-bindings", "numpy"
+
+
+def _preprocessing(record: RunRecord) -> dict[str, Preprocessing]:
+    parsed, by_input = record.parse.facts, {}
+    assert parsed
+    steps = options.read(PreprocessSettings, record.config["model"]["preprocess"])
+    for tensor in (tensor for tensor in parsed.inputs if len(tensor.shape) == 4):
+        if axis := {"nchw": 1, "nhwc": 3}.get(steps.layout) or channel_axis(parsed.profiles[0][tensor.name].opt):
+            as_pixels = tensor.name in options.many(options.text)(record.config["casting"]["uint8_inputs"])
+            by_input[tensor.name] = Preprocessing(
+                declared=steps != PreprocessSettings(),
+                resize=steps.resize,
+                crop_fraction=steps.crop_fraction,
+                channels=steps.channels,
+                scale=steps.scale or (1.0 if "int" in tensor.dtype else 1 / 255),
+                mean=steps.mean,
+                std=steps.std,
+                layout="nchw" if axis == 1 and not as_pixels else "nhwc",
+                in_engine=("scale", "mean", "std") if as_pixels else (),
+            )
+    return by_input
+
+
+def _carried(config: Values) -> Values:
+    values = dict(options.flatten(Settings, config))
+    carried = ((key, field) for key, field in options.walk(Settings) if key in values and is_carried(key, field))
+    return {key: values[key] for key, field in carried if values[key] != files.plain(field.default)}
+
+
+def manifest_of(record: RunRecord, plan: Path) -> ExportManifest:
+    """Returns the manifest for a run's engine, and refuses one that failed verification."""
+    parsed, build, runtime, runs_on = record.parse.facts, record.build.facts, record.runtime, _runs_on(record)
+    assert parsed and build and build.engine_sha256 and runtime
+    plugins = tuple(Path(plugin).name for plugin in runtime.plugins)
+    return ExportManifest(
+        format=FORMAT,
+        pipeline=pipeline.__version__,
+        created=files.now(),
+        model=parsed.model,
+        untrained=parsed.untrained,
+        source_sha256=combined_sha256(parsed.sha256, parsed.weights_sha256),
+        graph_sha256=parsed.sha256,
+        weights_sha256=parsed.weights_sha256 or {},
+        settings={"precision": build.precision, "rewrites": build.rewrites or (), **files.plain(build.recipe or {})},
+        inputs=build.inputs or parsed.inputs,
+        outputs=build.outputs or parsed.outputs,
+        profiles=build.profiles or parsed.profiles,
+        verified=_verification(record, entries.read_entry(plan.parent) if build.onnx else None),
+        preprocessing=_preprocessing(record),
+        meaning=describe_outputs(record),
+        figures=figures_of(record),
+        config=_carried(record.config),
+        untuned=record.tuning.reason if record.tuning and record.tuning.status == "skipped" else None,
+        runs_on=msgspec.structs.replace(runs_on, packages=_packages(record)),
+        runtime=ExportRuntime(
+            cache=CACHE,
+            plugins=plugins,
+            cuda_graphs=runtime.cuda_graphs,
+            streams=runtime.streams,
+            sha256=build.engine_sha256,
+            backend=runs_on.backend,
+        ),
+    )
+
+
+_BY_TASK = {
+    "classes": "a score for each class; the largest names the answer",
+    "tokens": "a score for each token of the vocabulary, at each position; the largest names the answer",
+    "detections": "a detector's boxes and scores, as the source model gives them",
+    "masks": "a segmentation, with values for each pixel",
+    "images": "images",
+    "embeddings": "vectors, to be compared by cosine similarity",
+}
+
+
+def describe_outputs(record: RunRecord) -> dict[str, str]:
+    """Describes each of the engine's outputs, by its name."""
+    parsed, built, verified = record.parse.facts, record.build.facts, record.verify.facts
+    assert parsed and built
+    tasks = {row.name: row.task for row in (*verified.graph.outputs, *verified.engine.outputs)} if verified else {}
+    declared = (record.config.get("verify") or {}).get("task") not in (None, "auto")
+
+    def words(name: str) -> str:
+        if (task := tasks.get(name)) not in _BY_TASK:
+            return (
+                f"an input of {parsed.remainder}, the rest of the model"
+                if parsed.remainder
+                else "as in the source model"
+            )
+        return f"{task}: {_BY_TASK[str(task)]}" + ("" if declared else " (inferred from its shape and values)")
+
+    postprocessed = parsed.framing.meaning() if parsed.framing else {}
+    return {
+        tensor.name: postprocessed.get(tensor.name) or words(tensor.name) for tensor in built.outputs or parsed.outputs
+    }

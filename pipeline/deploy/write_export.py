@@ -1,0 +1,168 @@
+"""Writes a run's plan and its manifest in one of three layouts: plain, Triton's or Ultralytics'."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pipeline.cache import plans
+from pipeline.cache.cache_folder import CacheFolder
+from pipeline.cache.runtime_caches import scope_of
+from pipeline.cache.timing_caches import folder_of
+from pipeline.core import files
+from pipeline.core.errors import InputError
+from pipeline.core.overrides import Values
+from pipeline.core.record.export import ExportFacts
+from pipeline.core.record.export_manifest import MANIFEST, ExportManifest, altered_files, write_manifest
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.stored import engine_of
+from pipeline.deploy import consumers, describe_export, export_folder, moved_files, triton, ultralytics
+from pipeline.deploy.export_candidate import ExportCandidate
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: Path
+    record: RunRecord
+    plan: Path
+    candidate: ExportCandidate
+
+
+def write(run_folder: Path, record: RunRecord, target: Path, layout: str, made_from: Values | None = None) -> list[str]:
+    """Writes the export, whole or not at all, in the place of any earlier one. Returns warnings."""
+    if record.export and record.export.facts and record.export.facts.was == "current":
+        return _copy_current(run_folder, record.export.facts, target, layout)
+    plan, plugins = _plan(run_folder, record), _plugins(run_folder, record)
+    manifest = replace(describe_export.manifest_of(record, plan), layout=layout, made_from=made_from)
+    run = _Run(run_folder, record, plan, consumers.built_candidate(record, manifest, plugins))
+    consumers.check_backend(layout, run.candidate.backend)
+    with export_folder.replacing(target) as staged:
+        manifest, warnings = _LAYOUTS[layout](staged, target.name, run, manifest)
+        for plugin in plugins:
+            shutil.copyfile(plugin, staged / plugin.name)
+        if record.parse.facts and (remainder := record.parse.facts.remainder):
+            for part in run_folder.glob(f"{remainder}*"):  # with its weights
+                shutil.copyfile(part, staged / part.name)
+        listed = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
+        # Runtime caches are left out of the list, since running the engine may replace them.
+        sums = {
+            name.as_posix(): files.sha256_of(staged / name) for name in listed if name.parts[0] != describe_export.CACHE
+        }
+        write_manifest(staged, files.plain(replace(manifest, files=sums)))
+    if manifest.verified.status != "passed":
+        warnings.append(
+            f"the exported engine is unverified: {record.verify.reason}. Before you deploy it, run the command that "
+            f"built it again on a GPU host, with engine= set to the folder '{target.name}'."
+        )
+    return warnings
+
+
+def _copy_current(run_folder: Path, facts: ExportFacts, target: Path, layout: str) -> list[str]:
+    """Copies the export that a job found to be current, since that job has no other engine."""
+    source = moved_files.find_moved_file(facts.folder, run_folder)
+    manifest = source and export_folder.read_if_export(source)
+    if not (source and manifest) or manifest.figures != facts.figures or altered_files(source, manifest):
+        raise InputError(
+            f"this run built nothing, and the export '{facts.folder}' that it found has since changed.",
+            "run the pipeline again.",
+        )
+    if layout != manifest.layout or (layout == "triton" and target.name != source.name):
+        raise InputError(
+            f"this run built nothing, since '{source}' was current, so that is all that it can export.",
+            "run the pipeline again with export.to=null.",
+        )
+    with export_folder.replacing(target) as staged:
+        caches = (path.relative_to(source).as_posix() for path in source.glob(f"{describe_export.CACHE}/*/*/*"))
+        for name in (MANIFEST, *manifest.files, *caches):
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, staged / name)
+    return []
+
+
+def _plan(folder: Path, record: RunRecord) -> Path:
+    build = record.build.facts
+    if build and build.engine and (plan := moved_files.find_moved_file(build.engine, folder, build.engine_sha256)):
+        return plan
+    raise InputError(f"'{engine_of(folder, record)}' has changed since the run.", "run the pipeline again.")
+
+
+def _plugins(run_folder: Path, record: RunRecord) -> list[Path]:
+    assert record.runtime and record.build.facts
+    recorded, recipe = record.runtime.plugins, record.build.facts.recipe
+    plugins = []
+    for path, sha256 in zip(recorded, (recipe and recipe.plugins) or [None] * len(recorded), strict=True):
+        if (plugin := moved_files.find_moved_file(path, run_folder, sha256)) is None:
+            raise InputError(f"the plugin '{path}' is gone, or has changed since the run.", "run the pipeline again.")
+        plugins.append(plugin)
+    return plugins
+
+
+def _source_model(run: _Run) -> Path:
+    parsed = run.candidate.source
+    if (path := moved_files.find_moved_file(parsed.source, run.folder, parsed.sha256)) is None:
+        raise InputError(
+            f"this format needs '{parsed.source}', which is gone or has changed since the run.",
+            "run the pipeline again.",
+        )
+    return path
+
+
+def _built_graph(run: _Run) -> Path:
+    """Finds the graph that the engine was built from, or else the source model, which is the nearest to it."""
+    recorded = run.record.build.facts and run.record.build.facts.onnx
+    return (recorded and moved_files.find_moved_file(recorded, run.folder)) or _source_model(run)
+
+
+def _add_script_and_caches(folder: Path, run: _Run, manifest: ExportManifest) -> None:
+    files.write_text(folder / "infer.py", Path(__file__).with_name("infer.py").read_text(encoding="utf-8"))
+    if not (run.record.runtime and (location := run.record.runtime.cache)):
+        return
+    stored, scope = (
+        folder_of(moved_files.find_moved_file(location, run.folder) or Path(location)),
+        scope_of(manifest.runtime.sha256),
+    )
+    for cache in stored.find("runtime", scope):
+        if data := stored.read(cache):
+            CacheFolder(folder / describe_export.CACHE).add("runtime", scope, data, cache.origin, cold_s=cache.cold_s)
+
+
+def _plain(folder: Path, name: str, run: _Run, manifest: ExportManifest) -> tuple[ExportManifest, list[str]]:
+    shutil.copyfile(run.plan, folder / plans.PLAN)
+    _add_script_and_caches(folder, run, manifest)
+    return manifest, []
+
+
+def _triton(folder: Path, name: str, run: _Run, manifest: ExportManifest) -> tuple[ExportManifest, list[str]]:
+    candidate = run.candidate
+    triton.check(candidate)
+    if triton.may_alias(candidate.source.opset):
+        triton.check_aliasing(_built_graph(run))
+    batching = triton.batching(candidate, manifest.verified)
+    config = triton.config(name, candidate, max_batch_size=batching.max_batch_size, instances=manifest.runtime.streams)
+    files.write_text(folder / "config.pbtxt", config)
+    (folder / "1").mkdir()
+    shutil.copyfile(run.plan, folder / "1" / "model.plan")
+    needed = triton.arguments(name, manifest.runtime.plugins, version_compatible=candidate.version_compatible)
+    warnings = [f"start Triton with {' '.join(needed)}, or it cannot load this engine."] if needed else []
+    if batching.why_off:
+        warnings.append(f"Triton will run each request on its own, because {batching.why_off}.")
+    runs_on = replace(manifest.runs_on, triton_arguments=needed)
+    return replace(manifest, runs_on=runs_on, runtime=replace(manifest.runtime, plan="1/model.plan")), warnings
+
+
+def _ultralytics(folder: Path, name: str, run: _Run, manifest: ExportManifest) -> tuple[ExportManifest, list[str]]:
+    metadata = ultralytics.source_metadata(_source_model(run))
+    ultralytics.check(run.candidate, metadata)
+    header, file_name = ultralytics.header(run.candidate, metadata), f"{files.slug(manifest.model, 100)}.engine"
+    with (folder / file_name).open("wb") as file, run.plan.open("rb") as plan:
+        file.write(header)
+        shutil.copyfileobj(plan, file)
+    _add_script_and_caches(folder, run, manifest)
+    runtime = replace(manifest.runtime, plan=file_name, plan_offset=len(header))
+    return replace(manifest, runtime=runtime), []
+
+
+_LAYOUTS = {"plain": _plain, "triton": _triton, "ultralytics": _ultralytics}

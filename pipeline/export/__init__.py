@@ -1,1 +1,0 @@
-"""Writes engines in a form to deploy."""

@@ -1,0 +1,1 @@
+"""Works out shapes, types, costs and valid input values without running a graph."""

@@ -1,0 +1,125 @@
+"""Works out shapes and the values of small tensors from input shapes, in one pass and without running the model.
+
+onnx's whole-graph inference loses track wherever a graph computes a shape, as transformers do in every layer.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from pipeline.core.errors import InputError
+from pipeline.core.signature.info import Shape
+from pipeline.core.units import format_shape
+from pipeline.graph.analysis.type_inference import output_types
+from pipeline.graph.edit import SHAPE_OPS, attribute, subgraphs
+
+SMALL_ELEMENTS = 256
+_NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "QuantizeLinear", "DequantizeLinear")
+
+
+@dataclass(frozen=True)
+class StaticTensor:
+    """Holds a tensor's type and shape, and its data if that is small and known."""
+
+    dtype: ir.DataType
+    shape: Shape
+    value: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.ceil(self.size * self.dtype.itemsize)
+
+
+StaticTensors = dict[ir.Value, StaticTensor]
+
+
+class ReshapeError(InputError):
+    """A Reshape would change the number of elements at these shapes."""
+
+    def __init__(self, node: str, source: Shape, result: Shape) -> None:
+        super().__init__(
+            f"Reshape '{node}' would turn {format_shape(source)} into {format_shape(result)}.", "check the shapes."
+        )
+        self.node, self.source, self.result = node, source, result
+
+
+def propagate(model: ir.Model, point: dict[str, Shape], shape_tensors: frozenset[str] = frozenset()) -> StaticTensors:
+    """Returns what is certain about the main graph's values. Those that depend on data or on subgraphs are left out."""
+    facts: StaticTensors = {}
+    for value in model.graph.initializers.values():
+        tensor = value.const_value
+        assert tensor is not None
+        data = tensor.numpy() if tensor.size <= SMALL_ELEMENTS else None
+        facts[value] = StaticTensor(tensor.dtype, tuple(tensor.shape.numpy()), data)
+    for value in model.graph.inputs:
+        if value.dtype and value.name in shape_tensors:
+            data = np.array(point[value.name], value.dtype.numpy()).reshape([-1] * len(value.shape or ()))
+            facts[value] = StaticTensor(value.dtype, data.shape, data)
+        elif value.dtype and value.name in point:
+            facts[value] = StaticTensor(value.dtype, point[value.name])
+    for node in model.graph:
+        if not subgraphs(node) and all(value is None or value in facts for value in node.inputs):
+            facts.update(step(node, facts, model.opset_imports))
+    return facts
+
+
+def step(node: ir.Node, facts: StaticTensors, opsets: dict[str, int]) -> StaticTensors:
+    """Returns what follows for one node's outputs from facts about all its inputs."""
+    known = {str(value.name): facts[value] for value in node.inputs if value is not None}
+    if node.op_type in SHAPE_OPS:
+        (source,) = known.values()
+        sizes = source.shape[attribute(node, "start") : attribute(node, "end")]
+        data = np.array(sizes if node.op_type == "Shape" else source.size, np.int64)
+        return {node.outputs[0]: StaticTensor(ir.DataType.INT64, data.shape, data)}
+    results = _infer(node, known, opsets)
+    if node.op_type == "Reshape" and results:
+        _check_volume(node, next(iter(known.values())), results[node.outputs[0]])
+    data_of = {name: fact.value for name, fact in known.items() if fact.value is not None}
+    if len(data_of) == len(known) and all(fact.size <= SMALL_ELEMENTS for fact in results.values()):
+        for value, data in zip(node.outputs, evaluate(node, data_of, opsets), strict=False):
+            if value in results:
+                results[value] = StaticTensor(results[value].dtype, data.shape, data)
+    return results
+
+
+def _infer(node: ir.Node, known: dict[str, StaticTensor], opsets: dict[str, int]) -> StaticTensors:
+    types = {name: onnx.helper.make_tensor_type_proto(int(fact.dtype), fact.shape) for name, fact in known.items()}
+    data = {name: onnx.numpy_helper.from_array(fact.value) for name, fact in known.items() if fact.value is not None}
+    inferred, results = output_types(node, types, data, opsets), {}
+    for value in node.outputs:
+        tensor = inferred[str(value.name)].tensor_type if value.name in inferred else None
+        if tensor and tensor.HasField("shape") and all(size.HasField("dim_value") for size in tensor.shape.dim):
+            results[value] = StaticTensor(
+                ir.DataType(tensor.elem_type), tuple(size.dim_value for size in tensor.shape.dim)
+            )
+    return results
+
+
+def _check_volume(node: ir.Node, source: StaticTensor, result: StaticTensor) -> None:
+    if source.size != result.size:
+        raise ReshapeError(str(node.name), source.shape, result.shape)
+
+
+def evaluate(node: ir.Node, inputs: dict[str, np.ndarray], opsets: dict[str, int]) -> list[np.ndarray]:
+    """Computes the node's outputs from constants; none if it is random, quantizes, or cannot be computed here."""
+    if node.domain or node.op_type.startswith(_NOT_FOLDED) or subgraphs(node):
+        return []
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs never need it
+
+    outputs = [onnx.ValueInfoProto(name=value.name) for value in node.outputs]
+    declared = [onnx.ValueInfoProto(name=name) for name in inputs]
+    graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "fold", declared, outputs)
+    try:
+        with np.errstate(all="ignore"):
+            return [np.asarray(result) for result in ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, inputs)]
+    except Exception:  # the evaluator raises whatever numpy does; the node then simply stays in the graph
+        return []

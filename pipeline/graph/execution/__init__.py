@@ -1,0 +1,1 @@
+"""Runs graphs on the CPU, and makes inputs for them."""

@@ -1,0 +1,1 @@
+"""Changes what a graph takes and gives: its inputs, its outputs and its batch size."""

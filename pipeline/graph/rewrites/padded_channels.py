@@ -1,0 +1,52 @@
+"""Describes a tensor whose channels lie, in any order, among those of a wider one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import Editor
+from pipeline.graph.rewrites.conv import add_slice
+
+Slots = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PaddedChannels:
+    """Says where a tensor's channels lie in `wide`, whose other channels hold finite values that mean nothing."""
+
+    wide: ir.Value
+    slots: Slots  # where each channel lies
+    width: int
+
+    @property
+    def in_order(self) -> bool:
+        """Returns whether the channels lie side by side, in their own order."""
+        return self.slots == tuple(range(self.slots[0], self.slots[0] + len(self.slots)))
+
+    @property
+    def free(self) -> Slots:
+        """Returns the slots that hold none of the channels."""
+        return tuple(sorted(set(range(self.width)) - set(self.slots)))
+
+    def select(self, channels: slice | np.ndarray) -> PaddedChannels:
+        """Returns the same for some of the channels, without moving any data."""
+        return PaddedChannels(self.wide, tuple(np.array(self.slots)[channels].tolist()), self.width)
+
+    def narrow(self, editor: Editor, before: ir.Node) -> ir.Value:
+        """Returns the tensor itself, by adding a Slice or a Gather where one is needed."""
+        if not self.in_order:
+            return editor.add("Gather", [self.wide, editor.integers(self.slots, "channels")], before, axis=1)
+        if len(self.slots) == self.width:
+            return self.wide
+        return add_slice(editor, self.wide, before, axes=[1], start=self.slots[0], end=self.slots[-1] + 1)
+
+
+def scatter_channels(array: np.ndarray, axis: int, slots: Slots, width: int, fill: float = 0) -> np.ndarray:
+    """Returns a wider array, with this one's entries along the axis moved to these slots."""
+    moved = np.moveaxis(array, axis, 0)
+    result = np.full((width, *moved.shape[1:]), fill, array.dtype)
+    result[list(slots)] = moved
+    return np.moveaxis(result, 0, axis)

@@ -1,1 +1,0 @@
-"""Tells whether the exports that a config asks for are current, and brings them up to date."""

@@ -1,0 +1,1 @@
+"""Runs and times engines. `Engine` and `open_engine` are the public API."""

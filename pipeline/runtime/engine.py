@@ -1,0 +1,136 @@
+"""Provides the runtime that users call, and that verify and benchmark use."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import InputError
+from pipeline.core.signature import processing, shapes
+from pipeline.core.units import GIB
+from pipeline.runtime.inference_stream import InferenceStream, LanePool, Results
+from pipeline.runtime.input_arrays import read_inputs
+from pipeline.trt.cuda.memory import PinnedPool
+from pipeline.trt.session import EngineTensor, LoadedEngine
+
+_DETECTOR_OUTPUTS = frozenset(
+    {processing.BOXES, processing.SCORES, processing.LABELS, processing.COUNT, processing.LIMITED}
+)
+
+
+def _warn_of_limits(results: Results) -> Results:
+    """Returns the results, after a warning if they are those of `model.postprocess.nms` and report a limit."""
+    limited = results.get(processing.LIMITED)
+    if isinstance(limited, np.ndarray) and results.keys() >= _DETECTOR_OUTPUTS and limited.any():
+        reasons = processing.describe_limits(int(np.bitwise_or.reduce(limited.astype(int), axis=None)))
+        text = f"suppression reached a limit, so {reasons}. The output `limited` says on which frames."
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+    return results
+
+
+class Engine:
+    """Runs a TensorRT engine on arrays; `pipeline.open_engine` makes one. Threads may share it."""
+
+    def __init__(
+        self,
+        session: LoadedEngine,
+        *,
+        max_graphs: int = 8,
+        cuda_graphs: bool = True,
+        streams: int = 4,
+        pinned_bytes: int = 2 * GIB,
+        on_close: Callable[[LoadedEngine], None] | None = None,
+    ) -> None:
+        self.session, self.pool = session, PinnedPool(session.cuda, pinned_bytes)
+        self.lane_pool = LanePool(session, self.pool, max_graphs=max_graphs, use_graphs=cuda_graphs)
+        self._streams, self._on_close = streams, on_close
+
+    @property
+    def inputs(self) -> Mapping[str, EngineTensor]:
+        return self.session.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, EngineTensor]:
+        return self.session.outputs
+
+    @property
+    def profiles(self) -> Sequence[shapes.Profile]:
+        return self.session.profiles
+
+    def __call__(self, inputs: Any, out: Mapping[str, Any] | None = None) -> Results:
+        """Run once. `inputs` is a dict by name, or one array. The returned arrays are the caller's to keep.
+
+        Outputs named in `out` are written to those GPU arrays instead of being copied to the host.
+        """
+        arrays, point = read_inputs(self.inputs, inputs)
+        lane = self.lane_pool.take()
+        try:
+            lane.submit(arrays, point, out)
+            return _warn_of_limits(lane.finish())
+        finally:
+            self.lane_pool.release_block(lane)
+
+    def stream(self, batches: Iterable[Any], streams: int | None = None) -> Iterator[dict[str, np.ndarray]]:
+        """Run many inputs, overlapping their copies and compute. Results come in order.
+
+        A host array may be refilled once the next item is asked for; a GPU array, once its result has come.
+        """
+        depth = self._streams if streams is None else streams
+        if depth < 1:
+            raise InputError(f"streams={depth} is not valid.", "use 1 or more.")
+        with self.lane_pool.reserve(depth) as lanes:
+            free, busy = deque(lanes), deque[InferenceStream]()
+            for inputs in batches:
+                self.lane_pool.activate()
+                arrays, point = read_inputs(self.inputs, inputs)
+                busy.append(free.popleft())
+                busy[-1].streaming = True
+                busy[-1].submit(arrays, point)
+                busy[-1].wait_for_inputs()
+                if not free:
+                    free.append(busy.popleft())
+                    yield _warn_of_limits(free[-1].finish())
+            while busy:
+                self.lane_pool.activate()
+                yield _warn_of_limits(busy.popleft().finish())
+
+    def pinned_inputs(self, sizes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
+        """Arrays to fill and pass in, which saves a copy. Shapes default to the first profile's opt."""
+        self.lane_pool.activate()
+        point = shapes.corner(self.profiles[0], "opt") | {name: tuple(size) for name, size in (sizes or {}).items()}
+        if point.keys() != self.inputs.keys():
+            raise InputError(f"the engine's inputs are {list(self.inputs)}, not {list(point)}.", "use those names.")
+        self.session.pick_profile(point)
+        return {
+            name: np.array(point[name], tensor.dtype).reshape(tensor.shape)
+            if tensor.is_shape_tensor
+            else self.pool.empty(point[name], tensor.dtype)
+            for name, tensor in self.inputs.items()
+        }
+
+    def close(self) -> None:
+        """Free all GPU memory. Arrays that were returned stay valid."""
+        if self.lane_pool.closed:
+            return
+        self.lane_pool.activate()
+        self.lane_pool.closed = True
+        if self._on_close:
+            self._on_close(self.session)
+        self.lane_pool.close()
+        self.pool.close()
+        self.session.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # at exit, CUDA may be gone already
+            self.close()

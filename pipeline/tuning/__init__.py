@@ -1,0 +1,1 @@
+"""Times an engine, and searches for a faster one that still verifies."""

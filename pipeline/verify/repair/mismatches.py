@@ -1,0 +1,243 @@
+"""Looks for a way to pass after a failed verification, names the first node that diverges, and saves the inputs."""
+
+from __future__ import annotations
+
+import io
+import logging
+import zipfile
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from msgspec.structs import replace
+
+from pipeline.build import stored_fixes
+from pipeline.build.build_stage import BuildResult
+from pipeline.build.stored_fixes import PrecisionFix
+from pipeline.core.errors import PipelineError, VerificationError
+from pipeline.core.record.build import Workaround
+from pipeline.core.record.stage_result import failed
+from pipeline.core.record.verify import Check, Divergence, VerifyFacts
+from pipeline.core.trials import TrialLimit
+from pipeline.graph.edit import all_nodes, expose, is_random
+from pipeline.graph.execution.synthetic import Arrays
+from pipeline.verify import verdict
+from pipeline.verify.evaluation import Attempt, Proposal
+from pipeline.verify.repair import fp32_nodes, load_failures, precision_fixes, quantization, workarounds
+from pipeline.verify.repair.trial_runner import TrialRunner
+from pipeline.verify.verify_stage import VerifyResult
+
+log = logging.getLogger(__name__)
+FAILING_INPUTS = "failing_inputs.npz"
+# An engine whose error is within this factor of the simulated one only rounds more. It has no faulty kernel.
+_LIKE_ROUNDING = 4
+_SAME_SAMPLES = " The nodes were chosen on the samples that give the verdict, so new data may score lower."
+_TRUE_FP32 = "use precision=fp32. The model magnifies rounding so much that tf32 fails too."
+_OTHER_TENSORRT = "try another TensorRT, as the graph is right and the engine fails even with every node in fp32."
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """Holds what a search for a repair learned."""
+
+    divergence: Divergence | None = None
+    workaround: Workaround | None = None
+    remedy: PrecisionFix | None = None
+    limit_reached: str = ""  # the setting that ended the search early
+    fix: str = ""  # what the trials show that the user can do, where there is no remedy
+
+
+def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Proposal[VerifyFacts]:
+    """Proposes settings to try again with, or ends the verify step with the best advice that the search has."""
+    facts, error, check = verified.step.facts, verified.error, verified.mismatch
+    assert facts and error
+    if check is None:
+        return load_failures.search(attempt, built, verified)
+    if check.failing_case is None:
+        return Proposal(verified.step, error=error)
+    hopeless = _beyond_repair(attempt, built, verified, check)
+    result = SearchResult() if hopeless else _recall_or_investigate(attempt, built, verified)
+    facts = replace(facts, first_divergence=result.divergence, workaround=result.workaround)
+    if result.workaround and built.plan:
+        verdict.store_verdict(built.plan, facts, attempt.context)
+        return workarounds.propose(attempt, verified.step, result.workaround)
+    if result.remedy and precision_fixes.may_apply(attempt):
+        return precision_fixes.propose(attempt, verified.step, result.remedy)
+    case = verified.comparator.reference.cases[check.failing_case]
+    feeds = case.feeds | case.frames  # as verify.data takes them
+    message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: _as_npz(feeds)}
+    if result.limit_reached:
+        fix = f"raise {result.limit_reached}, which ended the search for a repair; or {fix}"
+    if result.divergence:
+        message += f" It first diverges at {result.divergence.op} '{result.divergence.node}'."
+        if facts.graph.status == "passed" and "build" not in attempt.settings.stages:
+            fix = f"add build to stages=, so that exact rewrites of that node are tried; or {fix}"
+    if result.remedy:
+        kept, config = precision_fixes.describe(attempt, result.remedy)
+        facts, fix, saved = replace(facts, repair=kept), f"it passes {precision_fixes.advice(kept)}", saved | config
+    error = hopeless or VerificationError(message, fix)
+    facts = replace(facts, failing_inputs=str(attempt.folder / FAILING_INPUTS))
+    return Proposal(failed(error, facts), error=error, files=saved)
+
+
+def _beyond_repair(
+    attempt: Attempt, built: BuildResult, verified: VerifyResult, check: Check
+) -> VerificationError | None:
+    """Gives the error with its cause, where that is not precision."""
+    assert verified.error and check.failing_case is not None
+    message, wrong = verified.error.message, [row.name for row in check.outputs if row.status == "failed"]
+    expected = verified.comparator.reference.expected(check.failing_case)
+    if any(expected[name].size and not np.isfinite(expected[name]).any() for name in wrong if name in expected):
+        return VerificationError(message, "give inputs that suit the model with verify.data=, or fix the model.")
+    model = attempt.samples.source.graph()
+    feeding = expose(model, wrong) if set(wrong) <= {value.name for value in model.graph.outputs} else model
+    if drawn := [node for node in all_nodes(feeding.graph) if is_random(node)]:
+        more = f" and {len(drawn) - 1} more nodes" if drawn[1:] else ""
+        return VerificationError(
+            f"{message} The model draws random numbers at {drawn[0].op_type} '{drawn[0].name}'{more}, so no two runs "
+            "of it need agree.",
+            "export it with the noise as an input, or build without verifying: stages=[parse,build,benchmark].",
+        )
+    if built.order is None:
+        fix = "check that engine= was built from this model, and set precision= to its precision."
+        return VerificationError(message, fix)
+    return None
+
+
+def _recall_or_investigate(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> SearchResult:
+    facts, host, store = verified.step.facts, attempt.context.host, attempt.context.store
+    assert facts and built.order
+    if not attempt.repair_limit().enabled:
+        return SearchResult()
+    # Where the graph fails too, simulation finds the same pins on any host, and builds nothing. If the engine
+    # then still fails, the next attempt comes here again. A suggestion has no next attempt.
+    on_gpu = facts.engine.status == "failed" and (
+        facts.graph.status != "failed" or not precision_fixes.may_apply(attempt)
+    )
+    failure = (
+        verified.comparator,
+        built.order.graph.spec,
+        on_gpu and (built.order.recipe(host), host.gpu and host.gpu.name),
+    )
+    if known := stored_fixes.recall(store, failure):
+        return SearchResult(Divergence(known.node, known.op) if known.node else None, remedy=known)
+    search = _Investigation(attempt, built, verified, on_gpu=on_gpu)
+    try:
+        result = search.run()
+    except PipelineError as error:  # the verdict stands, whatever happens to the search
+        log.info("The search for the cause stopped: %s", error)
+        return SearchResult(search.divergence)
+    if result.remedy:
+        stored_fixes.remember(store, failure, result.remedy)
+    return result
+
+
+class _Investigation:
+    """Tries the repairs that suit one failure, the cheapest first."""
+
+    def __init__(self, attempt: Attempt, built: BuildResult, verified: VerifyResult, *, on_gpu: bool) -> None:
+        assert verified.step.facts and built.order
+        self._attempt, self._judge, self._facts, self._engine_spec = (
+            attempt,
+            verified.comparator,
+            verified.step.facts,
+            built.order,
+        )
+        self._plan = built.plan if on_gpu else None
+        self._check = self._facts.engine if on_gpu else self._facts.graph
+        self._case = self._check.failing_case or 0
+        self.divergence: Divergence | None = None
+
+    def run(self) -> SearchResult:
+        graph_passed, quantized = (
+            self._facts.graph.status == "passed",
+            self._engine_spec.graph.prepared.conversion.quantized,
+        )
+        # Quantization errs a little everywhere, so no node diverges first.
+        if quantized and not graph_passed:
+            result = self._unquantize(self._quantization_limit())
+            if result.remedy or result.limit_reached or result.fix:
+                return result
+        probes = self._probes(self._attempt.repair_limit())
+        start = None
+        if not (graph_passed and _like_rounding(self._facts.engine, self._facts.graph)):
+            if (onset := probes.first_divergence(self._case)) is None:
+                return SearchResult(limit_reached=probes.limit.reached)
+            start = onset.node if onset.sudden else None
+        if start is not None:
+            self.divergence = Divergence(str(start.name), start.op_type)
+            may_rewrite = graph_passed and "build" in self._attempt.settings.stages
+            base = self._engine_spec.graph.spec.base
+            if may_rewrite and (way := workarounds.find(self._attempt, base, start, probes.limit)):
+                return SearchResult(self.divergence, workaround=way)
+        if quantized and graph_passed:
+            result = self._unquantize(self._quantization_limit())
+            if result.remedy or result.fix:
+                return result
+        if self._attempt.build_spec.effective_precision in ("fp32", "tf32"):
+            return self._ending(probes)
+        return self._keep_in_fp32(probes, start)
+
+    def _unquantize(self, limit: TrialLimit) -> SearchResult:
+        """Searches among the quantized nodes. The result is empty if fp16 fails too, or if this search is off."""
+        if not limit.enabled:
+            return SearchResult()
+        probes, graph = self._probes(limit), self._engine_spec.graph
+        if nodes := quantization.nodes_to_skip(probes, self._case):
+            remark = "" if quantization.has_other_samples(self._judge) else _SAME_SAMPLES
+            return self._remedied(precision_fixes.UNQUANTIZED, nodes, remark)
+        plain = precision_fixes.pinned(
+            graph.spec, precision_fixes.UNQUANTIZED, list(graph.prepared.conversion.quantized or ())
+        )
+        if limit.start_trial() and probes.passes(plain):
+            return self._ending(probes, "use precision=fp16, as it passes only with no node quantized.")
+        return self._ending(probes)
+
+    def _keep_in_fp32(self, probes: TrialRunner, start: ir.Node | None) -> SearchResult:
+        if start is not None and (nodes := fp32_nodes.near(probes, start)):
+            return self._remedied(precision_fixes.FP32, nodes)
+        if not probes.limit.start_trial():
+            return self._ending(probes)
+        if not fp32_nodes.all_pass(probes):
+            if start is not None and self._facts.graph.status == "passed":
+                return self._ending(probes, _OTHER_TENSORRT)
+            exact_passes = probes.limit.start_trial() and fp32_nodes.passes_without_tf32(probes)
+            return self._ending(probes, _TRUE_FP32 if exact_passes else "")
+        nodes = fp32_nodes.of_same_kinds(probes, start) if start is not None else []
+        if nodes := nodes or fp32_nodes.most_sensitive(probes, self._case):
+            return self._remedied(precision_fixes.FP32, nodes)
+        return self._ending(probes, "use precision=fp32, as it passes with every node in fp32.")
+
+    def _remedied(self, setting: str, nodes: list[str], remark: str = "") -> SearchResult:
+        node, op = (self.divergence.node, self.divergence.op) if self.divergence else ("", "")
+        remedy = PrecisionFix(setting, tuple(nodes), f"{self._check.reason}.{remark}", node, op)
+        return SearchResult(self.divergence, remedy=remedy)
+
+    def _ending(self, probes: TrialRunner, fix: str = "") -> SearchResult:
+        return SearchResult(self.divergence, limit_reached=probes.limit.reached, fix=fix)
+
+    def _probes(self, limit: TrialLimit) -> TrialRunner:
+        return TrialRunner(self._engine_spec, self._judge, self._plan, limit, self._attempt.context)
+
+    def _quantization_limit(self) -> TrialLimit:
+        options = self._attempt.settings.calibration
+        return TrialLimit(
+            options.search_trials,
+            options.search_s,
+            trials_key="calibration.search_trials",
+            seconds_key="calibration.search_s",
+        )
+
+
+def _like_rounding(engine: Check, graph: Check) -> bool:
+    pairs = ((engine.max_error, graph.max_error), (engine.rms_error, graph.rms_error))
+    return all(real and simulated and real <= _LIKE_ROUNDING * simulated for real, simulated in pairs)
+
+
+def _as_npz(feeds: Arrays) -> bytes:
+    """Packs arrays as numpy.savez would, but under any tensor name."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, array in feeds.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return buffer.getvalue()
