@@ -60,6 +60,17 @@ def floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and is_float(value)]
 
 
+def is_op(node: ir.Node | None, *ops: str) -> bool:
+    """Returns whether the node is one of these standard operators."""
+    return node is not None and not node.domain and node.op_type in ops
+
+
+def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """Returns the node that makes a value, if it is one of these standard operators."""
+    node = value.producer() if value is not None else None
+    return node if is_op(node, *ops) else None
+
+
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """Returns a node's input at this index, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
@@ -79,8 +90,7 @@ def magnitudes(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
 
 def weights_of(value: ir.Value | None) -> np.ndarray | None:
     """Returns a constant, also from behind the Transposes and Identities that exporters leave on weights."""
-    node = value.producer() if value else None
-    if node is None or node.domain or node.op_type not in ("Transpose", "Identity"):
+    if (node := made_by(value, "Transpose", "Identity")) is None:
         return constant(value)
     inner = weights_of(node.inputs[0])
     return inner if inner is None or node.op_type == "Identity" else inner.transpose(attribute(node, "perm"))
@@ -173,6 +183,12 @@ class Editor:
     def integers(self, values: Sequence[int], name: str) -> ir.Value:
         """Adds an int64 initializer."""
         return self.constant(np.array(values, np.int64), name)
+
+    def axes(self, op: str, axes: Sequence[int], name: str) -> tuple[list[ir.Value], dict[str, Any]]:
+        """Returns the further inputs and the attributes that give an operator its axes in the model's opset."""
+        if "axes" in onnx.defs.get_schema(op, self.model.opset_imports[""]).attributes:
+            return [], {"axes": list(axes)}
+        return [self.integers(axes, name)], {}
 
     def add(
         self,

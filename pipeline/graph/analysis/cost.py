@@ -40,15 +40,15 @@ class NodeCost:
     feeds_output: bool
 
 
-def multiply_adds(node: ir.Node, facts: StaticTensors) -> int:
+def multiply_adds(node: ir.Node, tensors: StaticTensors) -> int:
     """Counts a node's multiply-adds. Where sizes depend on the data, each weight is taken to be used once."""
     if node.op_type not in MULTIPLY_ADD_OPS:
         return 0
-    shapes = [facts[value].shape for value in node.inputs if value in facts]
-    result = next((value for value in node.outputs if value in facts), None)
+    shapes = [tensors[value].shape for value in node.inputs if value in tensors]
+    result = next((value for value in node.outputs if value in tensors), None)
     if result is None or len(shapes) < 2:
         return max(map(math.prod, shapes), default=1)
-    produced = facts[result].size
+    produced = tensors[result].size
     if node.op_type == "Conv":
         return produced * math.prod(shapes[1][1:])
     if node.op_type == "ConvTranspose":
@@ -82,10 +82,10 @@ def _precision(node: ir.Node) -> str:
     return _PRECISIONS[values[0].dtype] if values and values[0].dtype else "other"
 
 
-def _channels(node: ir.Node, facts: StaticTensors) -> tuple[int, int] | None:
+def _channels(node: ir.Node, tensors: StaticTensors) -> tuple[int, int] | None:
     if node.op_type not in PRODUCT_OPS or attribute(node, "group", 1) != 1:
         return None
-    weights = facts.get(node.inputs[1]) if node.inputs[1] else None
+    weights = tensors.get(node.inputs[1]) if node.inputs[1] else None
     if weights is None or len(weights.shape) < 2:
         return None
     first, second = weights.shape[-2:] if node.op_type == "MatMul" else weights.shape[:2]
@@ -97,24 +97,26 @@ def _feeds_output(value: ir.Value) -> bool:
     return value.is_graph_output() or (user is not None and user.op_type == "Cast" and _feeds_output(user.outputs[0]))
 
 
-def node_costs(model: ir.Model, facts: StaticTensors) -> list[NodeCost]:
+def node_costs(model: ir.Model, tensors: StaticTensors) -> list[NodeCost]:
     """Returns the cost of each node that touches data, in subgraphs too. Arithmetic on shapes is left out."""
-    costs, facts = [], dict(facts)
-    for node, times in control_flow.node_run_counts(model.graph, facts, model.opset_imports):
-        work = round(times * multiply_adds(node, facts))
-        outputs = [value for value in node.outputs if value in facts and facts[value].value is None]
+    costs, tensors = [], dict(tensors)
+    for node, times in control_flow.node_run_counts(model.graph, tensors, model.opset_imports):
+        work = round(times * multiply_adds(node, tensors))
+        outputs = [value for value in node.outputs if value in tensors and tensors[value].value is None]
         if outputs or work:
-            inputs = [value for value in node.inputs if value is not None and value in facts]
+            inputs = [value for value in node.inputs if value is not None and value in tensors]
             costs.append(
                 NodeCost(
                     name=str(node.name),
                     op=node.op_type,
                     precision=_precision(node),
                     flops=2 * work,
-                    weight_bytes=sum(facts[value].size_bytes for value in inputs if value.is_initializer()),
-                    reads={str(value.name): facts[value].size_bytes for value in inputs if not value.is_initializer()},
-                    writes={str(value.name): facts[value].size_bytes for value in outputs},
-                    channels=_channels(node, facts),
+                    weight_bytes=sum(tensors[value].size_bytes for value in inputs if value.is_initializer()),
+                    reads={
+                        str(value.name): tensors[value].size_bytes for value in inputs if not value.is_initializer()
+                    },
+                    writes={str(value.name): tensors[value].size_bytes for value in outputs},
+                    channels=_channels(node, tensors),
                     alignment=_ALIGNMENT.get(_precision(node), 1),
                     feeds_output=any(_feeds_output(value) for value in outputs),
                 )
@@ -129,14 +131,14 @@ def flop_shares(costs: list[NodeCost]) -> dict[str, float]:
     return {name: sum(cost.flops for cost in costs if cost.precision == name) / total for name in precisions}
 
 
-def peak_bytes(model: ir.Model, facts: StaticTensors) -> int:
+def peak_bytes(model: ir.Model, tensors: StaticTensors) -> int:
     """Returns the most activation memory alive at once when nodes run in order."""
     last_use = {value: node for node in model.graph for value in node.inputs if value and not value.is_initializer()}
-    alive = peak = sum(facts[value].size_bytes for value in model.graph.inputs if value in facts)
+    alive = peak = sum(tensors[value].size_bytes for value in model.graph.inputs if value in tensors)
     for node in model.graph:
-        alive += sum(facts[value].size_bytes for value in node.outputs if value in facts)
+        alive += sum(tensors[value].size_bytes for value in node.outputs if value in tensors)
         peak = max(peak, alive)
         for value in set(node.inputs):
-            if value in facts and last_use.get(value) is node and not value.is_graph_output():
-                alive -= facts[value].size_bytes
+            if value in tensors and last_use.get(value) is node and not value.is_graph_output():
+                alive -= tensors[value].size_bytes
     return peak

@@ -43,7 +43,7 @@ def actual_output_shapes(
     }
 
     def correct(tensor: TensorInfo, value: ir.Value) -> TensorInfo:
-        actual = [facts[value].shape for facts in at_points if value in facts]
+        actual = [tensors[value].shape for tensors in at_points if value in tensors]
         if len(actual) < len(points) or len(set(map(len, actual))) > 1:
             return tensor
         declared = tensor.shape if len(tensor.shape) == len(actual[0]) else (UNNAMED,) * len(actual[0])

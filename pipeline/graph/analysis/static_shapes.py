@@ -1,6 +1,7 @@
-"""Works out shapes and the values of small tensors from input shapes, in one pass and without running the model.
+"""Works out shapes and the values of small tensors from one set of input shapes, without running the model.
 
 onnx's whole-graph inference loses track wherever a graph computes a shape, as transformers do in every layer.
+To ask what holds for all the shapes of the profiles, use `ShapeAnalysis`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature.info import Shape
+from pipeline.core.signature.shapes import Point
 from pipeline.core.units import format_shape
 from pipeline.graph.analysis.type_inference import output_types
 from pipeline.graph.edit import SHAPE_OPS, attribute, subgraphs
@@ -29,6 +31,11 @@ class StaticTensor:
     dtype: ir.DataType
     shape: Shape
     value: np.ndarray | None = None
+
+    @staticmethod
+    def of_constant(tensor: ir.TensorProtocol) -> StaticTensor:
+        data = tensor.numpy() if tensor.size <= SMALL_ELEMENTS else None
+        return StaticTensor(tensor.dtype, tuple(tensor.shape.numpy()), data)
 
     @property
     def size(self) -> int:
@@ -52,55 +59,66 @@ class ReshapeError(InputError):
         self.node, self.source, self.result = node, source, result
 
 
-def propagate(model: ir.Model, point: dict[str, Shape], shape_tensors: frozenset[str] = frozenset()) -> StaticTensors:
-    """Returns what is certain about the main graph's values. Those that depend on data or on subgraphs are left out."""
-    facts: StaticTensors = {}
-    for value in model.graph.initializers.values():
-        tensor = value.const_value
-        assert tensor is not None
-        data = tensor.numpy() if tensor.size <= SMALL_ELEMENTS else None
-        facts[value] = StaticTensor(tensor.dtype, tuple(tensor.shape.numpy()), data)
+def inputs_at(model: ir.Model, point: Point, shape_tensors: frozenset[str]) -> StaticTensors:
+    """Returns the graph's inputs at these shapes. One that `point` leaves out has its declared shape, if static."""
+    tensors = {}
     for value in model.graph.inputs:
-        if value.dtype and value.name in shape_tensors:
-            data = np.array(point[value.name], value.dtype.numpy()).reshape([-1] * len(value.shape or ()))
-            facts[value] = StaticTensor(value.dtype, data.shape, data)
-        elif value.dtype and value.name in point:
-            facts[value] = StaticTensor(value.dtype, point[value.name])
+        if not isinstance(value.type, ir.TensorType):
+            continue
+        if value.name in shape_tensors and value.name in point:
+            data = np.array(point[value.name], value.type.dtype.numpy()).reshape([-1] * len(value.shape or ()))
+            tensors[value] = StaticTensor(value.type.dtype, data.shape, data)
+        elif value.name in point:
+            tensors[value] = StaticTensor(value.type.dtype, tuple(point[value.name]))
+        elif value.shape is not None and value.shape.is_static():
+            tensors[value] = StaticTensor(value.type.dtype, value.shape.numpy())
+    return tensors
+
+
+def propagate(model: ir.Model, point: Point, shape_tensors: frozenset[str] = frozenset()) -> StaticTensors:
+    """Returns what is certain about the main graph's values. Those that depend on data or on subgraphs are left out."""
+    tensors = {
+        value: StaticTensor.of_constant(value.const_value)
+        for value in model.graph.initializers.values()
+        if value.const_value is not None
+    } | inputs_at(model, point, shape_tensors)
     for node in model.graph:
-        if not subgraphs(node) and all(value is None or value in facts for value in node.inputs):
-            facts.update(step(node, facts, model.opset_imports))
-    return facts
+        if not subgraphs(node) and all(value is None or value in tensors for value in node.inputs):
+            tensors.update(step(node, tensors, model.opset_imports))
+    return tensors
 
 
-def step(node: ir.Node, facts: StaticTensors, opsets: dict[str, int]) -> StaticTensors:
-    """Returns what follows for one node's outputs from facts about all its inputs."""
-    known = {str(value.name): facts[value] for value in node.inputs if value is not None}
+def step(node: ir.Node, tensors: StaticTensors, opsets: dict[str, int]) -> StaticTensors:
+    """Returns what follows for one node's outputs from `tensors`, which has all its inputs."""
+    inputs = {str(value.name): tensors[value] for value in node.inputs if value is not None}
     if node.op_type in SHAPE_OPS:
-        (source,) = known.values()
+        (source,) = inputs.values()
         sizes = source.shape[attribute(node, "start") : attribute(node, "end")]
         data = np.array(sizes if node.op_type == "Shape" else source.size, np.int64)
         return {node.outputs[0]: StaticTensor(ir.DataType.INT64, data.shape, data)}
-    results = _infer(node, known, opsets)
+    results = _infer(node, inputs, opsets)
     if node.op_type == "Reshape" and results:
-        _check_volume(node, next(iter(known.values())), results[node.outputs[0]])
-    data_of = {name: fact.value for name, fact in known.items() if fact.value is not None}
-    if len(data_of) == len(known) and all(fact.size <= SMALL_ELEMENTS for fact in results.values()):
+        _check_volume(node, next(iter(inputs.values())), results[node.outputs[0]])
+    data_of = {name: tensor.value for name, tensor in inputs.items() if tensor.value is not None}
+    if len(data_of) == len(inputs) and all(tensor.size <= SMALL_ELEMENTS for tensor in results.values()):
         for value, data in zip(node.outputs, evaluate(node, data_of, opsets), strict=False):
             if value in results:
                 results[value] = StaticTensor(results[value].dtype, data.shape, data)
     return results
 
 
-def _infer(node: ir.Node, known: dict[str, StaticTensor], opsets: dict[str, int]) -> StaticTensors:
-    types = {name: onnx.helper.make_tensor_type_proto(int(fact.dtype), fact.shape) for name, fact in known.items()}
-    data = {name: onnx.numpy_helper.from_array(fact.value) for name, fact in known.items() if fact.value is not None}
+def _infer(node: ir.Node, inputs: dict[str, StaticTensor], opsets: dict[str, int]) -> StaticTensors:
+    types, data = {}, {}
+    for name, tensor in inputs.items():
+        types[name] = onnx.helper.make_tensor_type_proto(int(tensor.dtype), tensor.shape)
+        if tensor.value is not None:
+            data[name] = onnx.numpy_helper.from_array(tensor.value)
     inferred, results = output_types(node, types, data, opsets), {}
     for value in node.outputs:
-        tensor = inferred[str(value.name)].tensor_type if value.name in inferred else None
-        if tensor and tensor.HasField("shape") and all(size.HasField("dim_value") for size in tensor.shape.dim):
-            results[value] = StaticTensor(
-                ir.DataType(tensor.elem_type), tuple(size.dim_value for size in tensor.shape.dim)
-            )
+        declared = inferred[str(value.name)].tensor_type if value.name in inferred else None
+        if declared and declared.HasField("shape") and all(size.HasField("dim_value") for size in declared.shape.dim):
+            shape = tuple(size.dim_value for size in declared.shape.dim)
+            results[value] = StaticTensor(ir.DataType(declared.elem_type), shape)
     return results
 
 

@@ -23,6 +23,30 @@ def is_standard(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return not node.domain and onnx.defs.has(node.op_type, opsets.get("", 1))
 
 
+def holds_map(declared: onnx.TypeProto) -> bool:
+    """Tells whether this is a type that onnx-ir cannot read: a map, or a sequence of maps."""
+    kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return holds_map(getattr(declared, kind).elem_type)
+    return kind == "map_type"
+
+
+def infer_missing_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Gives a type to each output that has none. That needs no sizes, so it works behind a data-dependent size too."""
+    untyped = [value for value in node.outputs if value.name and value.type is None]
+    if not untyped:
+        return
+    types: dict[str, onnx.TypeProto] = {}
+    for value in filter(None, node.inputs):
+        if value.type is None:
+            return
+        ir.serde.serialize_type_into(types.setdefault(str(value.name), onnx.TypeProto()), value.type)
+    inferred = output_types(node, types, {}, opsets)
+    for value in untyped:
+        if value.name in inferred and not holds_map(inferred[value.name]):
+            value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
+
+
 def output_types(node: ir.Node, types: Types, data: Mapping[str, onnx.TensorProto], opsets: Mapping[str, int]) -> Types:
     """Returns the outputs' types by name, from the inputs' types and any of their values.
 

@@ -25,10 +25,15 @@ def _decoded(box: np.ndarray, anchor: np.ndarray | None, *, is_centred: bool) ->
     return np.concatenate([centre - size / 2, centre + size / 2])
 
 
-def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
-    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
-    return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
+def iou(box: np.ndarray, boxes: np.ndarray, margin: np.ndarray | float = 0.0) -> np.ndarray:
+    """Returns the intersection over union of one box with each of the others, all given as corners.
+
+    The intersection's sides are taken to be longer by `margin`, which may be negative.
+    """
+    sides = np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]) + margin
+    shared = np.clip(sides, 0, None).prod(1)
+    areas = np.clip(box[2:] - box[:2], 0, None).prod(), np.clip(boxes[:, 2:] - boxes[:, :2], 0, None).prod(1)
+    return shared / np.maximum(np.maximum(areas[0] + areas[1] - shared, shared), 1e-30)
 
 
 def _efficient_nms(node: ir.Node, inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -50,7 +55,7 @@ def _efficient_nms(node: ir.Node, inputs: list[np.ndarray]) -> list[np.ndarray]:
             anchor = anchors[0][image, row] if anchors else None
             box = _decoded(boxes[image, row, label], anchor, is_centred=bool(attribute(node, "box_coding")))
             rivals = (labels[image, :kept] == label) | bool(attribute(node, "class_agnostic"))
-            if not (_overlaps(_in_order(box), ordered[:kept][rivals]) >= attribute(node, "iou_threshold")).any():
+            if not (iou(_in_order(box), ordered[:kept][rivals]) >= attribute(node, "iou_threshold")).any():
                 corners[image, kept], kept_scores[image, kept], labels[image, kept] = box, final[index], label
                 ordered[kept], kept = _in_order(box), kept + 1
                 if kept == most:

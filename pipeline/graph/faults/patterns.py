@@ -5,7 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, PRODUCT_OPS, attribute, constant, only_consumer, operand
+from pipeline.graph.edit import (
+    DT,
+    MULTIPLY_ADD_OPS,
+    PRODUCT_OPS,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    only_consumer,
+    operand,
+)
 
 EXACT_IN_TF32 = "exact_in_tf32"  # a key of the metadata of a product whose operands were split
 HAS_SEVERAL_ROWS = "has_several_rows"  # likewise, of a MatMul that was found not to multiply a vector
@@ -15,42 +25,33 @@ _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FP8 = (DT.FLOAT8E4M3FN, DT.FLOAT8E4M3FNUZ, DT.FLOAT8E5M2, DT.FLOAT8E5M2FNUZ)
 
 
-def _is(node: ir.Node | None, *ops: str) -> bool:
-    return node is not None and not node.domain and node.op_type in ops
-
-
-def _producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if _is(node, *ops) else None
-
-
 def is_attention_with_lengths(node: ir.Node) -> bool:
-    return _is(node, "Attention") and operand(node, 6) is not None
+    return is_op(node, "Attention") and operand(node, 6) is not None
 
 
 def is_grid_sample_with_new_mode_name(node: ir.Node) -> bool:
     """Recognize the names that opset 20 gave to the modes "bilinear" and "bicubic"."""
-    return _is(node, "GridSample") and attribute(node, "mode") in ("linear", "cubic")
+    return is_op(node, "GridSample") and attribute(node, "mode") in ("linear", "cubic")
 
 
 def is_transposed_attention_grid(node: ir.Node) -> bool:
     """Recognize the Transpose that joins an attention's heads after its tokens were made a grid, as in SAM."""
-    if not _is(node, "Transpose") or attribute(node, "perm") != [0, 2, 3, 1, 4]:
+    if not is_op(node, "Transpose") or attribute(node, "perm") != [0, 2, 3, 1, 4]:
         return False
-    reshape = _producer(node.inputs[0], "Reshape")
-    product = _producer(reshape.inputs[0], "MatMul") if reshape else None
+    reshape = made_by(node.inputs[0], "Reshape")
+    product = made_by(reshape.inputs[0], "MatMul") if reshape else None
     weights = product.inputs[0] if product else None
-    while step := _producer(weights, "Cast", "Identity", "Where"):
+    while step := made_by(weights, "Cast", "Identity", "Where"):
         weights = step.inputs[-1]
-    return _producer(weights, "Softmax") is not None
+    return made_by(weights, "Softmax") is not None
 
 
 def is_chained_product(node: ir.Node) -> bool:
     """Recognize a MatMul that applies a computed matrix again to what an earlier product with that matrix gave."""
-    matrix = node.inputs[1] if _is(node, "MatMul") and HAS_SEVERAL_ROWS not in node.metadata_props else None
+    matrix = node.inputs[1] if is_op(node, "MatMul") and HAS_SEVERAL_ROWS not in node.metadata_props else None
     if matrix is None or matrix.producer() is None or len(matrix.uses()) < 2 or _is_made_of_weights(matrix):
         return False
-    products = {user for user, index in matrix.uses() if _is(user, "MatMul") and index == 1}
+    products = {user for user, index in matrix.uses() if is_op(user, "MatMul") and index == 1}
     for neighbours in (ir.Node.predecessors, ir.Node.successors):
         front = {node}
         for _ in range(_MOST_STEPS_IN_A_CHAIN):
@@ -61,45 +62,45 @@ def is_chained_product(node: ir.Node) -> bool:
 
 
 def _is_made_of_weights(value: ir.Value | None) -> bool:
-    while step := _producer(value, "Transpose", "Identity", "Reshape", "Cast", "Slice", "Gather", "DequantizeLinear"):
+    while step := made_by(value, "Transpose", "Identity", "Reshape", "Cast", "Slice", "Gather", "DequantizeLinear"):
         value = step.inputs[0]
     return value is not None and value.const_value is not None
 
 
 def is_unclamped_grid_sample(node: ir.Node) -> bool:
     """Recognize a GridSample with zero padding whose coordinates may be infinite."""
-    if not _is(node, "GridSample") or attribute(node, "padding_mode", "zeros") != "zeros":
+    if not is_op(node, "GridSample") or attribute(node, "padding_mode", "zeros") != "zeros":
         return False
     grid = node.inputs[1]
-    while step := _producer(grid, "Cast", "Where"):  # the safe form ends in a Where that replaces NaNs
-        if step.op_type == "Where" and _producer(step.inputs[0], "IsNaN") is None:
+    while step := made_by(grid, "Cast", "Where"):  # the safe form ends in a Where that replaces NaNs
+        if step.op_type == "Where" and made_by(step.inputs[0], "IsNaN") is None:
             break
         grid = step.inputs[-1]
-    return grid is not None and grid.const_value is None and _producer(grid, "Clip") is None
+    return grid is not None and grid.const_value is None and made_by(grid, "Clip") is None
 
 
 def is_trilu_without_upper(node: ir.Node) -> bool:
-    return _is(node, "Trilu") and "upper" not in node.attributes
+    return is_op(node, "Trilu") and "upper" not in node.attributes
 
 
 def is_simplified_normalization(node: ir.Node) -> bool:
     is_with_skip = (node.domain, node.op_type) == ("com.microsoft", "SkipSimplifiedLayerNormalization")
-    return is_with_skip or _is(node, "SimplifiedLayerNormalization")
+    return is_with_skip or is_op(node, "SimplifiedLayerNormalization")
 
 
 def is_group_norm(node: ir.Node) -> bool:
     """Recognize GroupNormalization, also as PyTorch exports it: an InstanceNormalization between Reshapes."""
-    is_exported = _is(node, "InstanceNormalization") and _producer(node.inputs[0], "Reshape") is not None
-    return is_exported or _is(node, "GroupNormalization")
+    is_exported = is_op(node, "InstanceNormalization") and made_by(node.inputs[0], "Reshape") is not None
+    return is_exported or is_op(node, "GroupNormalization")
 
 
 def is_narrow_gru(node: ir.Node) -> bool:
-    is_narrow = _is(node, "GRU") and attribute(node, "hidden_size", LEAST_GRU_UNITS) < LEAST_GRU_UNITS
+    is_narrow = is_op(node, "GRU") and attribute(node, "hidden_size", LEAST_GRU_UNITS) < LEAST_GRU_UNITS
     return is_narrow and not attribute(node, "linear_before_reset")
 
 
 def is_batch_first_rnn(node: ir.Node) -> bool:
-    return _is(node, "RNN", "GRU", "LSTM") and attribute(node, "layout") == 1
+    return is_op(node, "RNN", "GRU", "LSTM") and attribute(node, "layout") == 1
 
 
 def _single_number(value: ir.Value | None) -> float | None:
@@ -119,13 +120,13 @@ def _split_off_number(node: ir.Node) -> tuple[ir.Value | None, float | None]:
 def bounded_relu(node: ir.Node) -> tuple[ir.Value, float] | None:
     """Return `x` and `high` if the node ends min(max(x, 0), high), written as a Clip or as Max and Min."""
     source = low = high = None
-    if _is(node, "Clip"):
+    if is_op(node, "Clip"):
         source = node.inputs[0]
         low = attribute(node, "min", _single_number(operand(node, 1)))
         high = attribute(node, "max", _single_number(operand(node, 2)))
-    elif _is(node, "Min"):
+    elif is_op(node, "Min"):
         rectified, high = _split_off_number(node)
-        if first := _producer(rectified, "Max"):
+        if first := made_by(rectified, "Max"):
             source, low = _split_off_number(first)
     if source is None or source.dtype is None or not source.dtype.is_floating_point():
         return None
@@ -137,13 +138,13 @@ def is_fusable_bounded_relu(node: ir.Node) -> bool:
     if (parts := bounded_relu(node)) is None:
         return False
     readers = node.outputs[0].consumers()
-    feeds_convolutions = bool(readers) and all(_is(reader, "Conv", "GlobalAveragePool") for reader in readers)
-    return not (_producer(parts[0], "Conv") and feeds_convolutions)
+    feeds_convolutions = bool(readers) and all(is_op(reader, "Conv", "GlobalAveragePool") for reader in readers)
+    return not (made_by(parts[0], "Conv") and feeds_convolutions)
 
 
 def _is_pointwise(node: ir.Node | None) -> bool:
     """Recognize a 1x1 convolution of one group whose weights are constant."""
-    weights = node.inputs[1] if node is not None and _is(node, "Conv") and attribute(node, "group", 1) == 1 else None
+    weights = node.inputs[1] if node is not None and is_op(node, "Conv") and attribute(node, "group", 1) == 1 else None
     if weights is None or weights.const_value is None:
         return False
     return set(weights.const_value.shape.numpy()[2:]) == {1}
@@ -157,7 +158,7 @@ def follows_pointwise_convolution(node: ir.Node) -> bool:
     """Recognize a 1x1 convolution that alone reads another, with nothing between them but scales and shifts."""
     data = node.inputs[0] if _is_pointwise(node) else None
     while data is not None and only_consumer(data):
-        if (step := _producer(data, "Add", "Sub", "Mul", "Div", "BatchNormalization", "Identity")) is None:
+        if (step := made_by(data, "Add", "Sub", "Mul", "Div", "BatchNormalization", "Identity")) is None:
             return _is_pointwise(data.producer())
         computed = [value for value in step.inputs if not _is_made_of_weights(value)]
         data = computed[0] if len(computed) == 1 else None
@@ -166,13 +167,13 @@ def follows_pointwise_convolution(node: ir.Node) -> bool:
 
 def weight_dequantizer(node: ir.Node) -> ir.Node | None:
     """Return the DequantizeLinear that gives a convolution or a matrix product its weights."""
-    return _dequantizer(operand(node, 1)) if _is(node, *PRODUCT_OPS) else None
+    return _dequantizer(operand(node, 1)) if is_op(node, *PRODUCT_OPS) else None
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    while step := _producer(value, "Transpose", "Identity", "Reshape", "Flatten", "Cast"):
+    while step := made_by(value, "Transpose", "Identity", "Reshape", "Flatten", "Cast"):
         value = step.inputs[0]
-    return _producer(value, "DequantizeLinear")
+    return made_by(value, "DequantizeLinear")
 
 
 def _quantized_weights(node: ir.Node) -> ir.Node | None:
@@ -182,7 +183,7 @@ def _quantized_weights(node: ir.Node) -> ir.Node | None:
 
 
 def is_fp8_convolution(node: ir.Node) -> bool:
-    dequantizer = _quantized_weights(node) if _is(node, *_CONVOLUTIONS) else None
+    dequantizer = _quantized_weights(node) if is_op(node, *_CONVOLUTIONS) else None
     packed = dequantizer.inputs[0] if dequantizer else None
     return packed is not None and packed.dtype in _FP8
 
@@ -198,9 +199,14 @@ def has_fp16_channel_scales(node: ir.Node) -> bool:
 
 def is_fp32_product(node: ir.Node) -> bool:
     """Recognize a node that multiplies and adds in fp32, and so may be given to the tensor cores in TF32."""
-    if not _is(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:
+    if not is_op(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:
         return False
     weights = node.inputs[1].const_value if node.inputs[1] else None
-    if _is(node, "Conv") and attribute(node, "group", 1) > 1 and weights is not None and weights.shape.numpy()[1] == 1:
+    if (
+        is_op(node, "Conv")
+        and attribute(node, "group", 1) > 1
+        and weights is not None
+        and weights.shape.numpy()[1] == 1
+    ):
         return False  # a depthwise convolution sums over no channels, and was measured to be exact
     return node.inputs[0] is not None and node.inputs[0].dtype == DT.FLOAT and _quantized_weights(node) is None

@@ -17,7 +17,7 @@ from onnx_ir.passes import common as passes
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature.info import UNNAMED
-from pipeline.graph.analysis.type_inference import is_standard, output_types
+from pipeline.graph.analysis.type_inference import holds_map, infer_missing_types, is_standard
 from pipeline.graph.edit import (
     KEEP_FP32,
     Editor,
@@ -31,7 +31,6 @@ from pipeline.graph.edit import (
 )
 from pipeline.graph.files import large_files, load
 from pipeline.graph.files.declared_shapes import free_zeros
-from pipeline.graph.files.tensors import holds_map
 
 log = logging.getLogger(__name__)
 
@@ -150,17 +149,8 @@ def _infer_the_rest(graph: ir.Graph, opsets: dict[str, int]) -> None:
             _copy_types(reversed(body.inputs), reversed(node.inputs))
             _infer_the_rest(body, opsets)
             _copy_types(reversed(node.outputs), reversed(body.outputs))
-        inputs = [value for value in node.inputs if value is not None]
-        untyped = [value for value in node.outputs if value.name and value.type is None]
-        if untyped and not subgraphs(node) and all(value.type for value in inputs):
-            types = {str(value.name): onnx.TypeProto() for value in inputs}
-            for value in inputs:
-                assert value.type is not None
-                ir.serde.serialize_type_into(types[str(value.name)], value.type)
-            inferred = output_types(node, types, {}, opsets)
-            for value in untyped:
-                if value.name in inferred and not holds_map(inferred[str(value.name)]):
-                    value.type = ir.serde.deserialize_type_proto_for_type(inferred[str(value.name)])
+        if not subgraphs(node):
+            infer_missing_types(node, opsets)
 
 
 def _copy_types(targets: Iterable[ir.Value], sources: Iterable[ir.Value | None]) -> None:

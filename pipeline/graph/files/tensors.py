@@ -15,6 +15,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
+from pipeline.graph.analysis.type_inference import holds_map
+
 _SPARSE = "sparse_tensors"  # a key of a model's `meta`
 # The parts of a model that can hold a sparse tensor or a declared type.
 _CONTAINERS = {
@@ -120,11 +122,3 @@ def _make_dense(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> _Spa
     dense.dims.extend(sparse.dims)
     values, indices = map(ir.serde.deserialize_tensor, (sparse.values, sparse.indices))
     return _SparseTensor(values, indices, dense)
-
-
-def holds_map(declared: onnx.TypeProto) -> bool:
-    """Tells whether this is a type that onnx-ir cannot read: a map, or a sequence of maps."""
-    kind = declared.WhichOneof("value")
-    if kind in ("sequence_type", "optional_type"):
-        return holds_map(getattr(declared, kind).elem_type)
-    return kind == "map_type"

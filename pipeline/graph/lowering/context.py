@@ -81,7 +81,7 @@ class LoweringContext:
 
     def size(self, value: ir.Value, axis: int) -> int:
         if (size := self.shape(value)[axis]) is None:
-            sizes = [fact.shape[axis] for fact in self.known.facts(value)]
+            sizes = [fact.shape[axis] for fact in self.known.at_corners(value)]
             raise DeclinedError(
                 f"its replacement needs one size for axis {axis} of '{value.name}', "
                 f"which goes from {min(sizes)} to {max(sizes)} in the profiles"
@@ -111,7 +111,7 @@ class LoweringContext:
     def afford(self, size_bytes: int) -> None:
         own = [value for value in (*self.node.inputs, *self.node.outputs) if value is not None]
         if size_bytes > LARGEST_TENSOR_BYTES and all(
-            size_bytes > 8 * fact.size_bytes for value in own for fact in self.known.facts(value)
+            size_bytes > 8 * fact.size_bytes for value in own for fact in self.known.at_corners(value)
         ):
             raise DeclinedError(
                 f"its replacement would need a tensor of {format_size(size_bytes)}, "
@@ -192,12 +192,12 @@ class LoweringContext:
         node.metadata_props.update(self._marks)
         self.node.prepend(node)
         results = self._visit(node)
-        for fact in (fact for value in results for fact in self.known.facts(value)):
+        for fact in (fact for value in results for fact in self.known.at_corners(value)):
             self.afford(fact.size_bytes)
         return self._folded(node) or results
 
     def _folded(self, node: ir.Node) -> list[ir.Value]:
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear") or not all(map(self.known.facts, node.outputs)):
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear") or not all(map(self.known.at_corners, node.outputs)):
             return []
         constants = [self.known.fixed(value) for value in node.outputs]
         inputs = [value for value in node.inputs if value is not None]
@@ -207,7 +207,7 @@ class LoweringContext:
             and all(value.const_value is not None for value in inputs)
         ):
             arrays = {str(value.name): self.fixed(value) for value in inputs}
-            if self.known.facts(node.outputs[0])[0].size <= sum(array.size for array in arrays.values()):
+            if self.known.at_corners(node.outputs[0])[0].size <= sum(array.size for array in arrays.values()):
                 constants = list(static_shapes.evaluate(node, arrays, self.opsets))
         if any(data is None for data in constants):
             return []

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from pipeline.core.signature.info import Shape
 from pipeline.core.signature.shapes import Point
-from pipeline.graph.analysis import static_shapes
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import all_nodes, attribute, set_attribute
 
 
@@ -23,7 +23,7 @@ def make_explicit(model: ir.Model, points: Sequence[Point], shape_tensors: froze
     """
     nodes = [node for node in all_nodes(model.graph) if node.op_type == "ConvTranspose" and not node.domain]
     sized = any(attribute(node, "output_shape") for node in nodes)
-    corners = [static_shapes.propagate(model, point, shape_tensors) for point in points] if sized else []
+    analysis = ShapeAnalysis.of_main_graph(model, points, shape_tensors) if sized else None
     for node in nodes:
         source, weights = node.inputs[:2]
         kernel = attribute(node, "kernel_shape")
@@ -31,8 +31,8 @@ def make_explicit(model: ir.Model, points: Sequence[Point], shape_tensors: froze
             kernel = weights.const_value.shape.numpy()[2:]
         if not kernel:
             continue
-        if attribute(node, "output_shape"):
-            input_sizes = {facts[source].shape[2:] if source in facts else None for facts in corners}
+        if analysis and attribute(node, "output_shape"):
+            input_sizes = {tensor.shape[2:] for tensor in analysis.at_corners(source)}
             if len(input_sizes) == 1 and (sizes := input_sizes.pop()):
                 _spell_out(node, kernel, sizes)
         elif attribute(node, "auto_pad", "NOTSET") != "NOTSET":

@@ -90,7 +90,7 @@ class LoweringPass:
             for graph in subgraphs(node):
                 self._visit_graph(graph)
             self._known.learn(node)
-        elif not kinds and not self._known.facts(node.outputs[0]) and not self._onnx_infers(node):
+        elif not kinds and not self._known.at_corners(node.outputs[0]) and not self._onnx_infers(node):
             self._learn_from_replacement(node)
         return list(node.outputs)
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
 from pipeline.core.signature.shapes import Point
-from pipeline.graph.analysis import static_shapes
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import prune
 from pipeline.graph.files.normalize import at_opset
 from pipeline.graph.rewrites import (
@@ -39,8 +39,7 @@ from pipeline.graph.rewrites import (
     unfuse_gelu,
 )
 
-# A rewrite also gets the static facts at each distinct corner of the profiles.
-Rewrite = Callable[[ir.Model, Sequence[static_shapes.StaticTensors]], bool]
+Rewrite = Callable[[ir.Model, ShapeAnalysis], bool]
 
 # In the order of application: earlier ones make patterns for later ones.
 REWRITES: dict[str, Rewrite] = {
@@ -79,11 +78,11 @@ def apply(
     names: Sequence[str],
     points: Sequence[Point],
     shape_tensors: frozenset[str] = frozenset(),
-    corners: Sequence[static_shapes.StaticTensors] = (),
+    analysis: ShapeAnalysis | None = None,
 ) -> tuple[ir.Model, list[str]]:
     """Returns the rewritten model, and the names of the rewrites that matched.
 
-    `corners` saves finding the facts again.
+    `analysis`, which must be that of `model`, saves following its shapes again.
     """
     for name in names:
         if name not in REWRITES:
@@ -92,9 +91,9 @@ def apply(
     for name, rewrite in REWRITES.items():
         if name in names:
             model = upgraded(model)
-            corners = corners or [static_shapes.propagate(model, point, shape_tensors) for point in points]
-            if rewrite(model, corners):
+            analysis = analysis or ShapeAnalysis.of_main_graph(model, points, shape_tensors)
+            if rewrite(model, analysis):
                 prune(model)
                 matched.append(name)
-                corners = ()
+                analysis = None
     return model, matched

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import attribute, set_attribute
 
 
@@ -25,7 +24,7 @@ def _reach(node: ir.Node) -> int:
     return reach if plain and same else 0
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Feeds each such pool from the next smaller one, and returns whether there was one."""
     groups: dict[object, dict[int, ir.Node]] = defaultdict(dict)
     for node in model.graph:

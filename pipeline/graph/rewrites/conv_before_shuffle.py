@@ -8,12 +8,11 @@ kernel after a 2x shuffle), and crops the spare border.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, only_consumer
 from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice, convs
 
@@ -21,12 +20,12 @@ from pipeline.graph.rewrites.conv import ACTIVATIONS, Conv, add_conv, add_slice,
 _MOST_CHANNELS = 64
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Moves each such Conv, and returns whether there was one."""
     return _move_all(model, offset=False)
 
 
-def rewrite_offset(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite_offset(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Moves each such Conv in the offset form, and returns whether there was one."""
     return _move_all(model, offset=True)
 

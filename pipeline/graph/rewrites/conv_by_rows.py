@@ -6,30 +6,23 @@ three times as many sums, a third as long.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import END, Conv, add_conv, add_window, convs
 
 _MOST_OUTPUTS = 1 << 19  # 64 tiles of 64 by 128, for a GPU that runs over 100 at once
 _LEAST_TERMS = 2048  # in a shorter sum the extra kernel costs more than is saved
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Splits each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model):
         deep = conv.kernel[0] > 1 and conv.weights[0].size >= _LEAST_TERMS and conv.strides[0] < conv.kernel[0]
-        if (
-            deep
-            and fixed_shapes.shape(conv.result, corners)
-            and fixed_shapes.typical_size(conv.result, corners) <= _MOST_OUTPUTS
-        ):
+        if deep and analysis.shape(conv.result) and analysis.typical_size(conv.result) <= _MOST_OUTPUTS:
             _split(editor, conv)
             changed = True
     return changed

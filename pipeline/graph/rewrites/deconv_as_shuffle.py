@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, only_consumer
 from pipeline.graph.rewrites.conv import ACTIVATIONS, add_conv, convs
 
@@ -18,7 +17,7 @@ def _taps(kernel: int, pad: int, stride: int) -> list[tuple[int, int, int]]:
     return [(tap, (tap - pad) % stride, -((tap - pad) // stride)) for tap in range(kernel)]
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Replaces each such node, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model, "ConvTranspose"):

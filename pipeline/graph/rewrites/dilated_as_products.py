@@ -9,25 +9,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import Conv, add_conv, add_pad, add_reshape, add_window, any_conv
 
 _LEAST_DILATION = 6  # at 4 the Conv was measured faster as it is
 _MOST_TAPS = 9  # each is written to memory and read again
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
-        shape = fixed_shapes.shape(conv.result, corners) if (conv := any_conv(node)) and _is_wide(conv) else None
+        shape = analysis.shape(conv.result) if (conv := any_conv(node)) and _is_wide(conv) else None
         if conv and shape and (height := shape[2]) and (width := shape[3]):
             changed |= _split(editor, conv, height, width)
     return changed

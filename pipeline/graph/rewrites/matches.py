@@ -10,6 +10,7 @@ import onnx_ir as ir
 from pipeline.core.signature.shapes import Point
 from pipeline.graph import rewrites
 from pipeline.graph.analysis import static_shapes
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import SHAPE_OPS, subgraphs
 
 _DESCRIBED = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRING)
@@ -33,32 +34,25 @@ def find_matches(
     The model stays as it is.
     """
     model = rewrites.upgraded(model)
-    corners = [static_shapes.propagate(model, point, shape_tensors) for point in points]
-    by_name = [{value.name: fact for value, fact in facts.items()} for facts in corners]
-    before = _forms(model, corners[0])
+    analysis = ShapeAnalysis.of_main_graph(model, points, shape_tensors)
+    before = _forms(model, analysis.corners[0])
     constants = frozenset(str(node.name) for node in model.graph).difference(before)
     for names in groups:
-        copy = model.clone()  # following shapes takes far longer than copying what was found
-        values = [
-            *copy.graph.inputs,
-            *copy.graph.initializers.values(),
-            *(value for node in copy.graph for value in node.outputs),
-        ]
-        known = [{value: facts[value.name] for value in values if value.name in facts} for facts in by_name]
-        copy, matched = rewrites.apply(copy, names, points, shape_tensors, known)
+        copy = model.clone()
+        copy, matched = rewrites.apply(copy, names, points, shape_tensors, analysis.for_clone(copy))
         after = _forms(copy, static_shapes.propagate(copy, points[0], shape_tensors)) if matched else before
         changed = {name: form for name, form in before.items() if after.get(name) != form}
         removed = constants.difference(node.name for node in copy.graph)
         yield RewriteMatch(tuple(matched), frozenset(changed), tuple(sorted(changed.values())), removed)
 
 
-def _forms(model: ir.Model, facts: static_shapes.StaticTensors) -> dict[str, str]:
+def _forms(model: ir.Model, tensors: static_shapes.StaticTensors) -> dict[str, str]:
     """Returns what each node that touches data does, by its name."""
     data, forms = set(model.graph.inputs), {}
     for node in model.graph:
         if subgraphs(node) or (node.op_type not in SHAPE_OPS and data.intersection(node.inputs)):
             data.update(node.outputs)
-            shapes = [facts[value].shape if value in facts else None for value in (*node.inputs, *node.outputs)]
+            shapes = [tensors[value].shape if value in tensors else None for value in (*node.inputs, *node.outputs)]
             attributes = sorted((name, attr.value) for name, attr in node.attributes.items() if attr.type in _DESCRIBED)
             forms[str(node.name)] = f"{node.op_type} {attributes} {shapes}"
     return forms

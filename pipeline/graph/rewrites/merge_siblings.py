@@ -6,17 +6,16 @@ Those that feed a network output are left alone: copying their slices out costs 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor
 from pipeline.graph.rewrites.conv import Conv, activation_of, add_activation, add_conv, add_slice, convs
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Merges each such group, and returns whether there was one."""
     groups: dict[object, list[tuple[Conv, list[ir.Node]]]] = defaultdict(list)
     for conv in convs(model):

@@ -8,14 +8,12 @@ Any other reader gets the true channels back.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis, Sizes
 from pipeline.graph.edit import Editor, attribute, constant, only_consumer, operand
-from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, Conv, add_conv, aligned, any_conv
 from pipeline.graph.rewrites.padded_channels import PaddedChannels, Slots, scatter_channels
 
@@ -26,9 +24,9 @@ _ALWAYS = _ELEMENTWISE | {"Conv"}  # padded even with no Conv ahead, since they 
 _CARRIERS = _ELEMENTWISE | _SPATIAL | {"Conv", "BatchNormalization", "Concat", "Slice", "Split", "Reshape", "Transpose"}
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Pads each Conv that needs it and the nodes that follow, and returns whether any changed."""
-    padder, useful = _Padder(model, corners), _ahead_of_a_conv(model)
+    padder, useful = _Padder(model, analysis), _ahead_of_a_conv(model)
     changed = [padder.widen(node) for node in list(model.graph) if node in useful or node.op_type in _ALWAYS]
     return any(changed)
 
@@ -44,30 +42,30 @@ def _ahead_of_a_conv(model: ir.Model) -> set[ir.Node]:
 
 
 class _Padder:
-    def __init__(self, model: ir.Model, corners: Sequence[StaticTensors]) -> None:
-        self._editor, self._corners = Editor(model), corners
-        self._spreads: dict[ir.Value | None, PaddedChannels] = {}
-        self._replaced: dict[ir.Value | None, ir.Value] = {}  # the facts know a tensor only by its first value
+    def __init__(self, model: ir.Model, analysis: ShapeAnalysis) -> None:
+        self._editor, self._analysis = Editor(model), analysis
+        self._padded: dict[ir.Value | None, PaddedChannels] = {}
+        self._replaced: dict[ir.Value | None, ir.Value] = {}  # the analysis knows a tensor only by its first value
 
     def widen(self, node: ir.Node) -> bool:
         """Makes a node work on padded tensors if it can, and returns whether it did."""
-        spreads = [] if node.domain else self._results(node)
-        for value, spread in zip(node.outputs, spreads, strict=False):
-            narrow = spread.narrow(self._editor, node)
+        paddings = [] if node.domain else self._results(node)
+        for value, padding in zip(node.outputs, paddings, strict=False):
+            narrow = padding.narrow(self._editor, node)
             self._editor.replace(value, narrow)
             self._replaced[narrow] = value
-            if narrow is not spread.wide:
-                self._spreads[narrow] = spread
-        return bool(spreads)
+            if narrow is not padding.wide:
+                self._padded[narrow] = padding
+        return bool(paddings)
 
     def _results(self, node: ir.Node) -> list[PaddedChannels]:
-        first = self._spreads.get(operand(node, 0))
+        first = self._padded.get(operand(node, 0))
         result = None
         if conv := any_conv(node):
             result = self._dense(conv, first) if conv.groups == 1 else first and self._depthwise(conv, first)
         elif node.op_type == "Reshape":
             result = self._shuffle(node)
-        elif not any(value in self._spreads for value in node.inputs):
+        elif not any(value in self._padded for value in node.inputs):
             return []
         elif node.op_type in _ELEMENTWISE:
             result = self._elementwise(node)
@@ -79,13 +77,13 @@ class _Padder:
             result = PaddedChannels(self._editor.repeat(node, [first.wide, *inputs], node), first.slots, first.width)
         return [result] if result else []
 
-    def _shape(self, value: ir.Value | None) -> fixed_shapes.Sizes:
-        return fixed_shapes.shape(self._replaced.get(value, value), self._corners) or ()
+    def _shape(self, value: ir.Value | None) -> Sizes:
+        return self._analysis.shape(self._replaced.get(value, value)) or ()
 
-    def _spread(self, value: ir.Value | None) -> PaddedChannels | None:
+    def _channels(self, value: ir.Value | None) -> PaddedChannels | None:
         """Returns where a tensor's channels lie. Those of an image that is not padded lie in the image itself."""
-        if value is None or value in self._spreads:
-            return self._spreads.get(value)
+        if value is None or value in self._padded:
+            return self._padded.get(value)
         shape = self._shape(value)
         return PaddedChannels(value, tuple(range(shape[1])), shape[1]) if len(shape) == 4 and shape[1] else None
 
@@ -111,14 +109,14 @@ class _Padder:
         )
 
     def _elementwise(self, node: ir.Node) -> PaddedChannels | None:
-        spreads = [self._spreads[value] for value in node.inputs if value in self._spreads]
-        like = max(spreads, key=lambda spread: len(spread.slots))
+        paddings = [self._padded[value] for value in node.inputs if value in self._padded]
+        like = max(paddings, key=lambda padding: len(padding.slots))
         inputs: list[ir.Value | None] = []
         for index, value in enumerate(node.inputs):
-            spread, array, shape = self._spreads.get(value), constant(value), self._shape(value)
+            padding, array, shape = self._padded.get(value), constant(value), self._shape(value)
             divisor = node.op_type == "Div" and index == 1
-            if spread and (spread.slots, spread.width) == (like.slots, like.width) and not divisor:
-                inputs.append(spread.wide)
+            if padding and (padding.slots, padding.width) == (like.slots, like.width) and not divisor:
+                inputs.append(padding.wide)
             elif value is None or (array is not None and array.ndim < 3) or (len(shape) in (3, 4) and shape[-3] == 1):
                 inputs.append(value)  # the same for every channel
             elif array is not None and array.ndim <= 4 and array.shape[-3] == len(like.slots):
@@ -142,14 +140,14 @@ class _Padder:
             ]
             return [self._editor.constant(array, f"{node.name}_padded") for array in wide] if len(wide) == 4 else None
         if node.op_type == "ReduceMean":
-            spatial = fixed_shapes.reduced_axes(node, 4, self._corners) <= {2, 3}
+            spatial = self._analysis.reduced_axes(node, 4) <= {2, 3}
             return others if spatial and attribute(node, "keepdims", 1) else None
         if node.op_type == "Resize":
             return self._resize_inputs(node, source)
         return others if node.op_type in _SPATIAL else None
 
     def _resize_inputs(self, node: ir.Node, source: PaddedChannels) -> list[ir.Value | None] | None:
-        scales, sizes = (fixed_shapes.data(operand(node, index), self._corners) for index in (2, 3))
+        scales, sizes = (self._analysis.fixed(operand(node, index)) for index in (2, 3))
         plain = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch" and not attribute(node, "axes")
         if not plain or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
             return None
@@ -159,7 +157,7 @@ class _Padder:
 
     def _parts(self, node: ir.Node, source: PaddedChannels) -> list[PaddedChannels]:
         if node.op_type == "Slice":
-            axis_slice = fixed_shapes.one_axis_slice(node, self._corners)
+            axis_slice = self._analysis.one_axis_slice(node)
             parts = [source.select(axis_slice[1])] if axis_slice and axis_slice[0] % 4 == 1 else []
         else:
             sizes = [shape[1] or 0 for value in node.outputs if (shape := self._shape(value))]
@@ -175,19 +173,19 @@ class _Padder:
             return None
         split = middle.inputs[0]
         first = split.producer() if split else None
-        if not first or first.op_type != "Reshape" or not (source := self._spread(first.inputs[0])):
+        if not first or first.op_type != "Reshape" or not (source := self._channels(first.inputs[0])):
             return None
         values = [self._replaced.get(first.inputs[0], first.inputs[0]), split, last.outputs[0]]
         if not all(self._shape(value) for value in values) or not (groups := self._shape(split)[1]):
             return None
-        for facts in self._corners:
-            before, between, after = (facts[value].shape for value in values if value)
+        for corner in self._analysis.corners:
+            before, between, after = (corner[value].shape for value in values if value)
             if before != after or (between[0], *between[3:]) != (before[0], *before[2:]):
                 return None
         return source.select(np.arange(len(source.slots)).reshape(groups, -1).T.ravel())
 
     def _concat(self, node: ir.Node) -> PaddedChannels | None:
-        parts = [part for value in node.inputs if (part := self._spread(value))]
+        parts = [part for value in node.inputs if (part := self._channels(value))]
         if attribute(node, "axis") % 4 != 1 or len(parts) < len(node.inputs):
             return None
         if len(parts) == 2 and (joined := self._in_place(node, parts)):
@@ -214,13 +212,13 @@ class _Padder:
                 return PaddedChannels(joined, free + kept.slots if index else kept.slots + free, kept.width)
         return None
 
-    def _moved(self, spread: PaddedChannels, slots: Slots, width: int) -> ir.Value | None:
+    def _moved(self, padding: PaddedChannels, slots: Slots, width: int) -> ir.Value | None:
         """Repeats a Conv and its activation, with their channels in these slots and zeros in the others."""
-        last = spread.wide.producer()
+        last = padding.wide.producer()
         activation = last if last and last.op_type in _ZERO_AT_ZERO and last.inputs[0] else None
         conv = any_conv(activation.inputs[0].producer() if activation and activation.inputs[0] else last)
         if conv is None or conv.groups > 1:
             return None
-        rows = list(spread.slots)
+        rows = list(padding.slots)
         result = self._conv(conv, conv.source, conv.weights[rows], conv.bias[rows], slots=slots, width=width).wide
         return self._editor.repeat(activation, [result], result) if activation else result

@@ -6,12 +6,10 @@ slice.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, constant, is_float, operand, set_attribute, weights_of
 from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, add_slice, padded
 
@@ -26,7 +24,7 @@ def _weights(node: ir.Node) -> np.ndarray | None:
     return weights.T if attribute(node, "transB") else weights
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Pads each product that needs it, and returns whether there was one."""
     editor, changed = Editor(model), False
     wide: dict[ir.Value | None, tuple[ir.Value, int]] = {}  # a tensor's padded twin, and its true width

@@ -6,49 +6,41 @@ the softmax's NaNs into zeros, for which TensorRT picks another fused kernel. On
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
-from pipeline.graph.edit import DT, Editor, constant, only_consumer
-from pipeline.graph.rewrites import fixed_shapes
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
+from pipeline.graph.edit import DT, Editor, constant, made_by, only_consumer
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Simplifies each attention in fp32, and returns whether any changed."""
     editor, changed = Editor(model), False
     for softmax in [node for node in model.graph if node.op_type == "Softmax"]:
-        masked = _made_by(softmax.inputs[0], "Add")
+        masked = made_by(softmax.inputs[0], "Add")
         scores, mask = masked.inputs if masked else (softmax.inputs[0], None)
-        if not (product := _made_by(scores, "MatMul")):
+        if not (product := made_by(scores, "MatMul")):
             scores, mask = mask, scores
-            product = _made_by(scores, "MatMul")
+            product = made_by(scores, "MatMul")
         # In a narrower type, a finite mask and a score can add up to -inf, and a product can overflow unscaled.
         if product and product.outputs[0].dtype == DT.FLOAT:
-            changed |= _scale_once(editor, product, corners)
+            changed |= _scale_once(editor, product, analysis)
             changed |= (mask is None or _is_finite(mask)) and _drop_guard(editor, softmax.outputs[0])
     return changed
 
 
-def _made_by(value: ir.Value | None, op: str) -> ir.Node | None:
-    node = value.producer() if value else None
-    return node if node and node.op_type == op and not node.domain else None
-
-
-def _scaled(value: ir.Value | None, corners: Sequence[StaticTensors]) -> tuple[ir.Value, float] | None:
+def _scaled(value: ir.Value | None, analysis: ShapeAnalysis) -> tuple[ir.Value, float] | None:
     """Returns the tensor and the number that this is the product of."""
-    if value and only_consumer(value) and (node := _made_by(value, "Mul")):
+    if value and only_consumer(value) and (node := made_by(value, "Mul")):
         for tensor, other in (node.inputs, node.inputs[::-1]):
-            number = fixed_shapes.data(other, corners)
+            number = analysis.fixed(other)
             if tensor and number is not None and number.size == 1 and number.ndim <= 1:
                 return tensor, float(number.item())
     return None
 
 
-def _scale_once(editor: Editor, product: ir.Node, corners: Sequence[StaticTensors]) -> bool:
-    queries, keys = (_scaled(value, corners) for value in product.inputs)
+def _scale_once(editor: Editor, product: ir.Node, analysis: ShapeAnalysis) -> bool:
+    queries, keys = (_scaled(value, analysis) for value in product.inputs)
     if not (queries and keys):
         return False
     factor = editor.constant(np.array(queries[1] * keys[1], np.float32), f"{product.name}/factor")
@@ -58,7 +50,7 @@ def _scale_once(editor: Editor, product: ir.Node, corners: Sequence[StaticTensor
 
 
 def _is_finite(mask: ir.Value) -> bool:
-    choice = _made_by(mask, "Where")
+    choice = made_by(mask, "Where")
     arrays = map(constant, choice.inputs[1:] if choice else [mask])
     return all(array is not None and np.isfinite(array).all() for array in arrays)
 
@@ -69,7 +61,7 @@ def _drop_guard(editor: Editor, weights: ir.Value) -> bool:
         for node in weights.consumers()
         if node.op_type == "Where"
         and node.inputs[2] is weights
-        and (test := _made_by(node.inputs[0], "IsNaN"))
+        and (test := made_by(node.inputs[0], "IsNaN"))
         and test.inputs[0] is weights
         and (filler := constant(node.inputs[1])) is not None
         and filler.size == 1

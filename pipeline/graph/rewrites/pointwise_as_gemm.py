@@ -5,25 +5,22 @@ As a Conv it may run as a product for each image, whose few rows fill only part 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import activation_of, add_activation, add_named, add_reshape, convs
 
 _MOST_PIXELS = 128  # the rows of a tile
 _LEAST_CHANNELS = 1024  # with fewer, the Conv is no slower than the product and its change of layout
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Replaces each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
     for conv in convs(model):
         outputs, inputs = conv.weights.shape[:2]
-        shape = fixed_shapes.shape(conv.result, corners) if conv.is_pointwise and inputs >= _LEAST_CHANNELS else None
+        shape = analysis.shape(conv.result) if conv.is_pointwise and inputs >= _LEAST_CHANNELS else None
         if not shape or not (height := shape[2]) or not (width := shape[3]) or not 1 < height * width <= _MOST_PIXELS:
             continue
         name, activation = conv.node.name, activation_of(conv)

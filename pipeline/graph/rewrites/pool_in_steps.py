@@ -6,26 +6,23 @@ gate that follows. A pool reads the map as the convolutions leave it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import fixed_shapes
 
 _LEAST_PIXELS = 1024
 _WINDOWS = (4, 5, 3, 2)  # a larger one makes the pool itself slow
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Adds the pools, and returns whether there was a place for one."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
         averages = node.op_type == "GlobalAveragePool" or (
-            node.op_type == "ReduceMean" and fixed_shapes.reduced_axes(node, 4, corners) == {2, 3}
+            node.op_type == "ReduceMean" and analysis.reduced_axes(node, 4) == {2, 3}
         )
-        shape = fixed_shapes.shape(node.inputs[0], corners) if averages else None
+        shape = analysis.shape(node.inputs[0]) if averages else None
         if not shape or len(shape) != 4 or not (height := shape[2]) or not (width := shape[3]):
             continue
         window = next((size for size in _WINDOWS if not height % size and not width % size), None)

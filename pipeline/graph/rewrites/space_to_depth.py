@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import (
     MULTIPLE,
     Conv,
@@ -31,10 +29,10 @@ from pipeline.graph.rewrites.conv import (
 _FAST_CHANNELS = 32
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Folds the input of each such Conv, and returns whether there was one."""
     editor, changed = Editor(model), False
-    sizes = {conv.node: fixed_shapes.shape(conv.source, corners) for conv in convs(model) if _is_stem(conv)}
+    sizes = {conv.node: analysis.shape(conv.source) for conv in convs(model) if _is_stem(conv)}
     for conv in convs(model):
         # A size that varies need not divide into blocks.
         if (shape := sizes.get(conv.node)) and None not in shape[2:]:

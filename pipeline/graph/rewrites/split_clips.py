@@ -6,15 +6,13 @@ by a Min, so the upper bound must come first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, constant, operand
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Replaces each such Clip, and returns whether there was one."""
     editor, changed = Editor(model), False
     for node in [node for node in model.graph if node.op_type == "Clip" and not node.domain]:

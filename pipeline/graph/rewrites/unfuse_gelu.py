@@ -6,26 +6,23 @@ while the tensor cores wait.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
-from pipeline.graph.analysis.static_shapes import StaticTensors
+from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, constant, only_consumer
-from pipeline.graph.rewrites import fixed_shapes
 from pipeline.graph.rewrites.conv import add_reshape
 
 _ARITHMETIC = frozenset({"Add", "Mul", "Div", "Erf", "Gelu"})
 
 
-def rewrite(model: ir.Model, corners: Sequence[StaticTensors]) -> bool:
+def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     """Separates each such GELU from its matrix product, and returns whether there was one."""
     editor, changed = Editor(model), False
     for product in [node for node in model.graph if node.op_type in ("MatMul", "Gemm")]:
         source = product.outputs[0]
         if (bias := only_consumer(source)) and bias.op_type == "Add":
             source = bias.outputs[0]
-        shape, nodes = fixed_shapes.shape(source, corners), _gelu(source)
+        shape, nodes = analysis.shape(source), _gelu(source)
         # With more axes, TensorRT keeps the two apart already.
         if not nodes or not shape or len(shape) > 3 or not (width := shape[-1]) or width % 2:
             continue

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.graph.execution.numpy_operators import iou
+
 _MOST_CANDIDATES = 3000
 
 
@@ -56,14 +58,10 @@ def from_centres(boxes: np.ndarray) -> np.ndarray:
 
 
 def overlap(box: np.ndarray, boxes: np.ndarray, slack: float = 0.0, *, margin: np.ndarray | float = 0.0) -> np.ndarray:
-    """Returns the intersection over union of one box with each of the others.
+    """Returns the `iou` of one box with each of the others, or 1 for an equal box, even one with no area.
 
     Each edge may first move `slack` towards the box's, since tiny boxes need that much to survive the rounding of
-    their corners. The intersection's sides are taken to be longer by `margin`, which may be negative.
+    their corners.
     """
     boxes = np.clip(box, boxes - slack, boxes + slack)
-    sides = np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]) + margin
-    shared = np.clip(sides, 0, None).prod(1)
-    areas = np.clip(box[2:] - box[:2], 0, None).prod(), np.clip(boxes[:, 2:] - boxes[:, :2], 0, None).prod(1)
-    union = np.maximum(np.maximum(areas[0] + areas[1] - shared, shared), 1e-30)
-    return np.where((box == boxes).all(axis=1), 1.0, shared / union)
+    return np.where((box == boxes).all(axis=1), 1.0, iou(box, boxes, margin))

@@ -12,8 +12,6 @@ from pipeline.graph.edit import DT, Editor, all_values
 
 Sizes = Sequence[int | ir.SymbolicDim | None]
 _COMPARISONS = ("Greater", "Less", "Equal")
-_AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
-_SUM_AXES_AS_INPUT = 13
 
 
 class NodeWriter:
@@ -49,15 +47,15 @@ class NodeWriter:
 
     def largest(self, value: ir.Value, axis: int) -> ir.Value:
         """Returns the maximum along an axis, which stays with size 1."""
-        if self.model.opset_imports[""] < _AXES_AS_INPUT:
-            return self("ReduceMax", value, axes=[axis], keepdims=1)
-        return self("ReduceMax", value, self.integers(axis), keepdims=1)
+        return self._reduce("ReduceMax", value, axis)
 
     def total(self, value: ir.Value, axis: int) -> ir.Value:
         """Returns the sum along an axis, which stays with size 1."""
-        if self.model.opset_imports[""] < _SUM_AXES_AS_INPUT:
-            return self("ReduceSum", value, axes=[axis], keepdims=1)
-        return self("ReduceSum", value, self.integers(axis), keepdims=1)
+        return self._reduce("ReduceSum", value, axis)
+
+    def _reduce(self, op: str, value: ir.Value, axis: int) -> ir.Value:
+        inputs, attributes = self.editor.axes(op, [axis], f"{self._prefix}/constant")
+        return self(op, value, *inputs, **attributes, keepdims=1)
 
     def pad(self, rows: ir.Value, more: int, filling: float) -> ir.Value:
         """Lengthens each row of [batch, length] by `more`, if that is positive."""

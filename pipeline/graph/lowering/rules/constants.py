@@ -18,7 +18,7 @@ def _fold(site: LoweringContext) -> Results:
     inputs = {value: site.known.fixed(value) for value in node.inputs if value is not None}
     arrays = {str(value.name): data for value, data in inputs.items() if data is not None}
     if len(arrays) == len(inputs):
-        for fact in site.known.facts(node.outputs[0]):
+        for fact in site.known.at_corners(node.outputs[0]):
             site.afford(fact.size_bytes)
         if results := static_shapes.evaluate(node, arrays, site.opsets):
             return [site.constant(np.asarray(data), old.dtype) for old, data in zip(node.outputs, results, strict=True)]

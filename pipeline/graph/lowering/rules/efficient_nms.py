@@ -81,7 +81,7 @@ def _rows(site: LoweringContext, boxes: ir.Value, indices: ir.Value) -> ir.Value
 def _candidates(site: LoweringContext) -> tuple[ir.Value, ir.Value, ir.Value]:
     """Find the best pairs of a box and a class, in order: their scores, classes and corners."""
     op, boxes, scores = site.op, site.cast(site.input(0), DT.FLOAT), site.cast(site.input(1), DT.FLOAT)
-    classes, counts = site.size(scores, 2), [fact.shape[1] for fact in site.known.facts(scores)]
+    classes, counts = site.size(scores, 2), [fact.shape[1] for fact in site.known.at_corners(scores)]
     if min(counts) != max(counts) and min(counts) * classes < LARGEST_K:
         raise DeclinedError(f"its number of boxes goes from {min(counts)} to {max(counts)} in the profiles")
     scores = site.reshape(op.Where(op.IsNaN(scores), -math.inf, scores), [0, -1, classes])  # TopK cannot order a NaN

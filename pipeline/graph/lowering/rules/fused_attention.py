@@ -41,7 +41,7 @@ def _padding(site: LoweringContext, mask: ir.Value, query: ir.Value, key: ir.Val
     op = site.op
     if site.rank(mask) in (2, 3):
         return op.Unsqueeze(op.Less(mask, 1), axes=[1, 2] if site.rank(mask) == 2 else [1])
-    pairs = zip(site.known.facts(mask), site.known.facts(query), strict=True)
+    pairs = zip(site.known.at_corners(mask), site.known.at_corners(query), strict=True)
     if any(one.shape != other.shape[:1] for one, other in pairs):
         raise DeclinedError("its mask is neither a length for each sequence nor a flag for each token")
     return op.GreaterOrEqual(site.count(key, 2), site.reshape(site.cast(mask, DT.INT64), [-1, 1, 1, 1]))
@@ -115,7 +115,7 @@ def _multi_head(site: LoweringContext) -> Results:
 
 def _cache_grows(site: LoweringContext, past: ir.Value, new: ir.Value) -> bool:
     """Tell whether the node appends to its cache, or fills one of fixed length that has room left."""
-    corners = zip(*map(site.known.facts, (site.input(6), past, new)), strict=False)
+    corners = zip(*map(site.known.at_corners, (site.input(6), past, new)), strict=False)
     sizes = [(total.value, old.shape[2], fresh.shape[2]) for total, old, fresh in corners]
     if sizes and all(total is not None and total.item() == old + fresh for total, old, fresh in sizes):
         return True

@@ -24,7 +24,7 @@ def _mask_of(site: LoweringContext, indices: ir.Value | None) -> ir.Value | None
     """Find the mask behind these indices, from before the steps that exporters add without changing it."""
     mask = node.inputs[0] if (node := _non_zero(indices)) else None
     while mask and (step := made_by(mask, "Expand", "Cast", "Identity")) and (inner := step.inputs[0]):
-        shapes = [[fact.shape for fact in site.known.facts(value)] for value in (inner, mask)]
+        shapes = [[fact.shape for fact in site.known.at_corners(value)] for value in (inner, mask)]
         if shapes[0] != shapes[1] or not shapes[0] or (step.op_type == "Cast" and inner.dtype != DT.BOOL):
             break
         mask = inner

@@ -15,13 +15,13 @@ def _depends_on_data(site: LoweringContext) -> Results:
 
 def _sized_by_values(site: LoweringContext) -> Results:
     inputs = [value for value in site.node.inputs if value is not None]
-    if all(map(site.known.facts, inputs)) and not site.known.facts(site.node.outputs[0]):
+    if all(map(site.known.at_corners, inputs)) and not site.known.at_corners(site.node.outputs[0]):
         raise DeclinedError(DEPENDS_ON_DATA)
     return None
 
 
 def _top_k(site: LoweringContext) -> Results:
-    counts = [int(fact.value.item()) for fact in site.known.facts(site.input(1)) if fact.value is not None]
+    counts = [int(fact.value.item()) for fact in site.known.at_corners(site.input(1)) if fact.value is not None]
     if counts and max(counts) > LARGEST_K:
         raise DeclinedError(f"its K is {max(counts)}, and TensorRT takes at most {LARGEST_K}")
     return _sized_by_values(site)

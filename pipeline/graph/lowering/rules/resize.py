@@ -38,7 +38,7 @@ def _stretches(site: LoweringContext) -> list[Stretch]:
         ratios = [size / site.size(x, axis) for axis, size in zip(axes, site.fixed(sizes).tolist(), strict=True)]
         scales = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
     site.shape(result)
-    corners, stretches = list(zip(site.known.facts(x), site.known.facts(result), strict=True)), []
+    corners, stretches = list(zip(site.known.at_corners(x), site.known.at_corners(result), strict=True)), []
     for index, axis in enumerate(axes):
         stays = scales[index] == 1 if scales else all(one.shape[axis] == other.shape[axis] for one, other in corners)
         if not stays or regions[index] != _WHOLE:

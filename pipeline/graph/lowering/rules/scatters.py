@@ -69,7 +69,7 @@ def _elements(site: LoweringContext) -> Results:
     rank = site.rank(data)
     axis = site.attribute("axis", 0) % rank
     length = site.dims(data, axis, axis + 1)
-    corners = list(zip(site.known.facts(data), site.known.facts(updates), strict=False))
+    corners = list(zip(site.known.at_corners(data), site.known.at_corners(updates), strict=False))
     short = [i for i in range(rank) if i != axis and any(one.shape[i] != other.shape[i] for one, other in corners)]
     spread = made_by(indices, "Expand")
     column = spread.inputs[0] if spread else indices
@@ -119,7 +119,7 @@ def _unpool(site: LoweringContext) -> Results:
     sizes = op.Add(op.Mul(op.Sub(site.dims(x, 2), 1), strides), kernel - np.reshape(pads, (2, -1)).sum(0))
     shape = op.Concat(site.dims(x, 0, 2), sizes, axis=0)
     if wanted := site.optional(2):
-        if not site.known.facts(wanted) or site.known.facts(wanted)[0].value is None:
+        if not site.known.at_corners(wanted) or site.known.at_corners(wanted)[0].value is None:
             raise DeclinedError("its output_shape is not known when the engine is built")
         shape = wanted
     zeros = op.Expand(site.constant(0, site.dtype(x)), op.ReduceProd(shape))
