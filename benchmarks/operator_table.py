@@ -54,38 +54,38 @@ def _build_outcome(test: NodeTest, child: ChildProcess, plan: Path) -> tuple[str
     return "refused", set()
 
 
-def _kinds_by_operator() -> dict[str, set[str]]:
+def _rules_by_operator() -> dict[str, set[str]]:
     by_operator = collections.defaultdict(set)
-    for kind in LOWERING_RULES:
-        for op in set(kind.rules) - {ANY} if kind is not no_replacement.RULE else ():
-            by_operator[op].add(kind.name)
+    for rule in LOWERING_RULES:
+        for op in set(rule.replacements) - {ANY} if rule is not no_replacement.RULE else ():
+            by_operator[op].add(rule.name)
     return by_operator
 
 
-def _row(op: str, fates: collections.Counter[str], kinds: set[str]) -> str:
+def _row(op: str, fates: collections.Counter[str], rules: set[str]) -> str:
     counts = [f"{fates[fate]} {fate}" for fate in ("taken", "lowered", "refused") if fates[fate]]
     verdict = ", ".join(counts) if len(fates) > 1 else next(iter(fates), "no such test")
     other = {True: "yes", False: "no", None: "not listed"}[classic.takes(op)]
-    return f"| {op} | {verdict} | {', '.join(sorted(kinds))} | {other} |\n"
+    return f"| {op} | {verdict} | {', '.join(sorted(rules))} | {other} |\n"
 
 
 def main() -> None:
     """Builds every test, and writes the page."""
     fates: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    kinds = _kinds_by_operator()
+    rules = _rules_by_operator()
     with files.scratch_folder() as folder, contextlib.closing(ChildProcess("TensorRT")) as child:
         for test in node_tests.collect():
             fate, used = _build_outcome(test, child, folder / "engine.plan")
             fates[test.op][fate] += 1
-            kinds[test.op] |= used
+            rules[test.op] |= used
             if fate == "refused":
                 print(f"{test.name} is refused", flush=True)
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain and not schema.deprecated}
     backend = environment.find_host(capabilities.RTX, None, None).backend
     text = _HEAD.format(onnx=onnx.__version__, backend=backend.version, classic=classic.VERSION)
-    text += "".join(_row(op, fates[op], kinds[op]) for op in sorted(standard)) + _OTHERS
-    others = sorted(op for op in set(kinds) - standard if kinds[op])
-    files.write_text(PAGE, text + "".join(f"| {op} | {', '.join(sorted(kinds[op]))} |\n" for op in others))
+    text += "".join(_row(op, fates[op], rules[op]) for op in sorted(standard)) + _OTHERS
+    others = sorted(op for op in set(rules) - standard if rules[op])
+    files.write_text(PAGE, text + "".join(f"| {op} | {', '.join(sorted(rules[op]))} |\n" for op in others))
 
 
 if __name__ == "__main__":

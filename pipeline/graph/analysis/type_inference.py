@@ -43,8 +43,8 @@ def infer_missing_types(node: ir.Node, opsets: Mapping[str, int]) -> None:
         ir.serde.serialize_type_into(types.setdefault(str(value.name), onnx.TypeProto()), value.type)
     inferred = output_types(node, types, {}, opsets)
     for value in untyped:
-        if value.name in inferred and not holds_map(inferred[value.name]):
-            value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
+        if value.name in inferred and not holds_map(inferred[str(value.name)]):
+            value.type = ir.serde.deserialize_type_proto_for_type(inferred[str(value.name)])
 
 
 def output_types(node: ir.Node, types: Types, data: Mapping[str, onnx.TensorProto], opsets: Mapping[str, int]) -> Types:

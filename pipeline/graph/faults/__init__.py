@@ -18,10 +18,12 @@ from pipeline.graph.faults import patterns
 
 @dataclass(frozen=True)
 class Fault:
+    """Describes a pattern that TensorRT gets wrong, and how to avoid it."""
+
     name: str
     symptom: str  # completes "TensorRT may ..."
     matches: Callable[[ir.Node], bool]
-    safe_form: str  # the name of the kind of lowering that avoids it
+    safe_form: str  # the name of the lowering rule that avoids it
     # The pattern depends on the precision, or its safe form would hide a node from calibration and tuning.
     after_conversion: bool = False
     free_from: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the first good release, by back end

@@ -26,6 +26,7 @@ _FP8 = (DT.FLOAT8E4M3FN, DT.FLOAT8E4M3FNUZ, DT.FLOAT8E5M2, DT.FLOAT8E5M2FNUZ)
 
 
 def is_attention_with_lengths(node: ir.Node) -> bool:
+    """Recognize an Attention that is given nonpad_kv_seqlen."""
     return is_op(node, "Attention") and operand(node, 6) is not None
 
 
@@ -80,10 +81,12 @@ def is_unclamped_grid_sample(node: ir.Node) -> bool:
 
 
 def is_trilu_without_upper(node: ir.Node) -> bool:
+    """Recognize a Trilu that leaves `upper` at its default."""
     return is_op(node, "Trilu") and "upper" not in node.attributes
 
 
 def is_simplified_normalization(node: ir.Node) -> bool:
+    """Recognize onnxruntime's RMS normalization, with or without a skip."""
     is_with_skip = (node.domain, node.op_type) == ("com.microsoft", "SkipSimplifiedLayerNormalization")
     return is_with_skip or is_op(node, "SimplifiedLayerNormalization")
 
@@ -95,11 +98,13 @@ def is_group_norm(node: ir.Node) -> bool:
 
 
 def is_narrow_gru(node: ir.Node) -> bool:
+    """Recognize a GRU of few hidden units that applies its reset gate before the product."""
     is_narrow = is_op(node, "GRU") and attribute(node, "hidden_size", LEAST_GRU_UNITS) < LEAST_GRU_UNITS
     return is_narrow and not attribute(node, "linear_before_reset")
 
 
 def is_batch_first_rnn(node: ir.Node) -> bool:
+    """Recognize a recurrent layer with layout=1."""
     return is_op(node, "RNN", "GRU", "LSTM") and attribute(node, "layout") == 1
 
 
@@ -151,6 +156,7 @@ def _is_pointwise(node: ir.Node | None) -> bool:
 
 
 def is_mergeable_convolution(node: ir.Node) -> bool:
+    """Recognize the second of two adjacent 1x1 convolutions in fp16 or bf16."""
     return follows_pointwise_convolution(node) and node.outputs[0].dtype in (DT.FLOAT16, DT.BFLOAT16)
 
 
@@ -183,12 +189,14 @@ def _quantized_weights(node: ir.Node) -> ir.Node | None:
 
 
 def is_fp8_convolution(node: ir.Node) -> bool:
+    """Recognize a convolution of quantized data with fp8 weights."""
     dequantizer = _quantized_weights(node) if is_op(node, *_CONVOLUTIONS) else None
     packed = dequantizer.inputs[0] if dequantizer else None
     return packed is not None and packed.dtype in _FP8
 
 
 def has_fp16_channel_scales(node: ir.Node) -> bool:
+    """Recognize a quantized product in fp16 whose weights have a scale for each channel."""
     dequantizer = _quantized_weights(node)
     scale = dequantizer.inputs[1] if dequantizer else None
     if dequantizer is None or scale is None or attribute(dequantizer, "block_size"):

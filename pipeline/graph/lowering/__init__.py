@@ -27,6 +27,8 @@ _MOST_ROUNDS = 100
 
 @dataclass(frozen=True)
 class UnloweredNode:
+    """Describes a node that is still refused, or still matches a known fault, after lowering."""
+
     node: str  # in the user's file
     op: str
     reason: str  # empty where no lowering is meant for it
@@ -37,7 +39,9 @@ class UnloweredNode:
 
 @dataclass(frozen=True)
 class LoweringResult:
-    model: ir.Model  # the given one, edited, unless its opset had to be raised
+    """Holds the lowered model, the nodes that were replaced, and those that could not be."""
+
+    model: ir.Model  # the caller's, edited, unless its opset had to be raised
     lowered: tuple[ReplacedNode, ...]
     remaining: tuple[UnloweredNode, ...]
 
@@ -65,7 +69,7 @@ def lower(
     """
     history = LoweringHistory()
 
-    def sweep(refused: Collection[str], *, every_if: bool = False) -> bool:
+    def run_pass(refused: Collection[str], *, every_if: bool = False) -> bool:
         nonlocal model
         model = _raised(model, _OLDEST_OPSET)
         changed = LoweringPass(
@@ -78,7 +82,7 @@ def lower(
             _drop_unused_domains(model)
         return changed
 
-    def ask() -> Collection[str]:
+    def find_refused() -> Collection[str]:
         if set(names := refusals(model)) != {""}:
             return names
         names = _declined_claims(model, history) or _nameless_culprit(model, refusals)
@@ -86,16 +90,16 @@ def lower(
         return names
 
     if any(map(_is_claimed, all_nodes(model.graph))):
-        sweep(())
+        run_pass(())
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         model = _take_safe_forms(model, faults, points, shape_tensors, history)
-        refused = {*ask(), *(str(node.name) for node in all_nodes(model.graph) if node.name in named)}
+        refused = {*find_refused(), *(str(node.name) for node in all_nodes(model.graph) if node.name in named)}
         if not refused or not rounds_left:
             break
-        if sweep(refused):
+        if run_pass(refused):
             continue
         # A branch that is never taken may be why a node is refused, as when the two differ in rank.
-        if not sweep(refused, every_if=True):
+        if not run_pass(refused, every_if=True):
             break
         # So a node that a build died on gets another try, unless the cause is known to lie in the node itself.
         plain = {node.name for node in all_nodes(model.graph) if not subgraphs(node)}
@@ -132,8 +136,8 @@ def _take_safe_forms(
         if not find(model, faults):
             break
         model = _raised(model, _OLDEST_OPSET)
-        known = ShapeAnalysis(model, points, shape_tensors)
-        changed = LoweringPass(model, known, history, None, every_if=False, faulty=find(model, faults)).run()
+        analysis = ShapeAnalysis(model, points, shape_tensors)
+        changed = LoweringPass(model, analysis, history, None, every_if=False, faulty=find(model, faults)).run()
         newer = _raised(model, history.opset_needed)
         if not changed and newer is model:
             break
@@ -163,7 +167,7 @@ def fold_branches(
 
 
 def _is_claimed(node: ir.Node) -> bool:
-    return any(kind.claims(node, ()) for kind in LOWERING_RULES if kind.claims)
+    return any(rule.claims(node, ()) for rule in LOWERING_RULES if rule.claims)
 
 
 def _declined_claims(model: ir.Model, history: LoweringHistory) -> list[str]:

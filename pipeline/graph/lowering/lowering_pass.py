@@ -12,8 +12,7 @@ import onnx_ir as ir
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, all_nodes, constant, prune, subgraphs
 from pipeline.graph.faults import Fault
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, OldOpsetError
-from pipeline.graph.lowering.rule import ANY, LoweringRule, operator_of
+from pipeline.graph.lowering.rule import ANY, DeclinedError, LoweringContext, LoweringRule, OldOpsetError, operator_of
 from pipeline.graph.lowering.rules import BY_NAME, LOWERING_RULES, function_body
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,11 @@ _MALFORMED = (ValueError, TypeError, IndexError, ZeroDivisionError, onnx.shape_i
 
 @dataclass(frozen=True)
 class ReplacedNode:
+    """Records a node of the user's model that a rule replaced."""
+
     node: str
     op: str
-    kind: str
+    kind: str  # the rule's name
     becomes: str  # completes "it was replaced by ..."
     fault: str | None = None  # the known fault that this avoids
 
@@ -51,14 +52,14 @@ class LoweringPass:
     def __init__(
         self,
         model: ir.Model,
-        known: ShapeAnalysis,
+        analysis: ShapeAnalysis,
         history: LoweringHistory,
         refused: Collection[str] | None,
         *,
         every_if: bool,
         faulty: Mapping[ir.Node, Fault] | None = None,
     ) -> None:
-        self._model, self._known, self._history, self._refused = model, known, history, refused
+        self._model, self._analysis, self._history, self._refused = model, analysis, history, refused
         self._every_if, self._faulty = every_if, faulty or {}
         self._editor = Editor(model)
         self._refused_forms: set[Hashable] = set()
@@ -83,14 +84,14 @@ class LoweringPass:
             for new in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))):
                 self._history.origins[str(new.name)] = self._history.origins.get(name, (name, op))
         if not subgraphs(node):
-            self._known.learn(node)
-        if (kinds := self._kinds_for(node)) and (replacement := self._expand(node, kinds)):
+            self._analysis.learn(node)
+        if (rules := self._rules_for(node)) and (replacement := self._expand(node, rules)):
             return self._replace(node, *replacement)
         if subgraphs(node):
             for graph in subgraphs(node):
                 self._visit_graph(graph)
-            self._known.learn(node)
-        elif not kinds and not self._known.at_corners(node.outputs[0]) and not self._onnx_infers(node):
+            self._analysis.learn(node)
+        elif not rules and not self._analysis.at_corners(node.outputs[0]) and not self._onnx_infers(node):
             self._learn_from_replacement(node)
         return list(node.outputs)
 
@@ -100,15 +101,15 @@ class LoweringPass:
 
     def _learn_from_replacement(self, node: ir.Node) -> None:
         """Learn a node's sizes from a replacement that stays unused, where nothing else tells them."""
-        kinds = [kind for kind in LOWERING_RULES if ANY not in kind.rules or kind is function_body.RULE]
-        _, results = self._expand(node, kinds) or (None, [])
+        rules = [rule for rule in LOWERING_RULES if ANY not in rule.replacements or rule is function_body.RULE]
+        _, results = self._expand(node, rules) or (None, [])
         for old, new in zip(node.outputs, results, strict=False):
             if new is not None:
-                self._known.share(new, old)
+                self._analysis.share(new, old)
 
-    def _kinds_for(self, node: ir.Node) -> list[LoweringRule]:
+    def _rules_for(self, node: ir.Node) -> list[LoweringRule]:
         if node.op_type == "If" and (self._every_if or self._original is not None):
-            return [kind for kind in LOWERING_RULES if "If" in kind.rules]
+            return [rule for rule in LOWERING_RULES if "If" in rule.replacements]
         if node in self._faulty:
             return [BY_NAME[self._faulty[node].safe_form]]
         if self._refused is None:
@@ -120,16 +121,18 @@ class LoweringPass:
             return list(LOWERING_RULES)
         if self._original is None and node.op_type in self._refused_ops and self._form(node) in self._refused_forms:
             return list(LOWERING_RULES)
-        is_claimed = any(kind.claims and kind.claims(node, self._refused) for kind in LOWERING_RULES)
+        is_claimed = any(rule.claims and rule.claims(node, self._refused) for rule in LOWERING_RULES)
         return list(LOWERING_RULES) if is_claimed else []
 
     def _form(self, node: ir.Node) -> Hashable:
+        """Describe a node by all that a parser may refuse it for, so that alike nodes compare equal."""
+
         def describe(value: ir.Value) -> Hashable:
             small = value.const_value is not None and value.const_value.size <= _COMPARED_ELEMENTS
             data = constant(value) if small else None
             return (
                 value.dtype,
-                self._known.shape(value),
+                self._analysis.shape(value),
                 value.is_initializer(),
                 None if data is None else data.tobytes(),
             )
@@ -138,26 +141,25 @@ class LoweringPass:
         attributes = id(node) if subgraphs(node) else repr(sorted(node.attributes.items()))
         return operator_of(node), attributes, inputs, tuple(bool(value.name) for value in node.outputs)
 
-    def _expand(self, node: ir.Node, kinds: list[LoweringRule]) -> tuple[LoweringRule, list[ir.Value | None]] | None:
-        """Return the first replacement that a kind gives."""
+    def _expand(self, node: ir.Node, rules: list[LoweringRule]) -> tuple[LoweringRule, list[ir.Value | None]] | None:
+        """Return the first replacement that a rule gives."""
         outer = self._original
         if outer is None and node.op_type != "If":  # the nodes of a branch are still the user's own
             self._original = node
         reasons = []
         try:
-            for kind in kinds:
-                rule = kind.rules.get(operator_of(node)) or kind.rules.get(ANY)
-                site = LoweringContext(node, self._editor, self._known, self._visit)
+            for rule in rules:
+                write = rule.replacements.get(operator_of(node)) or rule.replacements.get(ANY)
+                ctx = LoweringContext(node, self._editor, self._analysis, self._visit)
                 try:
-                    replacement = rule(site) if rule else None
+                    replacement = write(ctx) if write else None
                     if replacement is not None:
-                        return kind, _checked(
-                            site, [replacement] if isinstance(replacement, ir.Value) else list(replacement)
-                        )
+                        results = [replacement] if isinstance(replacement, ir.Value) else replacement
+                        return rule, _checked(ctx, list(results))
                 except DeclinedError as error:
                     reasons.append(str(error))
                 except _MALFORMED as error:
-                    log.info("Lowering %s as %s failed.", node.name, kind.name, exc_info=True)
+                    log.info("Lowering %s as %s failed.", node.name, rule.name, exc_info=True)
                     reasons.append(f"its attributes and inputs do not fit together ({error})")
                 except OldOpsetError as error:
                     self._history.opset_needed = max(self._history.opset_needed, error.needed)
@@ -168,7 +170,7 @@ class LoweringPass:
             self._history.reasons[str(node.name)] = reasons[0]
         return None
 
-    def _replace(self, node: ir.Node, kind: LoweringRule, results: list[ir.Value | None]) -> list[ir.Value]:
+    def _replace(self, node: ir.Node, rule: LoweringRule, results: list[ir.Value | None]) -> list[ir.Value]:
         for old, new in zip(node.outputs, results, strict=False):
             if new is None:
                 continue
@@ -178,7 +180,7 @@ class LoweringPass:
             if old.is_graph_output() and graph is not None:
                 positions = [index for index, value in enumerate(graph.outputs) if value is old]
                 self._editor.replace(old, new)
-                self._known.share(new, graph.outputs[positions[0]])
+                self._analysis.share(new, graph.outputs[positions[0]])
             else:
                 self._editor.replace(old, new)
                 if is_new and old.name and not new.is_graph_output() and self._original is None:
@@ -187,12 +189,12 @@ class LoweringPass:
             self._changed = True
             if node.name not in self._history.origins:
                 fault = self._faulty[node].name if node in self._faulty else None
-                self._history.lowered.append(ReplacedNode(str(node.name), node.op_type, kind.name, kind.becomes, fault))
+                self._history.lowered.append(ReplacedNode(str(node.name), node.op_type, rule.name, rule.becomes, fault))
         return [new or old for old, new in zip(node.outputs, [*results, *[None] * len(node.outputs)], strict=False)]
 
 
-def _checked(site: LoweringContext, results: list[ir.Value | None]) -> list[ir.Value | None]:
-    for index, value in enumerate(site.node.outputs):
-        if site.is_read(index) and (index >= len(results) or results[index] is None):
+def _checked(ctx: LoweringContext, results: list[ir.Value | None]) -> list[ir.Value | None]:
+    for index, value in enumerate(ctx.node.outputs):
+        if ctx.is_read(index) and (index >= len(results) or results[index] is None):
             raise DeclinedError(f"its replacement does not give the output '{value.name}'")
     return results

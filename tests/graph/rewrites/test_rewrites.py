@@ -178,3 +178,19 @@ def test_costs_follow_computed_shapes():
     model = graph(f"g (float[n,2,3] x) => (float[?,?] y) {{ {FOLDABLE} }}", first=[0], rest=[-1], w=(40, 6))
     product = cost.node_costs(model, static_shapes.propagate(model, {"x": (5, 2, 3)}))[-1]
     assert (product.flops, product.channels, product.writes) == (2 * 5 * 6 * 40, (6, 40), {"y": 5 * 40 * 4})
+
+
+def test_a_value_that_only_agrees_at_the_corners_is_not_taken_for_fixed():
+    """The row is 0 for a batch of 2 or 8, and 1 for a batch of 3."""
+    text = """g (float[n,3,4] x) => (float[n,4] y) {
+        zero = Constant<value_int = 0>()
+        two = Constant<value_int = 2>()
+        shape = Shape(x)
+        batch = Gather(shape, zero)
+        row = Mod(batch, two)
+        product = MatMul(x, w)
+        y = Gather<axis = 1>(product, row)
+    }"""
+    model = graph(text, w=(4, 4))
+    assert rewrites.apply(model.clone(), ["select_early"], [{"x": (2, 3, 4)}])[1] == ["select_early"]
+    assert rewrites.apply(model, ["select_early"], [{"x": (2, 3, 4)}, {"x": (8, 3, 4)}])[1] == []

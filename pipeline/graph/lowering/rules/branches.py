@@ -5,8 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from pipeline.graph.edit import DT, SHAPE_OPS, all_nodes, subgraphs
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, Results
-from pipeline.graph.lowering.rule import LoweringRule
+from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
 
 MOST_TURNS = 256
 
@@ -28,27 +27,27 @@ def deciding_inputs(model: ir.Model, node: ir.Node) -> tuple[str, ...]:
     return tuple(str(value.name) for value in sources if all(size == 1 for size in value.shape or ()))
 
 
-def _taken_branch(site: LoweringContext) -> Results:
-    condition = site.known.fixed(site.input(0))
+def _taken_branch(ctx: LoweringContext) -> Results:
+    condition = ctx.analysis.fixed(ctx.input(0))
     if condition is None:
         raise DeclinedError("which branch runs is not known when the engine is built")
-    return site.adopt(site.attribute("then_branch" if condition.item() else "else_branch"))
+    return ctx.adopt(ctx.attribute("then_branch" if condition.item() else "else_branch"))
 
 
-def _unroll(site: LoweringContext) -> Results:
-    body, limit, condition = site.attribute("body"), site.optional(0), site.optional(1)
-    carried = [site.input(index) for index in range(2, len(site.node.inputs))]
-    turns = None if limit is None else site.fixed(limit).item()
+def _unroll(ctx: LoweringContext) -> Results:
+    body, limit, condition = ctx.attribute("body"), ctx.optional(0), ctx.optional(1)
+    carried = [ctx.input(index) for index in range(2, len(ctx.node.inputs))]
+    turns = None if limit is None else ctx.fixed(limit).item()
     too_long = DeclinedError(f"it runs more than {MOST_TURNS} times, which is too often to write out")
-    going = condition or site.constant(True)
+    going = condition or ctx.constant(True)
     scanned: list[list[ir.Value]] = []
-    while (turns is None or len(scanned) < turns) and (condition is None or site.fixed(going).item()):
+    while (turns is None or len(scanned) < turns) and (condition is None or ctx.fixed(going).item()):
         if len(scanned) == MOST_TURNS:
             raise too_long
-        going, *results = site.inline(body, [site.constant(len(scanned), DT.INT64), going, *carried])
+        going, *results = ctx.inline(body, [ctx.constant(len(scanned), DT.INT64), going, *carried])
         carried, rest = results[: len(carried)], results[len(carried) :]
-        scanned.append([site.op.Unsqueeze(value, axes=[0]) for value in rest])
-    return [*carried, *(site.op.Concat(*column, axis=0) for column in zip(*scanned, strict=True))]
+        scanned.append([ctx.op.Unsqueeze(value, axes=[0]) for value in rest])
+    return [*carried, *(ctx.op.Concat(*column, axis=0) for column in zip(*scanned, strict=True))]
 
 
 RULE = LoweringRule("branches", "the nodes that run at these shapes", {"If": _taken_branch, "Loop": _unroll})

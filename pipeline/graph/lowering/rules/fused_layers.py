@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, Results
-from pipeline.graph.lowering.rule import LoweringRule
+from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
 
 _PARAMETERS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
@@ -19,57 +18,57 @@ _PARAMETERS = {
 }
 
 
-def _without_activation(site: LoweringContext, op: str) -> ir.Value:
+def _without_activation(ctx: LoweringContext, op: str) -> ir.Value:
     attributes = {
-        name: attribute for name, attribute in site.node.attributes.items() if not name.startswith("activation")
+        name: attribute for name, attribute in ctx.node.attributes.items() if not name.startswith("activation")
     }
-    return site.write(op, site.node.inputs[:3], attributes)[0]
+    return ctx.write(op, ctx.node.inputs[:3], attributes)[0]
 
 
-def _parameter_names(site: LoweringContext) -> Sequence[str]:
-    if (activation := site.attribute("activation")) and activation not in _PARAMETERS:
+def _parameter_names(ctx: LoweringContext) -> Sequence[str]:
+    if (activation := ctx.attribute("activation")) and activation not in _PARAMETERS:
         raise DeclinedError(f"its activation, {activation}, is not known")
     return _PARAMETERS.get(activation, ())
 
 
-def _activated(site: LoweringContext, value: ir.Value, parameters: dict[str, float]) -> ir.Value:
-    activation = site.attribute("activation")
-    return site.write(activation, [value], parameters)[0] if activation else value
+def _activated(ctx: LoweringContext, value: ir.Value, parameters: dict[str, float]) -> ir.Value:
+    activation = ctx.attribute("activation")
+    return ctx.write(activation, [value], parameters)[0] if activation else value
 
 
-def _conv(site: LoweringContext) -> Results:
-    parameters = dict(zip(_parameter_names(site), site.attribute("activation_params", []), strict=False))
-    result = _without_activation(site, "Conv")
-    return _activated(site, site.op.Add(result, skip) if (skip := site.optional(3)) else result, parameters)
+def _conv(ctx: LoweringContext) -> Results:
+    parameters = dict(zip(_parameter_names(ctx), ctx.attribute("activation_params", []), strict=False))
+    result = _without_activation(ctx, "Conv")
+    return _activated(ctx, ctx.op.Add(result, skip) if (skip := ctx.optional(3)) else result, parameters)
 
 
-def _gemm(site: LoweringContext) -> Results:
-    parameters = {name: site.attribute(f"activation_{name}") for name in _parameter_names(site)}
-    return _activated(site, _without_activation(site, "Gemm"), parameters)
+def _gemm(ctx: LoweringContext) -> Results:
+    parameters = {name: ctx.attribute(f"activation_{name}") for name in _parameter_names(ctx)}
+    return _activated(ctx, _without_activation(ctx, "Gemm"), parameters)
 
 
-def _matmul(site: LoweringContext) -> Results:
+def _matmul(ctx: LoweringContext) -> Results:
     def arranged(value: ir.Value, side: str) -> ir.Value:
-        if not (site.attribute(f"trans{side}") or site.attribute(f"transBatch{side}")) or site.rank(value) < 2:
+        if not (ctx.attribute(f"trans{side}") or ctx.attribute(f"transBatch{side}")) or ctx.rank(value) < 2:
             return value
-        order = list(range(site.rank(value)))
-        if site.attribute(f"transBatch{side}"):
+        order = list(range(ctx.rank(value)))
+        if ctx.attribute(f"transBatch{side}"):
             order = [*order[1:-1], 0, order[-1]]
-        if site.attribute(f"trans{side}"):
+        if ctx.attribute(f"trans{side}"):
             order[-2:] = order[-1], order[-2]
-        return site.op.Transpose(value, perm=order)
+        return ctx.op.Transpose(value, perm=order)
 
     result, alpha = (
-        site.op.MatMul(arranged(site.input(0), "A"), arranged(site.input(1), "B")),
-        site.attribute("alpha", 1),
+        ctx.op.MatMul(arranged(ctx.input(0), "A"), arranged(ctx.input(1), "B")),
+        ctx.attribute("alpha", 1),
     )
-    return result if alpha == 1 else site.op.Mul(result, alpha)
+    return result if alpha == 1 else ctx.op.Mul(result, alpha)
 
 
-def _gelu(site: LoweringContext) -> Results:
-    op, approximate = site.op, site.node.op_type == "FastGelu"
-    x = op.Add(site.input(0), bias) if (bias := site.optional(1)) else site.input(0)
-    if site.opsets.get("", 0) >= 20:
+def _gelu(ctx: LoweringContext) -> Results:
+    op, approximate = ctx.op, ctx.node.op_type == "FastGelu"
+    x = op.Add(ctx.input(0), bias) if (bias := ctx.optional(1)) else ctx.input(0)
+    if ctx.opsets.get("", 0) >= 20:
         return op.Gelu(x, approximate="tanh" if approximate else "none")
     if approximate:
         gain = math.sqrt(2 / math.pi)
@@ -79,9 +78,9 @@ def _gelu(site: LoweringContext) -> Results:
     return op.Mul(op.Mul(x, 0.5), op.Add(curve, 1))
 
 
-def _quick_gelu(site: LoweringContext) -> Results:
-    x, alpha = site.input(0), site.attribute("alpha", 1.702)
-    return site.op.Mul(x, site.op.Sigmoid(x if alpha == 1 else site.op.Mul(x, alpha)))
+def _quick_gelu(ctx: LoweringContext) -> Results:
+    x, alpha = ctx.input(0), ctx.attribute("alpha", 1.702)
+    return ctx.op.Mul(x, ctx.op.Sigmoid(x if alpha == 1 else ctx.op.Mul(x, alpha)))
 
 
 RULE = LoweringRule(

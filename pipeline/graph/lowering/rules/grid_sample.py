@@ -12,24 +12,23 @@ import math
 import onnx_ir as ir
 
 from pipeline.graph.edit import DT
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, Results
-from pipeline.graph.lowering.rule import LoweringRule
+from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
 
 # No coordinate beyond this reaches the image, however small that is, and float32 holds its position in any image.
 _FAR = 1024.0
 
 
-def _finite(site: LoweringContext, grid: ir.Value) -> ir.Value:
-    op = site.op
-    if site.attribute("padding_mode") == "reflection":  # an infinity is reflected to no place in particular
+def _finite(ctx: LoweringContext, grid: ir.Value) -> ir.Value:
+    op = ctx.op
+    if ctx.attribute("padding_mode") == "reflection":  # an infinity is reflected to no place in particular
         return op.Where(op.Less(op.Abs(grid), math.inf), grid, -1)
     return op.Where(op.IsNaN(grid), -1, op.Clip(grid, -_FAR, _FAR))
 
 
-def _position(site: LoweringContext, unit: ir.Value, size: int) -> ir.Value:
+def _position(ctx: LoweringContext, unit: ir.Value, size: int) -> ir.Value:
     """Convert a coordinate that runs from -1 to 1 into a position in pixels."""
-    op, padding = site.op, site.attribute("padding_mode", "zeros")
-    low, span = (0.0, size - 1.0) if site.attribute("align_corners") else (-0.5, float(size))
+    op, padding = ctx.op, ctx.attribute("padding_mode", "zeros")
+    low, span = (0.0, size - 1.0) if ctx.attribute("align_corners") else (-0.5, float(size))
     offset = op.Mul(op.Add(unit, 1), span / 2)
     if padding == "reflection" and span:
         within = op.Sub(offset, op.Mul(op.Floor(op.Div(offset, 2 * span)), 2 * span))
@@ -38,64 +37,64 @@ def _position(site: LoweringContext, unit: ir.Value, size: int) -> ir.Value:
     return at if padding == "zeros" else op.Clip(at, 0, size - 1)
 
 
-def _kernel(site: LoweringContext, distance: ir.Value) -> ir.Value:
+def _kernel(ctx: LoweringContext, distance: ir.Value) -> ir.Value:
     """Weigh a pixel by its distance. The cubic kernel is Keys', with a = -0.75 as ONNX has it."""
-    op = site.op
-    if "cubic" not in site.attribute("mode", ""):
+    op = ctx.op
+    if "cubic" not in ctx.attribute("mode", ""):
         return op.Sub(1, distance)
     inner = op.Add(op.Mul(op.Mul(op.Sub(op.Mul(distance, 1.25), 2.25), distance), distance), 1)
     beyond = op.Sub(distance, 2)
     return op.Where(op.Less(distance, 1), inner, op.Mul(op.Mul(op.Mul(beyond, beyond), op.Sub(distance, 1)), -0.75))
 
 
-def _neighbours(site: LoweringContext, at: ir.Value, size: int, stride: int) -> list[tuple[ir.Value, ir.Value]]:
+def _neighbours(ctx: LoweringContext, at: ir.Value, size: int, stride: int) -> list[tuple[ir.Value, ir.Value]]:
     """List the pixels next to a position along one axis: the offset in the flat image, and a weight, 0 outside."""
-    op, neighbours = site.op, []
-    mode = site.attribute("mode", "linear")
+    op, neighbours = ctx.op, []
+    mode = ctx.attribute("mode", "linear")
     steps = range(-1, 3) if "cubic" in mode else range(2)
     for pixel in [op.Round(at)] if mode == "nearest" else [op.Add(op.Floor(at), step) for step in steps]:
         inside = op.Clip(pixel, 0, size - 1)
-        weight = 1 if mode == "nearest" else _kernel(site, op.Abs(op.Sub(at, pixel)))
-        counts = site.cast(op.Less(op.Abs(op.Sub(inside, pixel)), 0.5), DT.FLOAT)
-        neighbours.append((op.Mul(site.cast(inside, DT.INT32), stride), op.Mul(counts, weight)))
+        weight = 1 if mode == "nearest" else _kernel(ctx, op.Abs(op.Sub(at, pixel)))
+        counts = ctx.cast(op.Less(op.Abs(op.Sub(inside, pixel)), 0.5), DT.FLOAT)
+        neighbours.append((op.Mul(ctx.cast(inside, DT.INT32), stride), op.Mul(counts, weight)))
     return neighbours
 
 
-def _weighted(site: LoweringContext, pixels: ir.Value, weights: ir.Value) -> ir.Value:
+def _weighted(ctx: LoweringContext, pixels: ir.Value, weights: ir.Value) -> ir.Value:
     """Multiply pixels by their weights. A weight of 0 gives 0 even where the pixel is infinite."""
-    return site.op.Where(site.op.Equal(weights, 0), 0, site.op.Mul(pixels, site.cast(weights, site.dtype(pixels))))
+    return ctx.op.Where(ctx.op.Equal(weights, 0), 0, ctx.op.Mul(pixels, ctx.cast(weights, ctx.dtype(pixels))))
 
 
-def _sample(site: LoweringContext) -> Results:
-    op, x, grid = site.op, site.input(0), site.input(1)
-    is_cubic = "cubic" in site.attribute("mode", "")
-    if is_cubic and site.attribute("padding_mode", "zeros") != "zeros":
+def _sample(ctx: LoweringContext) -> Results:
+    op, x, grid = ctx.op, ctx.input(0), ctx.input(1)
+    is_cubic = "cubic" in ctx.attribute("mode", "")
+    if is_cubic and ctx.attribute("padding_mode", "zeros") != "zeros":
         raise DeclinedError("its replacement has the cubic mode only with zero padding")
-    sizes, axes = site.sizes(x, 2), []
-    with site.in_fp32("works on coordinates"):
-        points = site.reshape(_finite(site, site.cast(grid, DT.FLOAT)), [0, 1, -1, len(sizes)])
+    sizes, axes = ctx.sizes(x, 2), []
+    with ctx.in_fp32("works on coordinates"):
+        points = ctx.reshape(_finite(ctx, ctx.cast(grid, DT.FLOAT)), [0, 1, -1, len(sizes)])
         for axis, size in enumerate(sizes):  # the grid lists them last to first
-            at = _position(site, op.Gather(points, len(sizes) - 1 - axis, axis=3), size)
-            axes.append(_neighbours(site, at, size, math.prod(sizes[axis + 1 :])))
+            at = _position(ctx, op.Gather(points, len(sizes) - 1 - axis, axis=3), size)
+            axes.append(_neighbours(ctx, at, size, math.prod(sizes[axis + 1 :])))
         corners = [zip(*corner, strict=True) for corner in itertools.product(*axes)]
         taps = [(functools.reduce(op.Add, offsets), functools.reduce(op.Mul, weights)) for offsets, weights in corners]
-    flat, channels = site.reshape(x, [0, 0, -1]), op.Concat([1], site.dims(x, 1, 2), [1], axis=0)
+    flat, channels = ctx.reshape(x, [0, 0, -1]), op.Concat([1], ctx.dims(x, 1, 2), [1], axis=0)
     terms = [
-        _weighted(site, op.GatherElements(flat, op.Expand(offsets, channels), axis=2), weights)
+        _weighted(ctx, op.GatherElements(flat, op.Expand(offsets, channels), axis=2), weights)
         for offsets, weights in taps
     ]
-    return site.reshape(functools.reduce(op.Add, terms), site.dims(x, 0, 2), site.dims(grid, 1, -1))
+    return ctx.reshape(functools.reduce(op.Add, terms), ctx.dims(x, 0, 2), ctx.dims(grid, 1, -1))
 
 
-def _without_mode_name(site: LoweringContext) -> Results:
+def _without_mode_name(ctx: LoweringContext) -> Results:
     """Leave a linear mode to the default, which needs no name. The cubic mode has to be gathered."""
-    return _sample(site) if site.attribute("mode") == "cubic" else site.again(site.node.inputs, mode=None)
+    return _sample(ctx) if ctx.attribute("mode") == "cubic" else ctx.again(ctx.node.inputs, mode=None)
 
 
-def _on_finite_grid(site: LoweringContext) -> Results:
-    with site.in_fp32("works on coordinates"):
-        grid = _finite(site, site.input(1))
-    return site.again([site.input(0), grid])
+def _on_finite_grid(ctx: LoweringContext) -> Results:
+    with ctx.in_fp32("works on coordinates"):
+        grid = _finite(ctx, ctx.input(1))
+    return ctx.again([ctx.input(0), grid])
 
 
 ON_FINITE_GRID = LoweringRule(

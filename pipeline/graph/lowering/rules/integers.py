@@ -11,9 +11,8 @@ from collections.abc import Collection
 import ml_dtypes
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, subgraphs
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, Results
-from pipeline.graph.lowering.rule import ANY, LoweringRule, made_by
+from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, made_by, subgraphs
+from pipeline.graph.lowering.rule import ANY, DeclinedError, LoweringContext, LoweringRule, Results
 
 WIDER = {
     **dict.fromkeys((DT.INT4, DT.UINT4, DT.INT8, DT.UINT8, DT.INT16, DT.UINT16), DT.INT32),
@@ -28,6 +27,7 @@ _IGNORES_SIGN = MOVEMENT_OPS | SHAPE_OPS | {"Add", "Sub", "Mul", "Equal"}
 
 
 def limits(dtype: ir.DataType) -> tuple[int, int]:
+    """Return the least and the greatest value of an integer type."""
     info = ml_dtypes.iinfo(dtype.numpy())
     return int(info.min), int(info.max)
 
@@ -40,74 +40,75 @@ def _carrier(value: ir.Value | None) -> ir.Value | None:
 
 
 def reads_carried(node: ir.Node) -> bool:
+    """Tell whether a node reads an integer tensor that is already carried in a wider type."""
     return _LOSSLESS not in node.metadata_props and any(_carrier(value) for value in node.inputs)
 
 
 def _claims(node: ir.Node, refused: Collection[str]) -> bool:
     """Claim the nodes of a type that TensorRT lacks, since its parser refuses that without naming a node."""
-    made = [*node.outputs, *(value for value in node.inputs if value is not None and value.is_initializer())]
-    is_absent = _LOSSLESS not in node.metadata_props and any(value.dtype in _ABSENT for value in made)
+    created = [*node.outputs, *(value for value in node.inputs if value is not None and value.is_initializer())]
+    is_absent = _LOSSLESS not in node.metadata_props and any(value.dtype in _ABSENT for value in created)
     return is_absent or reads_carried(node)
 
 
-def widened(site: LoweringContext, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def widened(ctx: LoweringContext, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Return the same numbers in a type that can be computed with."""
     if value.const_value is not None:
-        return site.constant(site.fixed(value).astype(dtype.numpy()))
+        return ctx.constant(ctx.fixed(value).astype(dtype.numpy()))
     source = _carrier(value) or value
-    return site.cast(site.cast(source, DT.FLOAT) if source.dtype in _BYTES else source, dtype)
+    return ctx.cast(ctx.cast(source, DT.FLOAT) if source.dtype in _BYTES else source, dtype)
 
 
-def narrowed(site: LoweringContext, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def narrowed(ctx: LoweringContext, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Cast whole numbers to a narrow type that can hold them."""
     if dtype not in WIDER:
-        return site.cast(value, dtype)
-    with site.marked(_LOSSLESS, "true"):
-        return site.cast(site.cast(value, DT.FLOAT) if dtype in _BYTES else value, dtype)
+        return ctx.cast(value, dtype)
+    with ctx.marked(_LOSSLESS, "true"):
+        return ctx.cast(ctx.cast(value, DT.FLOAT) if dtype in _BYTES else value, dtype)
 
 
-def wrapped(site: LoweringContext, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def wrapped(ctx: LoweringContext, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Cast integers to a narrow type, wrapping round those that overflow it."""
-    if dtype.bitwidth < site.dtype(value).bitwidth:
+    if dtype.bitwidth < ctx.dtype(value).bitwidth:
         low, high = limits(dtype)
-        value = site.op.Add(site.op.Mod(site.op.Sub(value, low), high - low + 1), low)
-    return narrowed(site, value, dtype)
+        value = ctx.op.Add(ctx.op.Mod(ctx.op.Sub(value, low), high - low + 1), low)
+    return narrowed(ctx, value, dtype)
 
 
-def _cast(site: LoweringContext) -> Results:
-    source, target = site.input(0), site.dtype(site.node.outputs[0])
-    if _LOSSLESS in site.node.metadata_props:
+def _cast(ctx: LoweringContext) -> Results:
+    source, target = ctx.input(0), ctx.dtype(ctx.node.outputs[0])
+    if _LOSSLESS in ctx.node.metadata_props:
         return None
     if target in WIDER:
-        return wrapped(site, widened(site, source, DT.INT32 if source.dtype in _BYTES else DT.INT64), target)
+        return wrapped(ctx, widened(ctx, source, DT.INT32 if source.dtype in _BYTES else DT.INT64), target)
     if source.dtype == DT.UINT64 and target.is_floating_point() and _carrier(source):
-        signed = widened(site, source, DT.FLOAT)
-        with site.in_fp32("holds a uint64"):
-            return site.cast(site.op.Where(site.op.Less(signed, 0), site.op.Add(signed, 2.0**64), signed), target)
+        signed = widened(ctx, source, DT.FLOAT)
+        with ctx.in_fp32("holds a uint64"):
+            return ctx.cast(ctx.op.Where(ctx.op.Less(signed, 0), ctx.op.Add(signed, 2.0**64), signed), target)
     if _carrier(source) or (source.dtype in _BYTES and target != DT.FLOAT):
-        return widened(site, source, target)
+        return widened(ctx, source, target)
     return None
 
 
-def _widen(site: LoweringContext) -> Results:
-    node = site.node
+def _widen(ctx: LoweringContext) -> Results:
+    node = ctx.node
     types = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
     if node.domain or subgraphs(node) or not types & set(WIDER) or "Quantize" in node.op_type:
         return None
     if DT.UINT64 in types and node.op_type not in _IGNORES_SIGN:
         raise DeclinedError("it computes in uint64, which no type of TensorRT's can hold")
     wider = dict.fromkeys(WIDER, DT.FLOAT) if node.op_type in ("MaxPool", "Resize") else WIDER
-    if node.op_type == "Resize" and site.attribute("mode", "nearest") != "nearest":
+    if node.op_type == "Resize" and ctx.attribute("mode", "nearest") != "nearest":
         raise DeclinedError("ONNX does not say how interpolated integers are rounded")
     inputs = [
-        widened(site, value, wider[value.dtype]) if value and value.dtype in wider else value for value in node.inputs
+        widened(ctx, value, wider[value.dtype]) if value and value.dtype in wider else value for value in node.inputs
     ]
-    results = site.again(inputs)
+    results = ctx.again(inputs)
     if any(value.type is None or value.dtype in WIDER for value in results):  # the operator is tied to its type
         return None
     fit = wrapped if node.op_type in _OVERFLOWS else narrowed
     return [
-        fit(site, new, old.dtype) if old.dtype in WIDER else new for old, new in zip(node.outputs, results, strict=True)
+        fit(ctx, new, old.dtype) if old.dtype in WIDER else new for old, new in zip(node.outputs, results, strict=True)
     ]
 
 

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, Results
-from pipeline.graph.lowering.rule import LoweringRule
+from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
 
 LARGEST_K = 3840
 DEPENDS_ON_DATA = "the size of its output depends on the data"
 
 
-def _depends_on_data(site: LoweringContext) -> Results:
+def _depends_on_data(ctx: LoweringContext) -> Results:
     raise DeclinedError(DEPENDS_ON_DATA)
 
 
-def _sized_by_values(site: LoweringContext) -> Results:
-    inputs = [value for value in site.node.inputs if value is not None]
-    if all(map(site.known.at_corners, inputs)) and not site.known.at_corners(site.node.outputs[0]):
+def _sized_by_values(ctx: LoweringContext) -> Results:
+    inputs = [value for value in ctx.node.inputs if value is not None]
+    if all(map(ctx.analysis.at_corners, inputs)) and not ctx.analysis.at_corners(ctx.node.outputs[0]):
         raise DeclinedError(DEPENDS_ON_DATA)
     return None
 
 
-def _top_k(site: LoweringContext) -> Results:
-    counts = [int(fact.value.item()) for fact in site.known.at_corners(site.input(1)) if fact.value is not None]
+def _top_k(ctx: LoweringContext) -> Results:
+    counts = [int(tensor.value.item()) for tensor in ctx.analysis.at_corners(ctx.input(1)) if tensor.value is not None]
     if counts and max(counts) > LARGEST_K:
         raise DeclinedError(f"its K is {max(counts)}, and TensorRT takes at most {LARGEST_K}")
-    return _sized_by_values(site)
+    return _sized_by_values(ctx)
 
 
 RULE = LoweringRule(

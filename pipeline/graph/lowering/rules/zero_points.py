@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import DT, constant, operand
-from pipeline.graph.lowering.context import DeclinedError, LoweringContext, Results
-from pipeline.graph.lowering.rule import LoweringRule
+from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
 from pipeline.graph.lowering.rules.integers import limits, narrowed, reads_carried, widened
 
 ROUNDS = "rounds as the model's own quantization does"
@@ -26,46 +25,46 @@ def _claims(node: ir.Node, refused: Collection[str]) -> bool:
     return has_offset or (packed is not None and packed.dtype in _PLAIN_TYPES) or reads_carried(node)
 
 
-def _spread(site: LoweringContext, parameter: ir.Value) -> ir.Value:
+def _broadcast(ctx: LoweringContext, parameter: ir.Value) -> ir.Value:
     """Shape a scale or a zero point to meet the data."""
-    value, shape = widened(site, parameter, DT.FLOAT), site.shape(parameter)
-    if all(size == 1 for size in shape) and not site.attribute("block_size"):
-        return site.reshape(value, [])
-    data, axis = site.input(0), site.attribute("axis", 1)
-    if block := site.attribute("block_size"):
-        return site.op.Gather(value, site.op.Div(site.count(data, axis), block), axis=axis)
-    return site.reshape(value, [-1] + [1] * (site.rank(data) - 1 - axis % site.rank(data)))
+    value, shape = widened(ctx, parameter, DT.FLOAT), ctx.shape(parameter)
+    if all(size == 1 for size in shape) and not ctx.attribute("block_size"):
+        return ctx.reshape(value, [])
+    data, axis = ctx.input(0), ctx.attribute("axis", 1)
+    if block := ctx.attribute("block_size"):
+        return ctx.op.Gather(value, ctx.op.Div(ctx.count(data, axis), block), axis=axis)
+    return ctx.reshape(value, [-1] + [1] * (ctx.rank(data) - 1 - axis % ctx.rank(data)))
 
 
-def _quantize(site: LoweringContext) -> Results:
-    zero = site.optional(2)
-    dtype = site.dtype(zero) if zero else DT(site.attribute("output_dtype") or DT.UINT8)
+def _quantize(ctx: LoweringContext) -> Results:
+    zero = ctx.optional(2)
+    dtype = ctx.dtype(zero) if zero else DT(ctx.attribute("output_dtype") or DT.UINT8)
     if not dtype.is_integer():
         raise DeclinedError(f"rounding to {dtype.name.lower()} has no replacement")
-    with site.in_fp32(ROUNDS):
-        steps = site.op.Round(site.op.Div(site.cast(site.input(0), DT.FLOAT), _spread(site, site.input(1))))
-        steps = site.op.Add(steps, _spread(site, zero)) if zero else steps
-        return narrowed(site, site.op.Clip(steps, *limits(dtype)), dtype)
+    with ctx.in_fp32(ROUNDS):
+        steps = ctx.op.Round(ctx.op.Div(ctx.cast(ctx.input(0), DT.FLOAT), _broadcast(ctx, ctx.input(1))))
+        steps = ctx.op.Add(steps, _broadcast(ctx, zero)) if zero else steps
+        return narrowed(ctx, ctx.op.Clip(steps, *limits(dtype)), dtype)
 
 
-def _dequantize(site: LoweringContext) -> Results:
-    zero, scale = site.optional(2), site.input(1)
-    with site.in_fp32(ROUNDS):
-        steps = widened(site, site.input(0), DT.FLOAT)
-        steps = site.op.Sub(steps, _spread(site, zero)) if zero else steps
-        return site.cast(
-            site.op.Mul(steps, _spread(site, scale)), DT(site.attribute("output_dtype") or site.dtype(scale))
+def _dequantize(ctx: LoweringContext) -> Results:
+    zero, scale = ctx.optional(2), ctx.input(1)
+    with ctx.in_fp32(ROUNDS):
+        steps = widened(ctx, ctx.input(0), DT.FLOAT)
+        steps = ctx.op.Sub(steps, _broadcast(ctx, zero)) if zero else steps
+        return ctx.cast(
+            ctx.op.Mul(steps, _broadcast(ctx, scale)), DT(ctx.attribute("output_dtype") or ctx.dtype(scale))
         )
 
 
-def _quantize_by_range(site: LoweringContext) -> Results:
-    op, data = site.op, site.input(0)
-    with site.in_fp32(ROUNDS):
+def _quantize_by_range(ctx: LoweringContext) -> Results:
+    op, data = ctx.op, ctx.input(0)
+    with ctx.in_fp32(ROUNDS):
         low, high = op.Min(op.ReduceMin(data, keepdims=0), 0), op.Max(op.ReduceMax(data, keepdims=0), 0)
         scale = op.Where(op.Equal(high, low), np.float32(1), op.Div(op.Sub(high, low), 255))
         zero = op.Round(op.Clip(op.Div(op.Neg(low), scale), 0, 255))
         steps = op.Clip(op.Add(op.Round(op.Div(data, scale)), zero), 0, 255)
-        return narrowed(site, steps, DT.UINT8), scale, narrowed(site, zero, DT.UINT8)
+        return narrowed(ctx, steps, DT.UINT8), scale, narrowed(ctx, zero, DT.UINT8)
 
 
 RULE = LoweringRule(
