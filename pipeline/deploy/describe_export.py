@@ -28,7 +28,7 @@ from pipeline.core.record.figures import figures_of
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.verify import MORE_EVIDENCE, Check, VerifyFacts
 from pipeline.graph.execution.synthetic import channel_axis
-from pipeline.sources.model_file import combined_sha256
+from pipeline.sources.model_storage import combined_sha256
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
 
 CACHE = "cache"

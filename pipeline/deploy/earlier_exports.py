@@ -18,7 +18,7 @@ from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import ExportManifest
-from pipeline.sources import model_file
+from pipeline.sources import model_file, model_storage
 from pipeline.trt.capabilities import CLASSIC
 
 # Raise it with each correction that makes some earlier exports wrong, and add the test for those to `corrections`.
@@ -91,7 +91,7 @@ def corrections(settings: Settings, manifest: ExportManifest, folder: Path) -> I
         yield "it was made before suppression in the engine was corrected"
     yield from _consumer_corrections(settings, manifest, folder)
     if path := _local_model_file(settings, manifest):
-        if unlisted := set(model_file.weights_files(path)) - manifest.weights_sha256.keys():
+        if unlisted := set(model_storage.weights_files(path)) - manifest.weights_sha256.keys():
             yield f"it does not record which weights were in {min(unlisted)}"
         elif causes := _model_corrections(path, manifest.source_sha256, (built.backend, built.tensorrt), precision):
             yield f"it was made before the pipeline corrected {', '.join(causes)}"

@@ -18,7 +18,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import ExportManifest, HostRequirements, altered_files
 from pipeline.deploy import earlier_exports, export_folder, provenance, stored_ranges
-from pipeline.sources import model_file
+from pipeline.sources import hub_source, model_file
 from pipeline.trt import environment, targets
 from pipeline.trt.cuda.devices import find_driver
 
@@ -116,7 +116,7 @@ def _pin_changes(settings: Settings, manifest: ExportManifest) -> list[str]:
     if pin is None and model_file.scheme_of(settings.model) == "https":
         return ["model.sha256 is not set, so the model at the URL is unknown"]
     if pin is None and model_file.scheme_of(settings.model) == "hf":
-        stored = model_file.stored_hub_sha256(str(settings.model.onnx), Store(settings.engines_dir))
+        stored = hub_source.stored_hub_sha256(str(settings.model.onnx), Store(settings.engines_dir))
         return (
             [] if stored in (None, manifest.source_sha256) else ["the store's download is another version of the model"]
         )

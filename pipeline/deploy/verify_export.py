@@ -15,7 +15,7 @@ from pipeline.core.record.export_manifest import MANIFEST, TargetHostCheck, is_c
 from pipeline.core.record.parse import ParseFacts
 from pipeline.core.record.run import RunRecord
 from pipeline.core.signature.processing import LIMITED
-from pipeline.sources.model_file import combined_sha256
+from pipeline.sources.model_storage import combined_sha256
 
 
 def export_of(engine: Path | None) -> Path | None:
