@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from pathlib import Path
 
 import jinja2
@@ -37,8 +38,9 @@ def is_report(path: Path) -> bool:
     return head.startswith(b"<!doctype html>") and b"default-src " in head and b"--ink:" in head
 
 
-def write_page(path: Path, template: str, **values: object) -> None:
-    """Renders a template with these values into a file."""
+@functools.cache
+def templates() -> jinja2.Environment:
+    """Returns the pages' templates, each of which is loaded once in a process."""
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -51,4 +53,9 @@ def write_page(path: Path, template: str, **values: object) -> None:
         pages.bytecode_cache = _CompiledTemplates(pattern="pipeline-%s.cache")
     pages.globals.update(text=text, headline=headline, steps=steps, conclusion=conclusion, notes=notes)
     pages.globals.update(ms=format_ms, size=format_size, Axis=Axis, Plot=Plot)
-    files.write_text(path, pages.get_template(template).render(values) + "\n")
+    return pages
+
+
+def write_page(path: Path, template: str, **values: object) -> None:
+    """Renders a template with these values into a file."""
+    files.write_text(path, templates().get_template(template).render(values) + "\n")

@@ -65,14 +65,26 @@ def test_a_hundred_kills_in_the_write_path_lose_nothing_and_leave_nothing_to_mis
     assert (store.damaged, list(tmp_path.rglob("*.unreadable-*"))) == ([], [])
 
 
+WRITE_WITHOUT_WAITING = """
+import functools, pathlib, sys, filelock
+from tests.cache import writer
+if sys.platform == "win32":
+    filelock.FileLock = functools.partial(filelock.FileLock, timeout=0)
+else:
+    import fcntl
+    fcntl.LOCK_EX |= fcntl.LOCK_NB
+writer.write(pathlib.Path("single.cache").absolute(), "ours")
+"""
+
+
 def test_the_lock_is_the_one_that_polygraphy_takes(tmp_path):
     util = pytest.importorskip("polygraphy.util")
     with util.LockFile("single.cache"):
-        waiting = start_writer("single.cache", "w", 1)
-        time.sleep(1.5)
-        assert waiting.poll() is None
+        refused = support.python("-c", WRITE_WITHOUT_WAITING)
+        assert refused.code == 1 and ("BlockingIOError" in refused.err or "Timeout" in refused.err)
+        assert not Path("single.cache").exists()
         Path("single.cache").write_bytes(b'["theirs"]')
-    support.finish(waiting, tmp_path).ok()
+    support.python("-c", WRITE_WITHOUT_WAITING).ok()
     assert b"theirs" in Path("single.cache").read_bytes()
 
 

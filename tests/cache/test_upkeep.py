@@ -20,7 +20,7 @@ def entry(name):
         (folder / "file").write_text(name, encoding="utf-8")
         return {}
 
-    return STORE.obtain("graphs", files.fingerprint(name), make)[0].folder
+    return STORE.get_or_create("graphs", files.fingerprint(name), make)[0].folder
 
 
 def put(*names):

@@ -46,7 +46,7 @@ def die_at(line):
             "remove",
             "replacing",
             "write_bytes",
-            "obtain",
+            "get_or_create",
             "staging",
             "publish",
         ):

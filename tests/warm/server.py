@@ -34,6 +34,7 @@ def _skip_teardown():
 def load():
     import pipeline
     from pipeline.cli.main import main
+    from pipeline.report import markup
     from tests.doubles import tensorrt
 
     for found in pkgutil.walk_packages(pipeline.__path__, "pipeline."):
@@ -42,6 +43,8 @@ def load():
                 importlib.import_module(found.name)
     importlib.import_module("tests.doubles.arithmetic").kernels()
     tensorrt.rtx_api()
+    for name in markup.templates().list_templates():
+        markup.templates().get_template(name)
     with contextlib.redirect_stdout(io.StringIO()):
         main(["--cfg", "job", "stages=[build]"])  # Hydra finds its plugins and builds its grammar on first use
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -57,7 +57,8 @@ def search_path(config_dir: str | None, config_name: str = "config") -> ConfigSe
     setup_globals()
     OmegaConf.register_new_resolver("job_slug", job_slug, replace=True)
     OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
-    ConfigStore.instance().store(name="pipeline_schema", node=options.schema(Settings), provider="pipeline")
+    if "pipeline_schema.yaml" not in ConfigStore.instance().repo:  # building it takes a quarter of a composition
+        ConfigStore.instance().store(name="pipeline_schema", node=options.schema(Settings), provider="pipeline")
     path = create_config_search_path(f"text://{bundled_conf()}")
     SourcesRegistry.instance().register(TextConfigSource)
     TextConfigSource.primary = re.sub(r"\.ya?ml$", "", config_name)
