@@ -18,7 +18,7 @@ from pipeline.verify.metrics.tensor_errors import TOLERANCES
 from tests import support
 from tests.graph.lowering import backend
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(support.ROOT.glob("*.md")), *sorted((support.ROOT / "docs").glob("*.md"))]
 MARK = "from pipeline/config/. -->\n"
 
 
@@ -92,9 +92,9 @@ def test_commands_run(path, tmp_path):
 
 
 def test_the_example_lowering_is_right(monkeypatch):
-    names = {"Site": context.LoweringContext, "Results": context.Results, "Kind": rule.LoweringRule}
+    names = {"LoweringContext": context.LoweringContext, "Results": context.Results, "LoweringRule": rule.LoweringRule}
     exec(blocks(page("extending"), "python")[0], names)
-    monkeypatch.setattr(lowering_pass, "KINDS", (names["KIND"],))
+    monkeypatch.setattr(lowering_pass, "LOWERING_RULES", (names["RULE"],))
     backend.check(backend.one_node("Softsign", [backend.normal(3, 4)]))
 
 
