@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -231,6 +232,11 @@ def _print_table(outcomes: Sequence[Outcome]) -> None:
         print(f"| {work} | {len(wrong)} | {' | '.join(str(wrong.count(kind)) for kind in kinds)} |")
 
 
+def _use_own_temporary_folder(parent: Path) -> None:
+    """Gives a worker its own GPU lock, which lives there. Nothing is timed, so workers need not take turns."""
+    tempfile.tempdir = os.environ["TMPDIR"] = os.environ["TEMP"] = tempfile.mkdtemp(dir=parent)
+
+
 def main() -> int:
     """Runs the chosen checks, and returns 1 if any verdict was wrong."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -247,7 +253,11 @@ def main() -> int:
     parser.add_argument("--against", type=Path, help="another checkout, to compare the time that verifying takes")
     parser.add_argument("--out", type=Path, default=Path("outputs") / "benchmark-verdicts")
     options, start, outcomes = parser.parse_args(), time.monotonic(), list[Outcome]()
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        files.scratch_folder() as scratch,
+        ProcessPoolExecutor(options.workers, spawn, _use_own_temporary_folder, (scratch,)) as pool,
+    ):
         started = {pool.submit(*job, options): job for job in _jobs(options)}
         for future in as_completed(started):
             if future.cancelled() or future.exception():

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.config import options
 from pipeline.config.settings import Settings
-from pipeline.graph.lowering import context, lowering_pass, rule
+from pipeline.graph.lowering import lowering_pass, rule
 from pipeline.graph.lowering.rules import LOWERING_RULES
 from pipeline.graph.rewrites import REWRITES
 from pipeline.report.advice.rules import RULES
@@ -92,7 +92,7 @@ def test_commands_run(path, tmp_path):
 
 
 def test_the_example_lowering_is_right(monkeypatch):
-    names = {"LoweringContext": context.LoweringContext, "Results": context.Results, "LoweringRule": rule.LoweringRule}
+    names = {"LoweringContext": rule.LoweringContext, "Results": rule.Results, "LoweringRule": rule.LoweringRule}
     exec(blocks(page("extending"), "python")[0], names)
     monkeypatch.setattr(lowering_pass, "LOWERING_RULES", (names["RULE"],))
     backend.check(backend.one_node("Softsign", [backend.normal(3, 4)]))
