@@ -43,6 +43,7 @@ class JobContext:
     caches: Path | None  # of timings or of kernels
     notes: list[Note] = field(default_factory=list)
     first_loads: dict[Path, RuntimeCacheUse] = field(default_factory=dict)  # by plan
+    measured_ranges: dict[str, dict[str, float]] = field(default_factory=dict)  # by the key of a graph and its inputs
     data_at: Callable[[Path, Path | None], UserData] = field(default_factory=lambda: functools.cache(UserData.at))
 
     @staticmethod
@@ -52,7 +53,7 @@ class JobContext:
         store, options = Store(settings.engines_dir), settings.builder
         host = choose_host(settings, store, child)
         library = LibrarySpec(host.backend.name, None, options.plugins, options.verbose, settings.benchmark.cuda)
-        return JobContext(store, host, child, progress, library, settings.timing_cache)
+        return JobContext(store, host, child, progress=progress, library=library, caches=settings.timing_cache)
 
     def note(self, text: str, level: Literal["note", "warning"] = "note") -> None:
         """Records a message for the user, once."""

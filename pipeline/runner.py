@@ -1,8 +1,7 @@
-"""One job, top to bottom. Stages and searches do the work; only this loops over attempts."""
+"""Runs one job from top to bottom. Stages and searches do the work, and only this module loops over attempts."""
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,9 +24,7 @@ from pipeline.deploy import verify_export
 from pipeline.deploy.release_job import ReleaseJob
 from pipeline.job_context import JobContext
 from pipeline.report.run_recorder import PENDING, RunRecorder
-from pipeline.sources import parse_stage
-from pipeline.sources.samples import Samples
-from pipeline.verify.evaluation import Attempt, Proposal
+from pipeline.verify.evaluation import Attempt, Evaluation, Proposal, evaluate, parse
 from pipeline.verify.repair import workarounds
 
 log = logging.getLogger(__name__)
@@ -41,7 +38,7 @@ def run(
     watched: bool = False,
     swept: Sequence[str] = (),
 ) -> RunRecord:
-    """Run the resolved config into a folder. Failures are in the record, not raised."""
+    """Runs the resolved config into a folder. Failures are in the record, not raised."""
     if isinstance(baseline := values.get("baseline"), str) and path.resolve() == _folder_of(baseline):
         raise InputError("the baseline is this run's own folder, and would be overwritten.", "change hydra.run.dir.")
     folder, child, failure = RunFolder(path), ChildProcess("TensorRT"), None
@@ -74,20 +71,18 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
     for note in unused.notes(settings):
         context.note(note)
     recorder.update(tuning=PENDING if settings.tune else None)
-    attempt = Attempt(config, _parse(settings, context, recorder), context, recorder.folder.path)
+    attempt = Attempt(settings, parse(settings, context, recorder.step), context, config, recorder.folder.path)
     release.check_parsed()
     while True:
-        recorder.update(runtime=_runtime(attempt.settings))
-        built = recorder.step("build", attempt.build)
-        proposal = _examine(attempt, built, recorder)
-        if not proposal.overrides:
+        recorder.update(runtime=_runtime(settings))
+        evaluation = evaluate(attempt, settings, verify_if=_needs_verifying, run_stage=recorder.step)
+        proposal = _examine(evaluation, recorder)
+        if proposal.settings is None:
             break
         recorder.next_attempt()
-        before, attempt = attempt, attempt.adopt(proposal)
-        if parse_stage.ParseSpec.of(attempt.settings) != parse_stage.ParseSpec.of(before.settings):
-            attempt = dataclasses.replace(attempt, samples=_parse(attempt.settings, context, recorder))
+        attempt, settings = evaluation.attempt.with_reason(proposal.reason), proposal.settings
     _stop_if_failed(proposal, settings)
-    timed = recorder.step("benchmark", _benchmark, attempt, built)
+    timed = recorder.step("benchmark", _benchmark, evaluation.attempt, evaluation.built)
     _stop_if_failed(timed, settings)
     recorder.update(
         objective=timed.step.facts
@@ -95,23 +90,24 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
     )
 
 
-def _parse(settings: Settings, context: JobContext, recorder: RunRecorder) -> Samples:
-    parsed = recorder.step("parse", parse_stage.run_parse, parse_stage.ParseSpec.of(settings), context)
-    return Samples.of(settings, parsed.source, parsed.peak_bytes, context)
+def _needs_verifying(attempt: Attempt, built: BuildResult) -> bool:
+    """Says whether to verify an engine. One that is known to be wrong gets its recorded workaround at once."""
+    return "verify" in attempt.settings.stages and not workarounds.recorded(attempt, built)
 
 
-def _examine(attempt: Attempt, built: BuildResult, recorder: RunRecorder) -> Proposal[Any]:
-    """Verify what was built, and ask the search that fits for something better. Searches load onnx, so only then."""
+def _examine(evaluation: Evaluation, recorder: RunRecorder) -> Proposal[Any]:
+    """Asks the search that fits the outcome for better settings. Searches load onnx, so each is imported on use."""
+    attempt, built, verified = evaluation.attempt, evaluation.built, evaluation.verified
     if built.error:
         from pipeline.verify.repair import build_failures
 
         return recorder.amend("build", build_failures.search, attempt, built)
-    if known := workarounds.recorded(attempt, built):
-        return workarounds.propose(attempt, built.step, known)
+    if verified is None and (workaround := workarounds.recorded(attempt, built)):
+        return workarounds.propose(attempt, built.step, workaround)
     _stop_if_failed(built, attempt.settings)
-    if "verify" not in attempt.settings.stages:
+    if verified is None:
         recorder.step("verify", StageResult, Skip(NOT_SELECTED).step())
-    elif (verified := recorder.step("verify", attempt.verify, built)).error:
+    elif verified.error:
         from pipeline.verify.repair import mismatches
 
         return recorder.amend("verify", mismatches.search, attempt, built, verified)

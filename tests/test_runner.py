@@ -63,8 +63,8 @@ def test_a_run_builds_a_real_plan_records_what_was_skipped_and_is_reused(cli, co
 def test_help_and_a_store_hit_load_neither_tensorrt_nor_onnx(cli, conv, tmp_path):
     cli(conv, "precision=fp16", "stages=[parse,build]").ok()
     script = (
-        "import sys; from pipeline.core import process; from pipeline.cli.main import main; process.Child.start = None;"
-        "code = main(sys.argv[1:]);"
+        "import sys; from pipeline.core import process; from pipeline.cli.main import main;"
+        "process.ChildProcess.start = None; code = main(sys.argv[1:]);"
         "print(code, {'tensorrt_rtx', 'onnx', 'onnxruntime', 'numpy'} & set(sys.modules))"
     )
     for arguments in (["--help"], [conv, "precision=fp16", "stages=[parse,build]"]):
@@ -249,7 +249,7 @@ def test_a_store_or_run_folder_that_cannot_be_made_is_refused(cli, conv, tmp_pat
 
 
 def test_a_bug_of_ours_exits_1_with_the_traceback_in_the_log(cli, conv, monkeypatch):
-    monkeypatch.setattr(parse_stage, "run", lambda spec, context: 1 / 0)
+    monkeypatch.setattr(parse_stage, "run_parse", lambda spec, context: 1 / 0)
     run = cli(conv).refused("a bug in the pipeline", code=1)
     assert "ZeroDivisionError" in (run.folder / "run.log").read_text(encoding="utf-8")
 
@@ -323,13 +323,13 @@ def test_a_single_run_is_held_to_its_time_limit(cli, conv):
 def test_a_model_replaced_in_mid_run_stops_it_and_poisons_nothing(cli, conv, monkeypatch):
     from pipeline.build import build_stage
 
-    def replacing(spec, context, real=build_stage.run):
-        built = real(spec, context)
+    def replacing(component, settings, context, real=build_stage.build_engine):
+        built = real(component, settings, context)
         support.conv_file(Path("conv.onnx"), seed=1)
         return built
 
     with monkeypatch.context() as patch:
-        patch.setattr(build_stage, "run", replacing)
+        patch.setattr(build_stage, "build_engine", replacing)
         cli(conv).refused("conv.onnx' changed during the run")
     support.conv_file(Path("conv.onnx"), seed=0)
     assert cli(conv).ok()["verify"]["graph"]["status"] == "passed"
@@ -342,7 +342,7 @@ def test_an_interrupt_that_an_import_turns_into_another_error_is_still_one(cli, 
         except KeyboardInterrupt:
             raise ImportError("initialization failed") from None
 
-    monkeypatch.setattr(parse_stage, "run", importing)
+    monkeypatch.setattr(parse_stage, "run_parse", importing)
     run = cli(conv)
     assert (run.code, run.record["status"]) == (130, "interrupted")
 

@@ -74,7 +74,7 @@ class StoredRanges:
 
 
 @dataclass(frozen=True)
-class _About:
+class _RangesMetadata:
     model: str
     method: str
 
@@ -107,7 +107,12 @@ def get_or_create(
         )
         family = f"{_family(graph, spec.method, percentile)}-"
         stored = keys.get_or_create(
-            context.store, "ranges", spec, _About, lambda folder: _calibrate(spec, folder, context), family
+            context.store,
+            "ranges",
+            spec,
+            _RangesMetadata,
+            lambda folder: _calibrate(spec, folder, context),
+            prefix=family,
         )
         ranges = replace(read(stored.entry.folder / FILE), entry=stored.entry.key)
     else:
@@ -119,16 +124,6 @@ def get_or_create(
     return replace(ranges, precision=precision, skip_nodes=tuple(dict.fromkeys((*earlier, *calibration.skip_nodes))))
 
 
-def record(entry: str, precision: str, skip_nodes: Sequence[str], passed: bool, context: JobContext) -> None:
-    """Stores a verdict on real inputs beside the ranges, for later runs that have no data to verify them on."""
-    if stored := context.store.peek("ranges", entry):
-        verdict = {"graph": "passed" if passed else "failed", "engine": "skipped", "inputs": "real"}
-        try:
-            plans.add_verdict(stored, {**verdict, "precision": precision, "skip_nodes": list(skip_nodes)})
-        except OSError as error:
-            context.warn(f"the verdict could not be stored beside the calibration ranges: {error}.")
-
-
 def _methods(precision: str, calibration: CalibrationSettings) -> list[str]:
     """Returns the method to calibrate by, then any others whose stored ranges will do."""
     if calibration.method or calibration.percentile:
@@ -138,14 +133,16 @@ def _methods(precision: str, calibration: CalibrationSettings) -> list[str]:
 
 
 def _family(graph: RewrittenModel, method: str, percentile: float) -> str:
-    """Returns the prefix of the store keys of ranges for this graph and method.
-
-    A host that lacks the data finds ranges by this prefix, so it must stay as released.
-    """
-    source, interface = graph.source, graph.source.interface
-    changes = [interface.constants, interface.free_batch, source.lowered and source.lowered.digest]
-    parts = [source.file.digest, graph.rewrites, source.outputs, method, percentile]
-    return files.fingerprint([*parts, *changes] if any(changes) else parts)
+    source = graph.source
+    return keys.calibration_family(
+        source.file.digest,
+        source.interface,
+        outputs=source.outputs,
+        lowered_digest=source.lowered.digest if source.lowered else None,
+        rewrites=graph.rewrites,
+        method=method,
+        percentile=percentile,
+    )
 
 
 def conditions_of(source: SourceModel) -> Values:
@@ -253,13 +250,13 @@ def _from_store(
     )
 
 
-def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _About:
+def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _RangesMetadata:
     from pipeline.data import batching
     from pipeline.graph.precision import calibrate, quantize
     from pipeline.sources import inspection, source_model
 
-    origin = spec.graph.source
-    source_model.check_fits("running the model on the CPU", inspection.peak_bytes(origin, context))
+    source = spec.graph.source
+    source_model.check_fits("running the model on the CPU", inspection.peak_bytes(source, context))
     context.progress("calibrating", 0, None)
     model = quantize.prepared(spec.graph.model())
     names = quantize.worth_calibrating(model)
@@ -267,10 +264,10 @@ def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _Abo
     warn = functools.cache(context.warn)  # the data is read twice
 
     def batches() -> Iterator[Arrays]:
-        fed = pixel_inputs.with_frame_inputs(origin)
+        fed = pixel_inputs.with_frame_inputs(source)
         reader = batching.DataLoader(spec.data.listing, fed.info.inputs, fed.opt, fed.preprocess, warn=warn)
         taken = itertools.islice(batching.calibration_batches(reader, hold_out=spec.hold_out), spec.batches)
-        return (pixel_inputs.source_feeds(origin, feeds) for feeds in taken)
+        return (pixel_inputs.source_feeds(source, feeds) for feeds in taken)
 
     calibrated = (
         calibrate.calibrate(model, names, batches, spec.method, spec.percentile)
@@ -278,6 +275,6 @@ def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _Abo
         else calibrate.CalibrationResult({})
     )
     means = {name: list(channel_means) for name, channel_means in calibrated.means.items()}
-    measured = CalibrationRanges(FORMAT, dict(calibrated.ranges), origin.file.digest, spec.method, means=means)
-    files.write_json(folder / FILE, replace(measured, measured_under=conditions_of(origin)))
-    return _About(origin.name, spec.method)
+    measured = CalibrationRanges(FORMAT, dict(calibrated.ranges), source.file.digest, spec.method, means=means)
+    files.write_json(folder / FILE, replace(measured, measured_under=conditions_of(source)))
+    return _RangesMetadata(source.name, spec.method)

@@ -37,11 +37,11 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
         model = quantize.prepared(model)
     elif spec.precision == "bf16":
         model = at_opset(model, _BF16_OPSET, "precision=bf16")
-    done = _set_types(model, spec, context)
-    model, done = safe_forms.apply(model, done, spec, context)
-    model = pixel_inputs.adapt(model, spec.base.source, spec.casting.io, context)
+    conversion = _set_types(model, spec, context)
+    model, conversion = safe_forms.apply(model, conversion, spec, context)
+    model = pixel_inputs.adapt(model, spec.source, spec.casting.io, context)
     scan_slices.add_identity_after_slices(model)
-    return model, done
+    return model, conversion
 
 
 def _set_types(model: ir.Model, spec: GraphSpec, context: JobContext) -> Conversion:
@@ -70,7 +70,7 @@ def _set_types(model: ir.Model, spec: GraphSpec, context: JobContext) -> Convers
         context.note("the model is quantized already, so its own Q/DQ nodes are used and nothing is calibrated.")
     # None becomes infinite, since a node with too large a constant stays in fp32.
     constants = AlteredConstants(became_zero=mixed.vanishing_constants(model, low, reasons), became_infinite=0)
-    kept = tuple(KeptNode(left.node, left.op, left.reason) for left in mixed.narrow(model, low, reasons, io))
+    kept = tuple(KeptNode(node.node, node.op, node.reason) for node in mixed.narrow(model, low, reasons, io))
     simulate.declare_tf32(model)
     return Conversion(kept, ranges_from, constants, quantized)
 
@@ -87,17 +87,17 @@ def _ranges(
     model: ir.Model, spec: GraphSpec, samples: Samples, context: JobContext
 ) -> tuple[dict[str, float] | None, str]:
     """Measures each tensor's range, and says on what. None if onnxruntime cannot run the model."""
-    key = keys.key_of((spec.base, spec.precision))  # conversions that differ only in pins share them
-    if key not in samples.measured:
+    key = keys.key_of((spec.base, spec.precision, samples))  # conversions that differ only in pins share them
+    if key not in context.measured_ranges:
         context.progress("measuring activation ranges", 0, None)
         try:
-            samples.measured[key] = _measure(model, samples)
+            context.measured_ranges[key] = _measure(model, samples)
         except cpu.CannotRunError as error:
             context.note(
                 f"no ranges could be measured, so every square, exponential and sum stays in fp32: {error.message}"
             )
             return None, "constants and kinds of operator"
-    return samples.measured[key], "real inputs" if samples.data else "synthetic inputs"
+    return context.measured_ranges[key], "real inputs" if samples.data else "synthetic inputs"
 
 
 def _measure(model: ir.Model, samples: Samples) -> dict[str, float]:

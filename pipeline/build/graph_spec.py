@@ -1,12 +1,14 @@
-"""Describes the graph that TensorRT is given."""
+"""Describes the graph that TensorRT is given, and the precision that it computes in."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pipeline.build.calibration import CalibrationRanges
+from pipeline.build.component import Component
 from pipeline.config.precision import QUANTIZED, CastingSettings
+from pipeline.config.settings import Settings
 from pipeline.sources.known_faults import FaultPolicy
 from pipeline.sources.samples import Samples
 from pipeline.sources.source_model import RewrittenModel, SourceModel
@@ -24,32 +26,31 @@ class GraphSpec:
     samples: Samples | None  # where ranges are measured
     ranges: dict[str, float] | None  # where nodes are quantized
     skip_nodes: tuple[str, ...]
-    means: dict[str, list[float]] = field(default_factory=dict)
-    ranges_entry: str | None = field(default=None, compare=False)
-    faults: FaultPolicy | None = None  # None for a graph that only the CPU will run
+    means: dict[str, list[float]]
+    faults: FaultPolicy | None  # None for a graph that only the CPU will run
 
     @staticmethod
     def of(
-        base: RewrittenModel,
-        precision: str,
-        casting: CastingSettings,
-        samples: Samples,
-        calibration: CalibrationRanges | None,
+        component: Component, settings: Settings, calibration: CalibrationRanges | None, faults: FaultPolicy | None
     ) -> GraphSpec:
-        precision = precision.replace("tf32", "fp32")
-        measured = samples if casting.protect and precision not in ("native", "fp32") else None
-        if calibration is None:
-            return GraphSpec(base, precision, casting, measured, None, ())
+        """Returns the spec of the graph that these settings ask for."""
+        precision, casting = settings.precision.replace("tf32", "fp32"), settings.casting
+        skip_nodes = (*calibration.skip_nodes, *settings.calibration.skip_nodes) if calibration else ()
         return GraphSpec(
-            base,
-            precision,
-            casting,
-            measured,
-            calibration.ranges,
-            calibration.skip_nodes,
-            calibration.means,
-            calibration.entry,
+            base=RewrittenModel(component.source, settings.tuning.rewrites),
+            precision=precision,
+            casting=casting,
+            samples=component.range_inputs if casting.protect and precision not in ("native", "fp32") else None,
+            ranges=calibration.ranges if calibration else None,
+            skip_nodes=tuple(dict.fromkeys(skip_nodes)),
+            means=calibration.means if calibration else {},
+            faults=faults,
         )
+
+    @property
+    def source(self) -> SourceModel:
+        """Returns the model that the graph is made from."""
+        return self.base.source
 
     def shortfall(self, shares: Mapping[str, float]) -> str | None:
         """Returns a warning if under half of the multiply-adds are in the precision asked for or a narrower one."""

@@ -20,6 +20,7 @@ from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import Point
 from pipeline.job_context import JobContext
 from pipeline.sources import pixel_inputs
+from pipeline.sources.source_model import SourceModel
 
 FILE = "model.onnx"
 
@@ -42,8 +43,23 @@ class PreparedGraph:
     digest: str
     path: Path = field(compare=False)
     spec: GraphSpec = field(compare=False)
-    prepared: PreparedGraphInfo = field(compare=False)
+    info: PreparedGraphInfo = field(compare=False)
     checked: bool = field(compare=False)  # against its checksum
+
+    @property
+    def source(self) -> SourceModel:
+        """Returns the model that the graph was made from."""
+        return self.spec.source
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        """Returns the names of the rewrites that were asked for."""
+        return self.spec.base.rewrites
+
+    @property
+    def conversion(self) -> Conversion:
+        """Returns what the change of precision did."""
+        return self.info.conversion
 
     def readable(self, context: JobContext) -> Path:
         """Returns the graph's file, after checking it against its checksum."""
@@ -76,18 +92,18 @@ def _prepare(spec: GraphSpec, scratch: Path, context: JobContext) -> PreparedGra
     from pipeline.graph.files import load
 
     context.progress("preparing the graph", 0, None)
-    source, quiet = spec.base.source, context.quiet()
+    source, quiet = spec.source, context.quiet()
     model, conversion = convert(spec, quiet)
     load.save(model, scratch / FILE)
     saved = list(scratch.iterdir())
     digest = files.fingerprint({path.name: checksum(path) for path in saved})
 
-    def take(folder: Path) -> dict[str, str]:
+    def move_in(folder: Path) -> dict[str, str]:
         for path in saved:
             system.replace(path, folder / path.name)
         return {"model": source.name, "precision": spec.precision}
 
-    context.store.get_or_create("graphs", digest, take)
+    context.store.get_or_create("graphs", digest, move_in)
     for path in saved:
         path.unlink(missing_ok=True)
     info = load.describe(model)
@@ -122,7 +138,7 @@ class GraphCosts:
 
 def costs(graph: PreparedGraph, point: Point, context: JobContext) -> GraphCosts:
     """Returns each node's arithmetic and traffic, at these shapes of the source's inputs."""
-    source = graph.spec.base.source
+    source = graph.source
     spec = CostsSpec(graph, pixel_inputs.engine_point(source, point))
 
     def make(folder: Path) -> GraphCosts:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def unquantizable(model: ir.Model, spec: GraphSpec) -> list[ir.Node]:
-    """List the nodes that our own quantization must leave in fp16, because it would make a faulty pattern of them."""
+    """Lists the nodes that quantization must leave in fp16, because quantizing them would match a known fault."""
     from pipeline.graph import faults
 
     if spec.precision != "fp8" or spec.faults is None or faults.FP8_CONVOLUTION not in spec.faults.possible_faults():
@@ -35,12 +35,12 @@ def unquantizable(model: ir.Model, spec: GraphSpec) -> list[ir.Node]:
 
 
 def apply(model: ir.Model, conversion: Conversion, spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]:
-    """Give the converted graph the safe form of each fault that it matches, and record that in the conversion."""
+    """Gives the converted graph the safe form of each fault that it matches, and records that in the conversion."""
     from pipeline.graph import lowering
 
     if spec.faults is None:
         return model, conversion
-    possible, source = spec.faults.possible_faults(), spec.base.source
+    possible, source = spec.faults.possible_faults(), spec.source
     if not spec.faults.may_replace:
         refuse_matches(model, possible)
     outcome = lowering.avoid_faults(model, possible, shapes.all_corners(source.profiles), source.shape_tensors)

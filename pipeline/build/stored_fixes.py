@@ -22,11 +22,11 @@ class PrecisionFix:
 
 
 def recall(store: Store, failure: object) -> PrecisionFix | None:
-    """Returns the stored remedy, if any. `failure` is a spec of everything that decided the failure."""
+    """Returns the stored fix, if any. `failure` is a spec of everything that decided the failure."""
     entry = store.get("remedies", keys.key_of(failure))
     return msgspec.convert(entry.data, PrecisionFix) if entry else None
 
 
-def remember(store: Store, failure: object, remedy: PrecisionFix) -> PrecisionFix:
-    """Stores a remedy, and returns the one that the store then holds."""
-    return keys.get_or_create(store, "remedies", failure, PrecisionFix, lambda folder: remedy).value
+def remember(store: Store, failure: object, fix: PrecisionFix) -> PrecisionFix:
+    """Stores a fix, and returns the one that the store then holds."""
+    return keys.get_or_create(store, "remedies", failure, PrecisionFix, lambda folder: fix).value

@@ -44,8 +44,8 @@ def build(request: builder.BuildRequest, context: JobContext) -> tuple[builder.B
         offers = [offer for offer in offers if not offer.borrowed]
         report = attempt()
     # The same build on the other OS has another key, so cold times go by what is common to both.
-    what = files.fingerprint([files.sha256_of(request.graph), request.profiles, request.options.optimization_level])
-    return report, _keep_timings(caches, offers, report, what, context)
+    build_id = files.fingerprint([files.sha256_of(request.graph), request.profiles, request.options.optimization_level])
+    return report, _keep_timings(caches, offers, report, build_id, context)
 
 
 def _build(request: builder.BuildRequest, context: JobContext) -> builder.BuildReport:
@@ -79,14 +79,18 @@ def timing_cache_merger(child: ChildProcess, target: LibrarySpec) -> Merge:
 
 
 def _keep_timings(
-    caches: TimingCaches, offers: list[TimingCacheOffer], report: builder.BuildReport, what: str, context: JobContext
+    caches: TimingCaches,
+    offers: list[TimingCacheOffer],
+    report: builder.BuildReport,
+    build_id: str,
+    context: JobContext,
 ) -> TimingCacheUse:
     answered = list(zip(offers, report.cache_loads, strict=True))
     taken = [offer for offer, answer in answered if answer.taken]
-    cold_s = next((offer.cold_s[what] for offer in taken if what in offer.cold_s), None)
+    cold_s = next((offer.cold_s[build_id] for offer in taken if build_id in offer.cold_s), None)
     saved = None
     if report.cache is not None and (report.cache_grew or len(taken) != 1 or taken[0].borrowed):
-        merge, times = timing_cache_merger(context.child, context.target(gpu=True)), {what: report.seconds}
+        merge, times = timing_cache_merger(context.child, context.target(gpu=True)), {build_id: report.seconds}
         try:
             saved = str(caches.save(report.cache, report.cache_entries, {} if cold_s else times, taken, merge))
         except OSError as error:  # the engine took long to build, and is good
@@ -100,8 +104,15 @@ def _keep_timings(
         summary = f"refused by TensorRT: {answered[0][1].reason}" if offers else "none suits this GPU and TensorRT yet"
     offered = tuple(
         OfferedCache(
-            str(offer.path), files.plain(offer.origin), offer.borrowed, answer.taken, answer.entries, answer.reason
+            path=str(offer.path),
+            origin=files.plain(offer.origin),
+            borrowed=offer.borrowed,
+            taken=answer.taken,
+            entries=answer.entries,
+            reason=answer.reason,
         )
         for offer, answer in answered
     )
-    return TimingCacheUse(summary, True, offered, report.cache_entries, cold_s, saved)
+    return TimingCacheUse(
+        summary, enabled=True, offered=offered, entries=report.cache_entries, cold_s=cold_s, saved=saved
+    )

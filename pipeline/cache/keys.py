@@ -1,26 +1,38 @@
-"""Keys that follow from specs, so that no field can be forgotten.
+"""Derives every key in the store.
 
-A spec is a frozen dataclass. What makes an artifact sees its spec and a `Context`, and a context holds no setting
-that changes a result. A field with `compare=False` is left out: it says where something is, or what to call it.
+Most keys are the hash of a spec, a frozen dataclass, so that no field can be forgotten. What makes an entry sees only
+its spec and a `JobContext`, which holds no setting that changes a result. A field with `compare=False` is left out: it
+says where something is, or what to call it.
+
+Engines take minutes to build, and calibration needs data that a host may lack. So an engine's key and a calibration's
+family are spelled out here, and stay the same between releases.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from pipeline.cache.entries import Store, StoreEntry
+from pipeline.config.builder import BuilderSettings
+from pipeline.config.effects import Effect, effect_of
 from pipeline.core import files
 from pipeline.core.file_changes import FileChangeGuard
+from pipeline.core.record.build import EngineCacheKey
+from pipeline.core.signature import shapes
+from pipeline.core.signature.info import Interface, ModelInfo
+from pipeline.core.signature.shapes import Profile
 
 # Raise it when anything that is derived from a model would come out differently. Engines keep their keys.
 REVISION = 6
 T = TypeVar("T")
+# These builder settings reach an engine's key through its target, its plugins' checksums and its profiles.
+_KEYED_INDIRECTLY = ("platform", "plugins", "opt_profile")
 
 
 def key_of(spec: object) -> str:
@@ -33,21 +45,88 @@ def key_of(spec: object) -> str:
 
 def _keyed(value: object) -> object:
     if dataclasses.is_dataclass(value):
-        return {item.name: _keyed(getattr(value, item.name)) for item in dataclasses.fields(value) if item.compare}
+        return {field.name: _keyed(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare}
     if isinstance(value, Path):
         raise TypeError(f"a spec names a file by its content, not by its path: {value}")
-    return [_keyed(item) for item in value] if isinstance(value, tuple | list) else value
+    return [_keyed(element) for element in value] if isinstance(value, tuple | list) else value
+
+
+def engine_recipe(
+    graph_digest: str,
+    profiles: Sequence[Profile],
+    options: BuilderSettings,
+    *,
+    backend: str,
+    version: str,
+    tf32: bool,
+    workspace_bytes: int | None,
+    tied_to: Mapping[str, Any],
+) -> EngineCacheKey:
+    """Lists everything that affects a plan. `tied_to` has the facts of the GPU and the OS that the plan depends on."""
+    fields = {
+        name: value
+        for name, value in vars(options).items()
+        if value != getattr(BuilderSettings, name)
+        and effect_of(f"builder.{name}") is Effect.ENGINE
+        and name not in _KEYED_INDIRECTLY
+    }
+    fields.update(tied_to, has_parser_plugins=options.version_compatible)
+    return EngineCacheKey(
+        backend=backend,
+        tensorrt=version,
+        graph=graph_digest,
+        profiles=" | ".join(map(_profile_text, profiles)),
+        tf32=tf32,
+        workspace=workspace_bytes,
+        plugins=tuple(map(files.sha256_of, options.plugins)) or None,
+        **fields,
+    )
+
+
+def _profile_text(profile: Profile) -> str:
+    corners = [shapes.describe(shapes.corner(profile, which)) for which in shapes.CORNERS]
+    return " .. ".join(corners if len(set(corners)) > 1 else corners[:1])
+
+
+def engine_family(info: ModelInfo) -> str:
+    """Returns the prefix that the keys of a model's engines share, so that a miss is explained from those alone."""
+    return files.fingerprint([[tensor.name for tensor in info.inputs], [tensor.name for tensor in info.outputs]])[:8]
+
+
+def engine_key(family: str, recipe: EngineCacheKey) -> str:
+    """Returns an engine's key in the store."""
+    return f"{family}-{files.fingerprint(recipe)}"
+
+
+def calibration_family(
+    model_digest: str,
+    interface: Interface,
+    *,
+    outputs: Sequence[str],
+    lowered_digest: str | None,
+    rewrites: Sequence[str],
+    method: str,
+    percentile: float,
+) -> str:
+    """Returns the prefix of the keys of a graph's calibration ranges, by which a host without the data finds them."""
+    changes = [interface.constants, interface.free_batch, lowered_digest]
+    parts = [model_digest, rewrites, outputs, method, percentile]
+    return files.fingerprint([*parts, *changes] if any(changes) else parts)
 
 
 def _change_guards(value: object) -> set[FileChangeGuard]:
     if isinstance(value, FileChangeGuard):
         return {value}
-    parts = [getattr(value, item.name) for item in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    return {found for part in parts for found in _change_guards(part)}
+    parts = (
+        [getattr(value, field.name) for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    )
+    return {guard for part in parts for guard in _change_guards(part)}
 
 
 @dataclass(frozen=True)
 class StoredValue(Generic[T]):
+    """Holds a value from the store, and whether it was there already."""
+
     value: T
     entry: StoreEntry
     reused: bool
@@ -56,7 +135,7 @@ class StoredValue(Generic[T]):
 def get_or_create(
     store: Store, kind: str, spec: object, form: type[T], make: Callable[[Path], T], prefix: str = ""
 ) -> StoredValue[T]:
-    """What the store has for this spec; or else what `make` returns, with the files that it puts in the folder."""
+    """Returns the stored value for this spec, or else stores what `make` returns and the files that it writes."""
 
     def confirmed(folder: Path) -> dict[str, object]:
         try:

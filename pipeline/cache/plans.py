@@ -7,7 +7,7 @@ import platform
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -19,10 +19,6 @@ from pipeline.core.overrides import Values
 from pipeline.core.record.build import EngineCacheKey
 from pipeline.core.units import format_size
 
-if TYPE_CHECKING:
-    pass
-
-
 PLAN = "engine.plan"
 VERDICT_FORMAT = 1
 FIRST_BUILD = "no engine of this model is stored"
@@ -33,20 +29,21 @@ _UNSHOWN = {"source": "weights changed", "structure": "graph changed", "graph": 
 _LABELS = {"tensorrt": "TensorRT", "gpu": "GPU", "os": "OS", "cuda": "CUDA", "tf32": "TF32"}
 
 
-class StoredModelSummary(Struct, frozen=True):
+class ModelSummary(Struct, frozen=True):
     """Describes the model that a stored engine was built from."""
 
     model: str
     source: str
     structure: tuple[int, int]  # nodes and parameters
     precision: str
+    rewrites: tuple[str, ...] = ()
 
 
-class StoredPlan(Struct, frozen=True):
+class EngineMetadata(Struct, frozen=True):
     """Holds what a plan's manifest must say for the plan to be used."""
 
     recipe: EngineCacheKey
-    about: StoredModelSummary
+    about: ModelSummary
     graph_key: str
     build_s: float
     warnings: tuple[str, ...]
@@ -60,26 +57,18 @@ class _Verdict(Struct):
     engine: str
 
 
-def describe(entry: StoreEntry) -> StoredPlan | None:
+def describe(entry: StoreEntry) -> EngineMetadata | None:
     """Returns what a manifest says of its plan, or None for another kind of entry or an altered manifest."""
     try:
-        return msgspec.convert(entry.data, StoredPlan)
+        return msgspec.convert(entry.data, EngineMetadata)
     except msgspec.ValidationError:
         return None
 
 
-def plan_key(family: str, recipe: dict[str, Any]) -> str:
-    """Returns an engine's key in the store.
-
-    Engines of one model share a prefix, so a miss can be explained without reading the whole store.
-    """
-    return f"{family[:8]}-{files.fingerprint(recipe)}"
-
-
 def explain_miss(store: Store, family: str, facts: dict[str, Any]) -> str:
     """Says how this build differs from the most similar stored one."""
-    folders = sorted(store.folders("plans", family[:8]), key=lambda folder: folder.stat().st_mtime, reverse=True)
-    new, about = files.plain(facts), msgspec.convert(files.plain(facts), StoredModelSummary)
+    folders = sorted(store.folders("plans", family), key=lambda folder: folder.stat().st_mtime, reverse=True)
+    new, about = files.plain(facts), msgspec.convert(files.plain(facts), ModelSummary)
     described = ((entry, plan) for folder in folders if (entry := read_entry(folder)) and (plan := describe(entry)))
     related = ((entry.data, rank) for entry, plan in described if (rank := _similarity(plan.about, about)))
     comparisons = [
@@ -90,7 +79,7 @@ def explain_miss(store: Store, family: str, facts: dict[str, Any]) -> str:
     return textwrap.shorten(", ".join(min(comparisons, key=lambda pair: (pair[0], len(pair[1])))[1]), _LONGEST_REASON)
 
 
-def _similarity(old: StoredModelSummary, new: StoredModelSummary) -> int:
+def _similarity(old: ModelSummary, new: ModelSummary) -> int:
     """Scores how likely two models are to be versions of one another.
 
     Unrelated models score 0, though they often share their inputs' names, a count of nodes, or the name model.onnx.
@@ -177,6 +166,8 @@ def implies(strict: Values, loose: Values) -> bool:
 
 @dataclass(frozen=True)
 class PlanFile:
+    """Refers to a serialized engine on disk."""
+
     path: Path
     sha256: str
     entry: StoreEntry | None = None  # None for a plan from another tool

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pipeline.cache import plans, runtime_caches
 from pipeline.cache.cache_folder import CacheFile, CacheOrigin
 from pipeline.cache.entries import PORTABLE_KINDS, Store, StoreEntry
-from pipeline.cache.plans import StoredPlan
+from pipeline.cache.plans import EngineMetadata
 from pipeline.core.record.build import EngineCacheKey
 
 
@@ -56,7 +56,9 @@ def _suits(origin: CacheOrigin, recipe: EngineCacheKey) -> bool:
     return origin.tensorrt in (None, recipe.tensorrt) and (any_model or (origin.gpu or "") in (recipe.gpu or ""))
 
 
-def select(store: Store, keeps: Callable[[StoredPlan], bool], gpus: Sequence[str], *, all_timings: bool) -> Selection:
+def select(
+    store: Store, keeps: Callable[[EngineMetadata], bool], gpus: Sequence[str], *, all_timings: bool
+) -> Selection:
     """Selects the engines that `keeps` accepts, with the graphs, ranges and caches that they need."""
     engines = [(entry, plan) for entry in store.entries("plans") if (plan := plans.describe(entry)) and keeps(plan)]
     recipes, models = [plan.recipe for _, plan in engines], {plan.about.model for _, plan in engines}

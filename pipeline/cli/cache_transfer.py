@@ -13,7 +13,7 @@ from pipeline.cache import bundle, selection, timing_caches
 from pipeline.cache.cache_folder import CacheOrigin
 from pipeline.cache.cache_header import read_header
 from pipeline.cache.maintenance import StoreLocations
-from pipeline.cache.plans import StoredPlan
+from pipeline.cache.plans import EngineMetadata
 from pipeline.cli.cache_contents import gpus_of
 from pipeline.cli.compose.arguments import existing
 from pipeline.config.settings import Settings
@@ -40,7 +40,7 @@ def _describe_counts(counts: Counter[str]) -> str:
     return ", ".join(f"{noun}: {counts[kind]}" for kind, noun in _NOUNS.items() if counts[kind]) or "nothing new"
 
 
-def _is_for(job: Settings, plan: StoredPlan, *, any_build: bool) -> bool:
+def _is_for(job: Settings, plan: EngineMetadata, *, any_build: bool) -> bool:
     if model_file.model_name(job.model) != plan.about.model:
         return False
     targets = job.builder.compute_capabilities if plan.recipe.os is None else ()  # classic TensorRT has no use for them
@@ -56,7 +56,7 @@ def _selected(places: StoreLocations, arguments: argparse.Namespace) -> selectio
         return selection.everything(places.store)
     any_build = not arguments.keys & {"experiment", "precision", "builder.compute_capabilities"}
 
-    def keeps(plan: StoredPlan) -> bool:
+    def keeps(plan: EngineMetadata) -> bool:
         return (
             (not by_jobs or any(_is_for(job, plan, any_build=any_build) for job in arguments.jobs))
             and (not arguments.model or selection.is_model(plan.about.model, arguments.model))

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import copy
+from operator import attrgetter
 
 from pipeline.config import options
 from pipeline.config.effects import Effect, effect_of
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Overrides, Values
+
+
+def overrides_between(before: Settings, after: Settings) -> Overrides:
+    """Returns the dotted overrides that turn one set of settings into another, for records and for users.
+
+    Values are written as their types hold them. That suits words, numbers, flags and lists, but not sizes or shapes.
+    """
+    changed = (key for key, _ in options.walk(Settings) if attrgetter(key)(before) != attrgetter(key)(after))
+    return {key: files.plain(attrgetter(key)(after)) for key in changed}
 
 
 class Config:

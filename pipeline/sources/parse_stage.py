@@ -49,7 +49,15 @@ class ParseSpec:
         """Takes the stage's settings from the job's."""
         requested = (settings.shapes,) if settings.shapes else settings.model.profiles
         pixels, data = settings.casting.uint8_inputs, settings.verify.data or settings.calibration.data
-        return ParseSpec(settings.model, requested, settings.batch, pixels, settings.lowering, data, settings.engine)
+        return ParseSpec(
+            model=settings.model,
+            profiles=requested,
+            batch=settings.batch,
+            pixel_inputs=pixels,
+            lowering=settings.lowering,
+            data=data,
+            engine=settings.engine,
+        )
 
     @property
     def interface(self) -> Interface:
@@ -89,13 +97,18 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
     rest = {part.name: part.read_bytes() for part in inspection.remainder(source, context)}
     if rest:
         context.note(f"the rest of the model is saved as {inspection.REMAINDER} in the run's folder.")
-    described = (info.inputs, info.outputs, info.opset, info.ir_version, info.nodes, info.parameters, info.precision)
     facts = ParseFacts(
         source.name,
         spec.model.onnx is None,
         str(path),
         sha256,
-        *described,
+        inputs=info.inputs,
+        outputs=info.outputs,
+        opset=info.opset,
+        ir_version=info.ir_version,
+        nodes=info.nodes,
+        parameters=info.parameters,
+        precision=info.precision,
         profiles=source.profiles,
         weights_sha256=weights or None,
         lowered=changes,
@@ -153,7 +166,15 @@ def _source(spec: ParseSpec, file: OnnxFile, info: ModelInfo, context: JobContex
             "the batch dimension is dynamic and no size was given, so it is 1. Set batch=8 or batch=[1,4,8] for more."
         )
     name = model_file.model_name(spec.model)
-    return SourceModel(name, file, info, resolved, spec.interface, spec.model.preprocess, spec.pixel_inputs)
+    return SourceModel(
+        name,
+        file,
+        info,
+        resolved,
+        interface=spec.interface,
+        preprocess=spec.model.preprocess,
+        pixel_inputs=spec.pixel_inputs,
+    )
 
 
 def _lowered(

@@ -51,14 +51,11 @@ class Samples:
     context: JobContext = field(compare=False, repr=False)
     least_samples: int = 0
     more_if_fast: bool = False
-    labels: UserData | None = (
-        None  # a file of them shows which classes are rare; a folder for each class is the data itself
-    )
+    # A file of labels shows which classes are rare. With a folder for each class, this is the data itself.
+    labels: UserData | None = None
     half: Half | None = None  # set where the data is calibration.data, and there is no other to verify on
     after: Samples | None = None  # whose samples are left out
     calibration: Callable[[], UserData] | None = field(default=None, compare=False)  # where it differs from the data
-    measured: dict[str, dict[str, float]] = field(default_factory=dict, compare=False)  # ranges, by their graph's key
-    warnings: list[str] = field(default_factory=list, compare=False)  # from making the cases
 
     @staticmethod
     def of(settings: Settings, source: SourceModel, peak_bytes: int, context: JobContext) -> Samples:
@@ -107,6 +104,11 @@ class Samples:
         """Returns how much of the data the cases hold, or None without data."""
         return self._selection[1]
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Returns what was wrong with the data that the cases were made from."""
+        return self._selection[2]
+
     def for_search(self) -> Samples | None:
         """Returns other samples for a search to try its candidates on, so that the verdict stays a test.
 
@@ -114,16 +116,15 @@ class Samples:
         """
         if not self.coverage:
             return None
-        fresh = replace(self, measured={}, warnings=[])
         if self.half:
-            return replace(fresh, half="calibration") if self.coverage.total > 1 else None
-        rest = replace(fresh, after=self) if self.coverage.unread >= _LEAST_SAMPLES_TO_SEARCH else None
+            return replace(self, half="calibration") if self.coverage.total > 1 else None
+        rest = replace(self, after=self) if self.coverage.unread >= _LEAST_SAMPLES_TO_SEARCH else None
         if self.calibration and not (rest and self.labels):
-            return replace(fresh, data=self.calibration(), labels=None)
+            return replace(self, data=self.calibration(), labels=None)
         return rest
 
     @functools.cached_property
-    def _selection(self) -> tuple[list[Case], Coverage | None]:
+    def _selection(self) -> tuple[list[Case], Coverage | None, tuple[str, ...]]:
         from pipeline.data import input_cases
         from pipeline.data.batching import DataLoader
         from pipeline.data.branch_cases import on_every_branch
@@ -132,6 +133,7 @@ class Samples:
         check_fits("running the model on the CPU at the profile's max", self.peak_bytes)
         model, real, reader, coverage = pixel_inputs.with_frame_inputs(self.source), list["Case"](), None, None
         images = image_inputs(model.info.inputs, model.opt, model.preprocess)
+        warnings: list[str] = []
         if self.data:
             taken = (
                 frozenset(origin for case in self.after.cases for origin in case.origins) if self.after else frozenset()
@@ -141,7 +143,7 @@ class Samples:
                 model.info.inputs,
                 model.opt,
                 model.preprocess,
-                self._warn,
+                warnings.append,
                 seed=self.seed,
                 excluded=taken,
             )
@@ -158,7 +160,11 @@ class Samples:
         invented = input_cases.SyntheticInputs(model.info.inputs, declared, self.seed, least_samples=rows)
         all_cases = input_cases.with_corners(real, model.profiles, invented, reader)
         all_cases = on_every_branch(all_cases, model.info.inputs, self.source.branches, self.seed)
-        return [pixel_inputs.with_frames(self.source, case) for case in all_cases], coverage
+        return (
+            [pixel_inputs.with_frames(self.source, case) for case in all_cases],
+            coverage,
+            tuple(dict.fromkeys(warnings)),
+        )
 
     def _from_data(self, data: UserData, whole: DataLoader) -> tuple[list[Case], Coverage]:
         """Draws a fair sample, and adds the extreme and the rare samples that it missed."""
@@ -175,7 +181,7 @@ class Samples:
         )
         if not (drawn := input_cases.drawn_cases(reader, model.profiles, draw)):
             drawn = input_cases.drawn_cases(whole, model.profiles, draw)
-            self._warn("calibration.data has one sample, so the model is verified on what it was calibrated on.")
+            whole.warn("calibration.data has one sample, so the model is verified on what it was calibrated on.")
         seen = {origin for case in drawn for origin in case.origins}
         candidates, surveyed = [scan.extremes], 0
         if len(seen) < scan.samples:
@@ -220,7 +226,3 @@ class Samples:
 
         decoding = _WORK_OF_AN_IMAGE_BYTE * scan.image_bytes * size // scan.samples
         return max(1, data_scans.multiply_adds_per_batch(self.source, self.context) + decoding)
-
-    def _warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)

@@ -18,9 +18,9 @@ import psutil
 from pipeline.build.build_stage import BuildResult
 from pipeline.cache.plans import PlanFile
 from pipeline.cache.runtime_caches import RuntimeCache
+from pipeline.config.settings import Settings
 from pipeline.core import system
 from pipeline.core.errors import BuildError, PipelineError
-from pipeline.core.overrides import Overrides
 from pipeline.core.process import ChildProcess, in_background
 from pipeline.core.units import GIB
 from pipeline.job_context import JobContext
@@ -29,7 +29,7 @@ from pipeline.runtime.timer import TimingSamples
 from pipeline.trt import library
 from pipeline.tuning import benchmark
 from pipeline.tuning.tuning_options import LayerTimeShares
-from pipeline.verify.evaluation import Attempt
+from pipeline.verify.evaluation import Attempt, evaluate
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.03
@@ -41,10 +41,9 @@ _COPIES = 12  # of the plan, in a worker's graphs, onnxruntime's session and Ten
 
 @dataclass(frozen=True)
 class Candidate:
-    """Holds an engine that was built with some changes to the settings."""
+    """Holds an engine and the settings that it was built with."""
 
-    changes: Overrides  # from the plain build
-    attempt: Attempt
+    settings: Settings
     built: BuildResult
     kernels: bytes | None = None  # a runtime cache that holds its compiled kernels
 
@@ -70,7 +69,7 @@ class CandidateBenchmarker:
     """Builds candidates in worker processes, and times each against a base."""
 
     def __init__(self, attempt: Attempt, built: BuildResult) -> None:
-        self._attempt, self._context, self._plain = attempt, attempt.context, Candidate({}, attempt, built)
+        self._attempt, self._context, self._plain = attempt, attempt.context, Candidate(attempt.settings, built)
         self._deadline = time.monotonic() + attempt.settings.tuning.budget_s
         point = attempt.samples.source.point_to_time(attempt.settings.benchmark.shapes)
         self._feeds = benchmark.feeds_at(attempt.samples, point)
@@ -100,35 +99,35 @@ class CandidateBenchmarker:
             self._loaded(candidate, worker, candidate.kernels)
             with self._context.gpu_alone():
                 cost_ms = self._cost_ms(self._time_once(candidate, worker))
-            options = candidate.attempt.settings.benchmark
+            options = candidate.settings.benchmark
             context = dataclasses.replace(self._context, child=worker)
             return LayerTimeShares.of(*benchmark.profile(candidate.plan, self._feeds, options, context)), cost_ms
 
     def compare_all(
-        self, base: Candidate, changes: Sequence[Overrides], kernels: bytes | None
+        self, base: Candidate, variants: Sequence[Settings], kernels: bytes | None
     ) -> list[TimingComparison | str | None]:
-        """Builds each candidate and times it against the base.
+        """Builds a candidate with each of these settings, and times it against the base.
 
         Each result is a comparison, the reason why there is none, or None if the time ran out first.
         """
-        results: list[TimingComparison | str | None] = [None] * len(changes)
-        pending = deque(enumerate(changes))
+        results: list[TimingComparison | str | None] = [None] * len(variants)
+        pending = deque(enumerate(variants))
 
         def work(worker: ChildProcess) -> None:
             while not self.out_of_time:
                 try:
-                    index, overrides = pending.popleft()
+                    index, settings = pending.popleft()
                 except IndexError:
                     return
                 try:
-                    results[index] = self._try(base, overrides, kernels, worker)
+                    results[index] = self._try(base, settings, kernels, worker)
                 except PipelineError as error:
                     worker.close()  # a CUDA error can spoil the whole process
                     results[index] = f"failed: {error.message}"
                 self._context.progress("tuning", sum(result is not None for result in results), len(results))
 
         self._context.progress("tuning", 0, len(results))
-        for wait in [in_background(work, worker) for worker in self._workers[: len(changes)]]:
+        for wait in [in_background(work, worker) for worker in self._workers[: len(variants)]]:
             wait()
         return results
 
@@ -149,10 +148,9 @@ class CandidateBenchmarker:
         new: list[TimingSamples] = []
         with self._context.gpu_alone():  # which also keeps workers from calling the run's own process at once
             main_process.call(remote.load, self._context.target(gpu=True), base.plan.path, base.kernels)
+            sides = [(base, main_process, old), (candidate, child, new)]
             for turn in range(_ROUNDS):
-                for timed, process, timings in [(base, main_process, old), (candidate, child, new)][
-                    :: -1 if turn % 2 else 1
-                ]:
+                for timed, process, timings in reversed(sides) if turn % 2 else sides:
                     timings.append(self._time_once(timed, process))
         old_ms, new_ms = (list(map(self._cost_ms, timings)) for timings in (old, new))
         speedup, wins = statistics.paired_speedup(old_ms, new_ms)
@@ -160,17 +158,17 @@ class CandidateBenchmarker:
         return TimingComparison(candidate, speedup, wins, statistics.latency_stats(new[-1].latency_ms).median, saved_ms)
 
     def _try(
-        self, base: Candidate, changes: Overrides, kernels: bytes | None, worker: ChildProcess
+        self, base: Candidate, settings: Settings, kernels: bytes | None, worker: ChildProcess
     ) -> TimingComparison:
-        attempt = self._attempt.trial(changes)
-        apart = dataclasses.replace(attempt.context, child=worker, progress=lambda *update: None)
-        worker.post(library.load, apart.target(gpu=False))  # it starts while the graph is prepared
-        built = dataclasses.replace(attempt, context=apart).build()
+        in_worker = dataclasses.replace(self._context.quiet(), child=worker, progress=lambda *update: None)
+        worker.post(library.load, in_worker.target(gpu=False))  # it starts while the graph is prepared
+        attempt = dataclasses.replace(self._attempt, context=in_worker)
+        built = evaluate(attempt, settings, verify_if=lambda attempt, built: False).built  # only a winner is verified
         if built.error:
             raise built.error
         if built.cannot_run:
             raise BuildError(built.cannot_run.reason)
-        candidate = Candidate(changes, attempt, built)
+        candidate = Candidate(settings, built)
         candidate = self._loaded(candidate, worker, self._stored(candidate) or kernels)
         comparison = self.compare(base, candidate, worker)
         worker.call(remote.unload, candidate.plan.path)
@@ -196,7 +194,7 @@ class CandidateBenchmarker:
         return cache.data if cache else None
 
     def _time_once(self, candidate: Candidate, child: ChildProcess) -> TimingSamples:
-        options = candidate.attempt.settings.benchmark
+        options = candidate.settings.benchmark
         seconds, iterations = min(options.duration_s, _ROUND_SECONDS), min(options.iterations, _ROUND_ITERATIONS)
         options = dataclasses.replace(options, warmup_ms=250 * seconds, duration_s=seconds, iterations=iterations)
         return child.call(remote.measure, candidate.plan.path, self._feeds, options, None)

@@ -17,7 +17,7 @@ _KIND = "trials"
 
 
 @dataclass(frozen=True)
-class _Spec:
+class _TrialSpec:
     changes: Overrides
     pattern: tuple[str, ...]
     timed: list[tuple[int, ...]]  # the inputs' shapes
@@ -32,12 +32,12 @@ class _Saving:
     saved_ms: float
 
 
-def _spec(attempt: Attempt, option: TuningOption) -> _Spec:
+def _spec(attempt: Attempt, option: TuningOption) -> _TrialSpec:
     settings, host = attempt.settings, attempt.context.host
     assert host.gpu
     point = attempt.samples.source.point_to_time(settings.benchmark.shapes)
-    return _Spec(
-        changes=option.changes,
+    return _TrialSpec(
+        changes={"tuning.rewrites": list(option.changes.rewrites)},
         pattern=option.pattern,
         timed=list(point.values()),
         precision=settings.precision,

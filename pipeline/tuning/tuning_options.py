@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
+from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
-from pipeline.core.overrides import Overrides
 from pipeline.core.record.kernels import KernelProfile
 from pipeline.core.signature import shapes
 from pipeline.graph import rewrites
@@ -20,7 +21,7 @@ from pipeline.trt.trtexec import exports
 from pipeline.trt.trtexec.observed import TrtexecResults
 from pipeline.verify.evaluation import Attempt
 
-REWRITES = "tuning.rewrites"
+T = TypeVar("T")
 _NOT_FOR_SPEED = ("split_clips",)
 _RIVALS = ("conv_before_shuffle", "conv_before_shuffle_offset")  # two forms of one pattern
 # Some rewrites pay only together. A group is tried if all of it matches, but for the helpers.
@@ -34,17 +35,60 @@ _GROUPS = (
 
 
 @dataclass(frozen=True)
+class SettingChanges:
+    """Holds changes to the settings that tuning varies. None leaves a setting as it is."""
+
+    precision: str | None = None
+    rewrites: tuple[str, ...] = ()  # added to the user's user_rewrites
+    opt_profile: bool | None = None
+    aux_streams: int | None = None
+    optimization_level: int | None = None
+    streams: int | None = None
+    cuda_graph: bool | None = None
+
+    @property
+    def chosen(self) -> set[str]:
+        """Returns the names of the fields that are set, other than the rewrites."""
+        return {name for name, value in vars(self).items() if value is not None and name != "rewrites"}
+
+    def conflicts_with(self, other: SettingChanges) -> bool:
+        """Says whether both set one setting, or both have a form of one rewrite."""
+        both_have_rivals = all(set(changes.rewrites) & set(_RIVALS) for changes in (self, other))
+        return both_have_rivals or bool(self.chosen & other.chosen)
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """Returns the settings with these changes."""
+        builder, benchmark = settings.builder, settings.benchmark
+        return replace(
+            settings,
+            precision=_or_else(self.precision, settings.precision),
+            tuning=replace(settings.tuning, rewrites=(*settings.tuning.rewrites, *self.rewrites)),
+            builder=replace(
+                builder,
+                opt_profile=_or_else(self.opt_profile, builder.opt_profile),
+                aux_streams=_or_else(self.aux_streams, builder.aux_streams),
+                optimization_level=_or_else(self.optimization_level, builder.optimization_level),
+            ),
+            benchmark=replace(
+                benchmark,
+                streams=_or_else(self.streams, benchmark.streams),
+                cuda_graph=_or_else(self.cuda_graph, benchmark.cuda_graph),
+            ),
+        )
+
+
+def _or_else(changed: T | None, current: T) -> T:
+    return current if changed is None else changed
+
+
+@dataclass(frozen=True)
 class TuningOption:
-    changes: Overrides
+    """Holds a change to try, and what the profile says of it."""
+
+    changes: SettingChanges
     pattern: tuple[str, ...] = ()  # of the nodes that its rewrites change
     at_stake_ms: float | None = None
     futile: str | None = None  # why it cannot matter
-
-    @property
-    def choices(self) -> set[str]:
-        """Moves that make the same choice cannot be combined."""
-        rival = any(name in _RIVALS for name in self.changes.get(REWRITES, ()))
-        return set(self.changes) - {REWRITES} | ({_RIVALS[0]} if rival else set())
 
 
 @dataclass(frozen=True)
@@ -58,8 +102,12 @@ class LayerTimeShares:
 
     @staticmethod
     def of(layers: LayerProfile, kernels: KernelProfile | None) -> LayerTimeShares:
+        """Reads the shares from CUPTI's kernel times if there are any, or else from TensorRT's layer times."""
         times: dict[str | None, float] = defaultdict(float)
-        for layer, ms in [(x.layer, x.share_ms) for x in kernels.kernels] if kernels else layers.average_ms.items():
+        timed = (
+            [(kernel.layer, kernel.share_ms) for kernel in kernels.kernels] if kernels else layers.average_ms.items()
+        )
+        for layer, ms in timed:
             times[layer] += ms
         observed, total_ms = TrtexecResults(), sum(times.values())
         exports.add({"Layers": []} | layers.information, Path("layers.json"), observed)
@@ -70,53 +118,54 @@ class LayerTimeShares:
             layers.streams,
         )
 
-    def share_of(self, footprint: RewriteMatch) -> float:
-        """Sum the time share of the layers that hold a node which it changes, or only constants which it folds."""
+    def share_of(self, match: RewriteMatch) -> float:
+        """Sums the time share of the layers that hold a node which it changes, or only constants which it folds."""
         held = {layer: set(self.nodes.get(layer or "", ())) for layer in self.shares}
         # A node that no layer names may be in any layer that names none.
-        lost = bool(footprint.nodes.difference(*held.values()))
+        lost = bool(match.nodes.difference(*held.values()))
         touched = {
-            layer: bool(nodes & footprint.nodes or nodes <= footprint.constants) if nodes else lost
+            layer: bool(nodes & match.nodes or nodes <= match.constants) if nodes else lost
             for layer, nodes in held.items()
         }
         return sum(share for layer, share in self.shares.items() if touched[layer])
 
 
-def footprints(attempt: Attempt) -> list[RewriteMatch]:
-    """Survey each rewrite, and each group of them, that matches something which the user's own have not changed."""
-    source, own = attempt.samples.source, attempt.settings.tuning.rewrites
+def rewrite_matches(attempt: Attempt) -> list[RewriteMatch]:
+    """Finds each rewrite, and each group of them, that matches something which the user's own have not changed."""
+    source, user_rewrites = attempt.samples.source, attempt.settings.tuning.rewrites
     groups = [(name,) for name in rewrites.REWRITES if name not in _NOT_FOR_SPEED] + list(_GROUPS)
-    groups = [kept for group in groups if (kept := tuple(name for name in group if name not in own))]
+    groups = [kept for group in groups if (kept := tuple(name for name in group if name not in user_rewrites))]
     try:
-        model = RewrittenModel(source, own).model()
-        footprints = list(find_matches(model, groups, shapes.all_corners(source.profiles), source.shape_tensors))
+        model = RewrittenModel(source, user_rewrites).model()
+        matches = list(find_matches(model, groups, shapes.all_corners(source.profiles), source.shape_tensors))
     except InputError as error:
         attempt.context.note(f"no rewrite was tried: {error.message}")
         return []
-    whole = (
-        footprint
-        for group, footprint in zip(groups, footprints, strict=True)
-        if set(group) - _HELPERS <= set(footprint.matched)
-    )
-    return list({footprint.matched: footprint for footprint in whole if footprint.matched}.values())
+    whole = (match for group, match in zip(groups, matches, strict=True) if set(group) - _HELPERS <= set(match.matched))
+    return list({match.matched: match for match in whole if match.matched}.values())
 
 
 def precisions(attempt: Attempt) -> list[TuningOption]:
+    """Lists the other precisions that the user allows."""
     settings = attempt.settings
-    return [TuningOption({"precision": name}) for name in settings.tuning.precisions if name != settings.precision]
+    return [
+        TuningOption(SettingChanges(precision=name))
+        for name in settings.tuning.precisions
+        if name != settings.precision
+    ]
 
 
 def ranked(
-    attempt: Attempt, footprints: Sequence[RewriteMatch], profile: LayerTimeShares, compute_ms: float
+    attempt: Attempt, matches: Sequence[RewriteMatch], profile: LayerTimeShares, compute_ms: float
 ) -> list[TuningOption]:
-    """List the moves that keep the precision, those with the most at stake first."""
+    """Lists the options that keep the precision, those with the most at stake first."""
 
-    def move(footprint: RewriteMatch) -> TuningOption:
-        share = profile.share_of(footprint)
+    def option_for(match: RewriteMatch) -> TuningOption:
+        share = profile.share_of(match)
         futile = f"what it changes takes {share:.1%} of the time" if share < LEAST_GAIN else None
-        return TuningOption({REWRITES: list(footprint.matched)}, footprint.pattern, share * compute_ms, futile)
+        return TuningOption(SettingChanges(rewrites=tuple(match.matched)), match.pattern, share * compute_ms, futile)
 
-    by_stake = sorted(map(move, footprints), key=lambda option: -(option.at_stake_ms or 0))
+    by_stake = sorted(map(option_for, matches), key=lambda option: -(option.at_stake_ms or 0))
     return [*_for_the_workload(attempt), *by_stake, *_for_the_builder(attempt, profile)]
 
 
@@ -124,38 +173,41 @@ def _for_the_workload(attempt: Attempt) -> Iterator[TuningOption]:
     settings, source = attempt.settings, attempt.samples.source
     untried = [] if settings.builder.opt_profile else shapes.missing_opt_profiles(source.profiles)
     if source.point_to_time(settings.benchmark.shapes) in shapes.all_corners(untried):
-        yield TuningOption({"builder.opt_profile": True})
+        yield TuningOption(SettingChanges(opt_profile=True))
     if settings.tuning.objective == "throughput":
         yield from (
-            TuningOption({"benchmark.streams": count}) for count in (2, 4, 8) if count != settings.benchmark.streams
+            TuningOption(SettingChanges(streams=count)) for count in (2, 4, 8) if count != settings.benchmark.streams
         )
 
 
 def _for_the_builder(attempt: Attempt, profile: LayerTimeShares) -> Iterator[TuningOption]:
-    """List the builder options to try. What the user set is not searched."""
+    """Lists the builder options to try. What the user set is not searched."""
     settings, can = attempt.settings, attempt.context.host.can
     if settings.builder.aux_streams is None:
         yield TuningOption(
-            {"builder.aux_streams": 0}, futile="it uses one stream already" if profile.streams == 1 else None
+            SettingChanges(aux_streams=0), futile="it uses one stream already" if profile.streams == 1 else None
         )
         yield TuningOption(
-            {"builder.aux_streams": 7}, futile="it uses several streams already" if profile.streams > 1 else None
+            SettingChanges(aux_streams=7), futile="it uses several streams already" if profile.streams > 1 else None
         )
     if settings.builder.optimization_level is None:
         futile = None if can.uses_timing_cache else f"{can.title} times no kernels while it builds"
-        yield TuningOption({"builder.optimization_level": 5}, futile=futile)
+        yield TuningOption(SettingChanges(optimization_level=5), futile=futile)
     if settings.benchmark.cuda_graph:
-        yield TuningOption({"benchmark.cuda_graph": False})
+        yield TuningOption(SettingChanges(cuda_graph=False))
 
 
-def combined(moves: Sequence[TuningOption]) -> Iterator[TuningOption]:
-    """Combine the first move with the second, and so on, leaving out any that conflicts with an earlier one."""
-    total = TuningOption({})
-    for move in moves:
-        names = {*total.changes.get(REWRITES, ()), *move.changes.get(REWRITES, ())}
-        changes = (
-            total.changes | move.changes | ({REWRITES: [x for x in rewrites.REWRITES if x in names]} if names else {})
+def combined(options: Sequence[TuningOption]) -> Iterator[TuningOption]:
+    """Combines the first option with the second, and so on, leaving out any that conflicts with an earlier one."""
+    total = no_change = SettingChanges()
+    for option in options:
+        names = {*total.rewrites, *option.changes.rewrites}
+        merged = replace(
+            total,
+            rewrites=tuple(name for name in rewrites.REWRITES if name in names),
+            **{name: getattr(option.changes, name) for name in option.changes.chosen},
         )
-        if not total.choices & move.choices and changes != total.changes:
-            total = TuningOption(changes) if total.changes else move
-            yield total
+        if not total.conflicts_with(option.changes) and merged != total:
+            together = option if total == no_change else TuningOption(merged)
+            total = together.changes
+            yield together

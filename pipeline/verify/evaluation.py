@@ -1,20 +1,25 @@
-"""Runs the stages with one config for a parsed model, on behalf of the runner and the searches."""
+"""Tries settings on a parsed model: builds the engine, verifies it, and stores the verdicts.
+
+The runner and every search go through `evaluate`, so a candidate is built and checked just as the user's settings are.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from pipeline.build import build_stage
 from pipeline.build.build_stage import BuildResult
-from pipeline.config.resolved import Config
+from pipeline.build.component import Component
+from pipeline.config.resolved import Config, overrides_between
 from pipeline.config.settings import Settings
 from pipeline.core import system
-from pipeline.core.overrides import Overrides
+from pipeline.core.errors import PipelineError
 from pipeline.core.record.build import Repair, Workaround
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Facts
@@ -22,16 +27,20 @@ from pipeline.core.trials import TrialLimit
 from pipeline.job_context import JobContext
 from pipeline.sources import parse_stage
 from pipeline.sources.samples import Samples
+from pipeline.verify import verdict_store
 
 if TYPE_CHECKING:
-    from pipeline.verify import verify_stage
+    from pipeline.verify.verify_stage import VerifyResult
+
+# Takes a stage's name, its function and that function's arguments, and returns the function's result.
+RunStage = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Proposal(StageResult[Facts]):
-    """Holds a step as a search leaves it. With overrides the runner tries again; without, the step ends so."""
+    """Holds a step as a search leaves it. With settings the runner tries again; without, the step ends so."""
 
-    overrides: Overrides = field(default_factory=dict)
+    settings: Settings | None = None
     reason: Workaround | Repair | None = None
 
 
@@ -45,19 +54,32 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Attempt:
-    """Runs the stages with one config."""
+    """Holds the settings that are being tried, and the model as it was parsed for them."""
 
-    config: Config
+    settings: Settings
     samples: Samples
     context: JobContext
+    user_config: Config
     folder: Path  # of the run
-    # Why its config is not the user's
-    workarounds: tuple[Workaround, ...] = ()
-    repairs: tuple[Repair, ...] = ()
+    reasons: tuple[Workaround | Repair, ...] = ()  # why the settings are not the user's
 
     @property
-    def settings(self) -> Settings:
-        return self.config.settings
+    def component(self) -> Component:
+        """Returns what the engine is built from. Its ranges are measured on the samples that will verify it."""
+        return Component(self.samples.source, self.samples)
+
+    @property
+    def repairs(self) -> tuple[Repair, ...]:
+        """Returns the repairs that the run has made so far."""
+        return tuple(reason for reason in self.reasons if isinstance(reason, Repair))
+
+    def with_reason(self, reason: Workaround | Repair | None) -> Attempt:
+        """Returns this attempt with one more reason for a change of settings."""
+        return dataclasses.replace(self, reasons=(*self.reasons, reason)) if reason else self
+
+    def quiet(self) -> Attempt:
+        """Returns this attempt for a trial, whose notes are not the run's."""
+        return dataclasses.replace(self, context=self.context.quiet())
 
     def repair_limit(self) -> TrialLimit:
         """Starts the count for one search for a repair, a workaround or a node that does not build."""
@@ -69,52 +91,81 @@ class Attempt:
             seconds_key="verify.repair_budget_s",
         )
 
-    def trial(self, overrides: Overrides) -> Attempt:
-        return dataclasses.replace(self, config=self.config.changed(overrides), context=self.context.quiet())
-
-    def parsed_again(self) -> Attempt:
-        """Parses the model again, for a trial whose overrides change what is parsed."""
-        parsed = parse_stage.run_parse(parse_stage.ParseSpec.of(self.settings), self.context)
-        samples = Samples.of(self.settings, parsed.source, parsed.peak_bytes, self.context)
-        return dataclasses.replace(self, samples=samples)
-
-    def adopt(self, proposal: Proposal[Facts]) -> Attempt:
-        reason = proposal.reason
-        workarounds = (*self.workarounds, reason) if isinstance(reason, Workaround) else self.workarounds
-        repairs = (*self.repairs, reason) if isinstance(reason, Repair) else self.repairs
-        config = self.config.changed(proposal.overrides)
-        return dataclasses.replace(self, config=config, workarounds=workarounds, repairs=repairs)
-
-    def experiment(self, name: str) -> Experiment:
-        """Returns this config as a file, and the command that runs it."""
+    def experiment(self, name: str, settings: Settings) -> Experiment:
+        """Returns a config file that gives these settings, and the command that runs it."""
+        config = self.user_config.changed(overrides_between(self.user_config.settings, settings))
         command = f"python -m pipeline --config-dir {system.shell_quote(str(self.folder / 'conf'))} +experiment={name}"
-        return Experiment({f"conf/experiment/{name}.yaml": self.config.as_experiment().encode()}, command)
+        return Experiment({f"conf/experiment/{name}.yaml": config.as_experiment().encode()}, command)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Holds what came of trying one set of settings."""
+
+    attempt: Attempt  # with those settings
+    built: BuildResult
+    verified: VerifyResult | None  # None if the build failed, or if verification was not asked for
 
     @property
-    def build_spec(self) -> build_stage.BuildSpec:
-        return build_stage.BuildSpec.of(self.settings, self.samples)
-
-    def build(self) -> BuildResult:
-        built = build_stage.run(self.build_spec, self.context)
-        facts = built.step.facts and replace(
-            built.step.facts, workarounds=self.workarounds or None, repairs=self.repairs or None
-        )
-        return dataclasses.replace(built, step=replace(built.step, facts=facts))
-
-    def verify_spec(self, built: BuildResult) -> verify_stage.VerifySpec:
-        from pipeline.verify import verify_stage
-
-        return verify_stage.VerifySpec.of(self.settings, self.samples, built.graph, built.plan, built.cannot_run)
-
-    def verify(self, built: BuildResult) -> verify_stage.VerifyResult:
-        from pipeline.verify import verify_stage
-
-        return verify_stage.run_verify(self.verify_spec(built), self.context)
-
-    def problem(self, built: BuildResult) -> str | None:
-        """Says why a trial did not build or does not match the source model; None if it passes."""
-        if built.error:
-            return built.error.message
-        facts = self.verify(built).step.facts
-        assert facts
+    def problem(self) -> str | None:
+        """Says why the engine did not build or does not match the source model; None if it passes."""
+        if self.built.error:
+            return self.built.error.message
+        assert self.verified and self.verified.step.facts
+        facts = self.verified.step.facts
         return next((check.reason for check in (facts.engine, facts.graph) if check.status == "failed"), None)
+
+
+def _unrecorded(name: str, stage: Callable[..., Any], *arguments: object) -> Any:
+    return stage(*arguments)
+
+
+def parse(settings: Settings, context: JobContext, run_stage: RunStage) -> Samples:
+    """Parses the model, and returns it with the samples that the settings ask to verify it on."""
+    parsed = run_stage("parse", parse_stage.run_parse, parse_stage.ParseSpec.of(settings), context)
+    return Samples.of(settings, parsed.source, parsed.peak_bytes, context)
+
+
+def evaluate(
+    attempt: Attempt,
+    settings: Settings,
+    *,
+    verify_if: Callable[[Attempt, BuildResult], bool] = lambda attempt, built: True,
+    run_stage: RunStage = _unrecorded,
+) -> Evaluation:
+    """Builds and verifies the attempt's model with these settings, after parsing it again if they need that.
+
+    The runner passes a `run_stage` that puts each stage in the run's record.
+    """
+    parsed_alike = parse_stage.ParseSpec.of(settings) == parse_stage.ParseSpec.of(attempt.settings)
+    samples = attempt.samples if parsed_alike else parse(settings, attempt.context, run_stage)
+    attempt = dataclasses.replace(attempt, settings=settings, samples=samples)
+    built: BuildResult = run_stage("build", _build, attempt)
+    if built.error or not verify_if(attempt, built):
+        return Evaluation(attempt, built, None)
+    verified: VerifyResult = run_stage("verify", _verify, attempt, built)
+    verdict_store.store_verdicts(built, verified, attempt.context)
+    return Evaluation(attempt, built, verified)
+
+
+def problem_with(attempt: Attempt, settings: Settings) -> str | None:
+    """Evaluates settings as a trial, and says why they are refused or fail; None if they pass."""
+    try:
+        return evaluate(attempt.quiet(), settings).problem
+    except PipelineError as error:
+        return error.message
+
+
+def _build(attempt: Attempt) -> BuildResult:
+    built = build_stage.build_engine(attempt.component, attempt.settings, attempt.context)
+    workarounds = tuple(reason for reason in attempt.reasons if isinstance(reason, Workaround))
+    facts = built.step.facts and replace(
+        built.step.facts, workarounds=workarounds or None, repairs=attempt.repairs or None
+    )
+    return dataclasses.replace(built, step=replace(built.step, facts=facts))
+
+
+def _verify(attempt: Attempt, built: BuildResult) -> VerifyResult:
+    from pipeline.verify.verify_stage import VerifySpec, run_verify  # loads numpy
+
+    return run_verify(VerifySpec.of(attempt.settings, attempt.samples, built), attempt.context)

@@ -39,7 +39,7 @@ class ReferenceFindings:
     weak: tuple[str, ...]
     batch_problems: tuple[str, ...]
     class_names: tuple[tuple[int, str], ...] = ()  # by class number, from the file's metadata
-    batch_first: tuple[str, ...] | None = None  # as in evidence.BatchCheck
+    batch_first: tuple[str, ...] | None = None  # as in reference_checks.BatchCheck
 
 
 @dataclass(frozen=True)
@@ -92,16 +92,14 @@ def _run(samples: Samples, cases: list[Case], folder: Path, context: JobContext)
                 np.save(folder / f"{number}-{index}.npy", outputs[-1][name], allow_pickle=False)
         try:
             batch = reference_checks.check_batch(inputs, cases, outputs, run)
-        except cpu.CannotRunError:
-            batch = (
-                reference_checks.BatchCheck()
-            )  # the model takes no batch of one, and the profile need not include it
+        except cpu.CannotRunError:  # the model takes no batch of one, and the profile need not include it
+            batch = reference_checks.BatchCheck()
     model = samples.source.file.copy()
-    ends = find_output_origins(model, _outputs(samples))
+    origins = find_output_origins(model, _outputs(samples))
     weak = (
         *reference_checks.weak_outputs(inputs, cases, outputs),
         *pre_post_processing.doubts(samples.source, cases, outputs),
     )
     return ReferenceFindings(
-        ends, weak, batch.problems, tuple(class_names(model.metadata_props).items()), batch.batch_first
+        origins, weak, batch.problems, tuple(class_names(model.metadata_props).items()), batch.batch_first
     )

@@ -16,13 +16,12 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pipeline.build.prepared_graph import PreparedGraph
-from pipeline.cache import keys, plans
-from pipeline.cache.plans import PlanFile
+from pipeline.cache import keys
 from pipeline.config.verify import VerifySettings
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.file_changes import FileChangeGuard
-from pipeline.core.record.verify import Check, VerifyFacts
+from pipeline.core.record.verify import Check
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.job_context import JobContext
 from pipeline.verify.ground_truth import labels
@@ -104,12 +103,12 @@ class Comparator:
         reference, purpose = self.reference, self.purpose
         asked = (*self.tolerance.asked, "labels") if purpose.labels and not purpose.metric else self.tolerance.asked
         known = measure_for(reference.spec.samples.source.framing, purpose.task)
-        measures = choose_metrics(
+        metrics = choose_metrics(
             reference.cases, self._expected(), reference.findings.endings, purpose.task, asked=asked, known=known
         )
-        truth, scorer = self._ground_truth(purpose.labels.path, measures) if purpose.labels else (None, None)
+        truth, scorer = self._ground_truth(purpose.labels.path, metrics) if purpose.labels else (None, None)
         user_metric = UserMetric.load(purpose.metric, truth) if purpose.metric else None
-        return VerdictRules(measures, self.tolerance, tuple(filter(None, (scorer, user_metric))))
+        return VerdictRules(metrics, self.tolerance, tuple(filter(None, (scorer, user_metric))))
 
     def check(self, results: Iterable[ByProfile], *, stop_early: bool = False) -> Check:
         """Compares the results of each case in turn."""
@@ -118,10 +117,10 @@ class Comparator:
     def _expected(self) -> Iterator[Arrays]:
         return map(self.reference.expected, range(len(self.reference.cases)))
 
-    def _ground_truth(self, path: Path, measures: tuple[Metric, ...]) -> tuple[labels.Truth, Scorer | None]:
-        truth, scorer = ground_truth(path, self.reference, measures)
+    def _ground_truth(self, path: Path, metrics: tuple[Metric, ...]) -> tuple[labels.Truth, Scorer | None]:
+        truth, scorer = ground_truth(path, self.reference, metrics)
         if scorer is None and not self.purpose.metric:
-            tasks = describe((measure.task, name) for measure in measures for name in measure.outputs)
+            tasks = describe((metric.task, name) for metric in metrics for name in metric.outputs)
             raise InputError(
                 f"verify.labels='{path}' cannot apply to a model that is judged as {tasks}.",
                 "give class folders for classes, a .npy for classes, tokens or masks, or COCO JSON for detections.",
@@ -166,23 +165,3 @@ def check_graph(spec: GraphCheckSpec, context: JobContext) -> Check:
         return msgspec.structs.replace(make(), method=method, reused=False)
     stored = keys.get_or_create(context.store, "checks", spec, Check, make)
     return msgspec.structs.replace(stored.value, method=method, reused=stored.reused)
-
-
-def store_verdict(plan: PlanFile, facts: VerifyFacts, context: JobContext) -> None:
-    """Stores the verdict beside the engine, where exports and other hosts find it."""
-    if plan.entry is None:
-        return
-    gpu = context.host.gpu.name if context.host.gpu else None
-    # A pass on too little evidence is stored as no verdict, so that no later export can rest on it.
-    engine = "skipped" if facts.lacks_evidence and facts.engine.status == "passed" else facts.engine.status
-    verdict = {"graph": facts.graph.status, "engine": engine, "gpu": gpu, "inputs": facts.inputs}
-    best = facts.graph if facts.engine.status == "skipped" else facts.engine
-    extra = {
-        "tolerance": facts.tolerance,
-        "summary": best.summary,
-        **({"workaround": facts.workaround} if facts.workaround else {}),
-    }
-    try:
-        plans.add_verdict(plan.entry, files.plain(verdict | extra))
-    except OSError as error:
-        context.warn(f"the verdict could not be stored beside the engine: {error}.")

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pipeline.build import calibration
+from pipeline.build.build_stage import BuildResult
 from pipeline.build.graph_spec import effective_precision
 from pipeline.build.prepared_graph import PreparedGraph
 from pipeline.cache.plans import PlanFile
-from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core.errors import BuildError, VerificationError
 from pipeline.core.process import in_background
@@ -43,20 +42,14 @@ class VerifySpec:
     at_tf32: Tolerance | None  # for an fp32 engine: the limits that precision=tf32 would have
     wider_precision: str | None  # one that would make this model's arithmetic more exact
     quantized_here: bool  # the pipeline chose the scales, so nobody else has checked what they cost
-    purpose: TaskConfig
+    task: TaskConfig
     mixing_fails: bool  # whether samples that affect each other are a failure, or a warning
     graph: PreparedGraph | None
     plan: PlanFile | None
     cannot_run: Skip | None
 
     @staticmethod
-    def of(
-        settings: Settings,
-        samples: Samples,
-        graph: PreparedGraph | None,
-        plan: PlanFile | None,
-        cannot_run: Skip | None,
-    ) -> VerifySpec:
+    def of(settings: Settings, samples: Samples, built: BuildResult) -> VerifySpec:
         """Returns the spec that the settings ask for."""
         verify, source = settings.verify, samples.source
         precision = effective_precision(source, settings.precision, settings.casting)
@@ -67,12 +60,12 @@ class VerifySpec:
             at_tf32=verdict.tolerance_for(verify, "tf32") if precision == "fp32" else None,
             # A file's own fp16 or Q/DQ nodes round in any precision.
             wider_precision=wider if wider and effective_precision(source, wider, settings.casting) == wider else None,
-            quantized_here=bool(graph) and settings.precision in QUANTIZED and source.info.precision not in QUANTIZED,
-            purpose=TaskConfig.of(verify),
+            quantized_here=built.ranges is not None,
+            task=TaskConfig.of(verify),
             mixing_fails=verify.batch_check == "fail" or (verify.batch_check == "auto" and bool(settings.batch)),
-            graph=graph,
-            plan=plan,
-            cannot_run=cannot_run,
+            graph=built.graph,
+            plan=built.plan,
+            cannot_run=built.cannot_run,
         )
 
 
@@ -82,27 +75,24 @@ class VerifyResult(StageResult[VerifyFacts]):
 
     comparator: Comparator
     mismatch: Check | None = None  # the engine's check if that failed, or else the graph's
+    crashed: bool = False  # the engine could not be loaded or run
 
 
 def run_verify(spec: VerifySpec, context: JobContext) -> VerifyResult:
-    """Checks the graph and the engine, and stores the verdict beside the engine."""
+    """Checks the graph and the engine, and returns the verdict without storing it."""
     samples, plan = spec.samples, spec.plan
     if plan and not spec.cannot_run:
         # Loading an engine can take seconds of compiling, so it runs while this thread makes the reference.
         feeds = [pixel_inputs.paired_feeds(samples.source, case.feeds, case.frames)[1] for case in samples.cases]
         outputs = in_background(_run_engine, plan, feeds, context)
-    comparator = Comparator(reference.get_or_create(samples, context), spec.tolerance, spec.purpose)
+    comparator = Comparator(reference.get_or_create(samples, context), spec.tolerance, spec.task)
     findings, crash = comparator.reference.findings, None
     for warning in (*samples.warnings, *findings.weak):
         context.warn(warning)
     graph = Check("skipped", "the graph behind engine= is not known")
     if spec.graph:
         graph = verdict.check_graph(verdict.GraphCheckSpec(comparator, spec.graph), context)
-        if samples.data and (graph_spec := spec.graph.spec).ranges_entry:
-            calibration.record(
-                graph_spec.ranges_entry, graph_spec.precision, graph_spec.skip_nodes, graph.status == "passed", context
-            )
-    meets_tf32, drawn = False, {}
+    meets_tf32, picture_files = False, {}
     if spec.cannot_run:
         engine = Check("skipped", spec.cannot_run.reason, spec.cannot_run.wants_gpu)
     else:
@@ -115,11 +105,11 @@ def run_verify(spec: VerifySpec, context: JobContext) -> VerifyResult:
         else:
             engine = replace(comparator.check(results), runtime_cache=context.first_loads.get(plan.path))
             pictures.draw(comparator, plan.sha256, engine, results.__getitem__, context)
-            drawn = pictures.run_files(comparator, plan.sha256, engine, context)
+            picture_files = pictures.run_files(comparator, plan.sha256, engine, context)
             if engine.status == "failed" and spec.at_tf32 and context.host.can.ignores_tf32_off:
                 meets_tf32 = dataclasses.replace(comparator, tolerance=spec.at_tf32).check(results).status == "passed"
     if spec.graph and not engine.outputs:
-        drawn = pictures.run_files(comparator, spec.graph.digest, graph, context)
+        picture_files = pictures.run_files(comparator, spec.graph.digest, graph, context)
     graph, engine = (_with_unreached_parts(check, spec.graph) for check in (graph, engine))
     decisive = engine if engine.outputs else graph
     facts = VerifyFacts(
@@ -134,17 +124,15 @@ def run_verify(spec: VerifySpec, context: JobContext) -> VerifyResult:
         lacks_evidence=(", and ".join(decisive.shortfalls) or None) if spec.quantized_here else None,
     )
     _note_what_was_compared(spec, decisive, facts.lacks_evidence, context)
-    if crash:  # the host may be to blame, so the engine gets no verdict
-        return VerifyResult(failed(crash, facts), comparator, error=crash)
-    if plan:
-        verdict.store_verdict(plan, facts, context)
+    if crash:
+        return VerifyResult(failed(crash, facts), comparator, crashed=True, error=crash)
     verified = _refuse_tf32(facts, comparator, context) if meets_tf32 else _conclude(spec, facts, comparator, context)
-    return dataclasses.replace(verified, files=drawn)
+    return dataclasses.replace(verified, files=picture_files)
 
 
 def _with_unreached_parts(check: Check, graph: PreparedGraph | None) -> Check:
     """Adds a caveat if conversion found a branch or a loop that none of the inputs ran."""
-    kept = graph.prepared.conversion.kept_fp32 if graph and check.outputs else None
+    kept = graph.conversion.kept_fp32 if graph and check.outputs else None
     if not any(node.reason.startswith("no input reached") for node in kept or ()):
         return check
     return replace(check, caveats=(*check.caveats, "no input reached one of the model's branches or loops"))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.cache import plans
+from pipeline.cache import keys, plans
 from pipeline.cache.entries import Store
 
 STORE = Store(Path("engines"))
@@ -14,7 +14,7 @@ RECIPE = {"backend": "tensorrt_rtx", "tensorrt": "1.7", "graph": "g", "profiles"
 
 def stored(**about):
     data = {"recipe": RECIPE, "about": ABOUT | about, "graph_key": "g", "build_s": 1, "warnings": []}
-    return STORE.obtain("plans", plans.plan_key("family00", about), lambda folder: data)[0]
+    return STORE.get_or_create("plans", keys.engine_key("family00", about), lambda folder: data)[0]
 
 
 def miss(**changes):

@@ -2,9 +2,11 @@ import shlex
 
 import pytest
 
+from pipeline.config.resolved import overrides_between
+from pipeline.config.settings import Settings
 from pipeline.graph.rewrites.matches import find_matches
 from pipeline.runtime.statistics import paired_speedup
-from pipeline.tuning.tuning_options import LayerTimeShares, TuningOption, combined
+from pipeline.tuning.tuning_options import LayerTimeShares, SettingChanges, TuningOption, combined
 from tests import support
 
 # Six of these eight nodes are not needed, and on the double each node takes the same time.
@@ -68,8 +70,9 @@ def test_a_footprint_is_what_a_rewrite_changes_and_its_share_is_the_time_of_thos
 
 def test_winners_are_combined_in_turn_and_rivals_never():
     names = ("conv_before_shuffle", "conv_before_shuffle_offset", "fold_constants")
-    moves = [*(TuningOption({"tuning.rewrites": [name]}) for name in names), TuningOption({"builder.aux_streams": 0})]
-    assert [move.changes for move in combined(moves)] == [
+    changes = [*(SettingChanges(rewrites=(name,)) for name in names), *(SettingChanges(aux_streams=n) for n in (0, 7))]
+    together = [option.changes.applied_to(Settings()) for option in combined(list(map(TuningOption, changes)))]
+    assert [overrides_between(Settings(), settings) for settings in together] == [
         {"tuning.rewrites": ["conv_before_shuffle"]},
         {"tuning.rewrites": ["fold_constants", "conv_before_shuffle"]},
         {"tuning.rewrites": ["fold_constants", "conv_before_shuffle"], "builder.aux_streams": 0},

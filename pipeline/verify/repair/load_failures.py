@@ -27,9 +27,9 @@ from pipeline.graph.lowering.rule import operator_of
 from pipeline.graph.lowering.rules import LOWERING_RULES
 from pipeline.runtime import remote
 from pipeline.sources import pixel_inputs
-from pipeline.verify.evaluation import Attempt, Proposal
+from pipeline.verify.evaluation import Attempt, Proposal, problem_with
 from pipeline.verify.repair import precision_fixes
-from pipeline.verify.repair.build_failures import LOWER, OutOfTrialsError
+from pipeline.verify.repair.build_failures import OutOfTrialsError
 from pipeline.verify.repair.locate import upstream
 from pipeline.verify.verify_stage import VerifyResult
 
@@ -39,41 +39,41 @@ _NOT_THE_GRAPH = re.compile(r"out of memory|OutOfMemory|allocat", re.IGNORECASE)
 
 
 def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Proposal[VerifyFacts]:
-    """Propose the nodes to lower so that the engine loads, or end the step with an error that names the node."""
-    error, order, context, limit = verified.error, built.order, attempt.context, attempt.repair_limit()
+    """Proposes the nodes to lower so that the engine loads, or ends the step with an error that names the node."""
+    error, engine_spec, context, limit = verified.error, built.engine_spec, attempt.context, attempt.repair_limit()
     assert error
     lacks_kernel = "could not create an execution context" in error.message and not _NOT_THE_GRAPH.search(error.message)
-    if not (lacks_kernel and order and context.host.gpu and limit.enabled and "build" in attempt.settings.stages):
+    if not (lacks_kernel and engine_spec and context.host.gpu and limit.enabled and "build" in attempt.settings.stages):
         return Proposal(verified.step, error=error)
     gpu = context.host.gpu.name
-    failure = (*order.as_failure(context.host), gpu)
-    if (remedy := stored_fixes.recall(context.store, failure)) is None:
+    failure = (*engine_spec.as_failure(context.host), gpu)
+    if (fix := stored_fixes.recall(context.store, failure)) is None:
         try:
-            node = _first_without_kernel(attempt, order, limit)
+            node = _first_without_kernel(attempt, engine_spec, limit)
         except OutOfTrialsError:
             error = type(error)(error.message, f"raise {limit.reached} to find the node; or {error.fix}")
             node = None
         if node is None:
             return Proposal(failed(error, verified.step.facts), error=error)
-        remedy = _lowering_that_helps(attempt, node, error.message, limit)
-        if remedy.nodes:
-            stored_fixes.remember(context.store, failure, remedy)
-    if not (remedy.nodes and attempt.settings.lowering.enabled):
+        fix = _lowering_that_helps(attempt, node, error.message, limit)
+        if fix.nodes:
+            stored_fixes.remember(context.store, failure, fix)
+    if not (fix.nodes and attempt.settings.lowering.enabled):
         offer = "try another precision" if attempt.settings.lowering.enabled else "set lowering.enabled=true"
         refusal = GraphRefusedError(
-            f"TensorRT has no kernel on the {gpu} for {remedy.op} '{remedy.node}', or for its fusion with the nodes "
+            f"TensorRT has no kernel on the {gpu} for {fix.op} '{fix.node}', or for its fusion with the nodes "
             f"before it: {error.message}",
             f"{offer}, or use another release of TensorRT.",
         )
         return Proposal(failed(refusal, verified.step.facts), error=refusal)
-    context.note(f"TensorRT had no kernel on the {gpu} for {remedy.op} '{remedy.node}', so such nodes are lowered.")
+    context.note(f"TensorRT had no kernel on the {gpu} for {fix.op} '{fix.node}', so such nodes are lowered.")
     return Proposal(
-        verified.step, precision_fixes.overrides(attempt, remedy), Workaround("lowering", remedy.node, remedy.op, gpu)
+        verified.step, precision_fixes.with_fix(attempt.settings, fix), Workaround("lowering", fix.node, fix.op, gpu)
     )
 
 
-def _first_without_kernel(attempt: Attempt, order: EngineSpec, limit: TrialLimit) -> ir.Node | None:
-    """Find the node of the built graph with which it stops loading. None if the host is at fault, and not a node."""
+def _first_without_kernel(attempt: Attempt, engine_spec: EngineSpec, limit: TrialLimit) -> ir.Node | None:
+    """Finds the node of the built graph with which it stops loading. None if the host is at fault, and not a node."""
     context, case = attempt.context.quiet(), attempt.samples.cases[0]
     feeds = pixel_inputs.paired_feeds(attempt.samples.source, case.feeds, case.frames)[1]
 
@@ -82,7 +82,7 @@ def _first_without_kernel(attempt: Attempt, order: EngineSpec, limit: TrialLimit
             raise OutOfTrialsError
         context.progress("looking for the node that has no kernel", 0, None)
         try:
-            with engine_cache.trial(order, model, context) as plan, context.gpu_alone():
+            with engine_cache.trial(engine_spec, model, context) as plan, context.gpu_alone():
                 context.child.call(remote.load, context.target(gpu=True), plan, None)
                 context.child.call(remote.run, plan, feeds)
                 context.child.call(remote.unload, plan)
@@ -92,16 +92,16 @@ def _first_without_kernel(attempt: Attempt, order: EngineSpec, limit: TrialLimit
             return False
         return True
 
-    model = load_normalized(order.graph.readable(context))
+    model = load_normalized(engine_spec.graph.readable(context))
     node = bisection.first_failing(model, loads)
     return None if node is model.graph[0] else node  # no trial has loaded then
 
 
-def _lowering_that_helps(attempt: Attempt, culprit: ir.Node, failure: str, limit: TrialLimit) -> PrecisionFix:
-    """Try to lower each operator near the culprit, nearest first. The remedy has no nodes if none of that helps."""
-    own = list(all_nodes(attempt.samples.source.graph().graph))
-    names = {node.name for node in own}
-    near = [node for node in upstream(culprit, _FUSION_STEPS) if node.name in names] or [culprit]
+def _lowering_that_helps(attempt: Attempt, failing_node: ir.Node, failure: str, limit: TrialLimit) -> PrecisionFix:
+    """Tries to lower each operator near the failing node, nearest first. The fix has no nodes if none of that helps."""
+    source_nodes = list(all_nodes(attempt.samples.source.graph().graph))
+    names = {node.name for node in source_nodes}
+    near = [node for node in upstream(failing_node, _FUSION_STEPS) if node.name in names] or [failing_node]
     tried = set()
     for node in near if attempt.settings.lowering.enabled else ():
         if (operator := operator_of(node)) in tried or not any(operator in kind.rules for kind in LOWERING_RULES):
@@ -110,14 +110,9 @@ def _lowering_that_helps(attempt: Attempt, culprit: ir.Node, failure: str, limit
         if not limit.start_trial():
             break
         # A model repeats its blocks, so every node of the operator goes at once.
-        alike = tuple(str(other.name) for other in own if operator_of(other) == operator)
-        remedy = PrecisionFix(LOWER, alike, failure, str(node.name), node.op_type)
-        try:
-            trial = attempt.trial(precision_fixes.overrides(attempt, remedy)).parsed_again()
-            problem = trial.problem(trial.build())
-        except PipelineError as error:
-            problem = error.message
-        if problem is None:
-            return remedy
+        alike = tuple(str(other.name) for other in source_nodes if operator_of(other) == operator)
+        fix = PrecisionFix(precision_fixes.LOWER, alike, failure, str(node.name), node.op_type)
+        if (problem := problem_with(attempt, precision_fixes.with_fix(attempt.settings, fix))) is None:
+            return fix
         log.info("Lowering each %s does not help: %s", operator, problem)
-    return PrecisionFix(LOWER, (), failure, str(near[0].name), near[0].op_type)
+    return PrecisionFix(precision_fixes.LOWER, (), failure, str(near[0].name), near[0].op_type)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from pipeline.build import stored_fixes
 from pipeline.build.build_stage import BuildResult
+from pipeline.build.graph_spec import effective_precision
 from pipeline.build.stored_fixes import PrecisionFix
 from pipeline.core.errors import PipelineError, VerificationError
 from pipeline.core.record.build import Workaround
@@ -21,7 +22,7 @@ from pipeline.core.record.verify import Check, Divergence, VerifyFacts
 from pipeline.core.trials import TrialLimit
 from pipeline.graph.edit import all_nodes, expose, is_random
 from pipeline.graph.execution.synthetic import Arrays
-from pipeline.verify import verdict
+from pipeline.verify import verdict_store
 from pipeline.verify.evaluation import Attempt, Proposal
 from pipeline.verify.repair import fp32_nodes, load_failures, precision_fixes, quantization, workarounds
 from pipeline.verify.repair.trial_runner import TrialRunner
@@ -42,9 +43,9 @@ class SearchResult:
 
     divergence: Divergence | None = None
     workaround: Workaround | None = None
-    remedy: PrecisionFix | None = None
+    precision_fix: PrecisionFix | None = None
     limit_reached: str = ""  # the setting that ended the search early
-    fix: str = ""  # what the trials show that the user can do, where there is no remedy
+    fix: str = ""  # what the trials show that the user can do, where no nodes cure it
 
 
 def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Proposal[VerifyFacts]:
@@ -55,14 +56,14 @@ def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Prop
         return load_failures.search(attempt, built, verified)
     if check.failing_case is None:
         return Proposal(verified.step, error=error)
-    hopeless = _beyond_repair(attempt, built, verified, check)
-    result = SearchResult() if hopeless else _recall_or_investigate(attempt, built, verified)
+    other_cause = _cause_other_than_precision(attempt, built, verified, check)
+    result = SearchResult() if other_cause else _recall_or_search(attempt, built, verified)
     facts = replace(facts, first_divergence=result.divergence, workaround=result.workaround)
     if result.workaround and built.plan:
-        verdict.store_verdict(built.plan, facts, attempt.context)
+        verdict_store.store_engine_verdict(built, facts, attempt.context)
         return workarounds.propose(attempt, verified.step, result.workaround)
-    if result.remedy and precision_fixes.may_apply(attempt):
-        return precision_fixes.propose(attempt, verified.step, result.remedy)
+    if result.precision_fix and precision_fixes.may_apply(attempt):
+        return precision_fixes.propose(attempt, verified.step, result.precision_fix)
     case = verified.comparator.reference.cases[check.failing_case]
     feeds = case.feeds | case.frames  # as verify.data takes them
     message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: _as_npz(feeds)}
@@ -72,15 +73,15 @@ def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Prop
         message += f" It first diverges at {result.divergence.op} '{result.divergence.node}'."
         if facts.graph.status == "passed" and "build" not in attempt.settings.stages:
             fix = f"add build to stages=, so that exact rewrites of that node are tried; or {fix}"
-    if result.remedy:
-        kept, config = precision_fixes.describe(attempt, result.remedy)
+    if result.precision_fix:
+        kept, config = precision_fixes.describe(attempt, result.precision_fix)
         facts, fix, saved = replace(facts, repair=kept), f"it passes {precision_fixes.advice(kept)}", saved | config
-    error = hopeless or VerificationError(message, fix)
+    error = other_cause or VerificationError(message, fix)
     facts = replace(facts, failing_inputs=str(attempt.folder / FAILING_INPUTS))
     return Proposal(failed(error, facts), error=error, files=saved)
 
 
-def _beyond_repair(
+def _cause_other_than_precision(
     attempt: Attempt, built: BuildResult, verified: VerifyResult, check: Check
 ) -> VerificationError | None:
     """Gives the error with its cause, where that is not precision."""
@@ -91,22 +92,22 @@ def _beyond_repair(
         return VerificationError(message, "give inputs that suit the model with verify.data=, or fix the model.")
     model = attempt.samples.source.graph()
     feeding = expose(model, wrong) if set(wrong) <= {value.name for value in model.graph.outputs} else model
-    if drawn := [node for node in all_nodes(feeding.graph) if is_random(node)]:
-        more = f" and {len(drawn) - 1} more nodes" if drawn[1:] else ""
+    if random_nodes := [node for node in all_nodes(feeding.graph) if is_random(node)]:
+        more = f" and {len(random_nodes) - 1} more nodes" if random_nodes[1:] else ""
         return VerificationError(
-            f"{message} The model draws random numbers at {drawn[0].op_type} '{drawn[0].name}'{more}, so no two runs "
-            "of it need agree.",
+            f"{message} The model draws random numbers at {random_nodes[0].op_type} '{random_nodes[0].name}'{more}, "
+            "so no two runs of it need agree.",
             "export it with the noise as an input, or build without verifying: stages=[parse,build,benchmark].",
         )
-    if built.order is None:
+    if built.engine_spec is None:
         fix = "check that engine= was built from this model, and set precision= to its precision."
         return VerificationError(message, fix)
     return None
 
 
-def _recall_or_investigate(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> SearchResult:
+def _recall_or_search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> SearchResult:
     facts, host, store = verified.step.facts, attempt.context.host, attempt.context.store
-    assert facts and built.order
+    assert facts and built.engine_spec
     if not attempt.repair_limit().enabled:
         return SearchResult()
     # Where the graph fails too, simulation finds the same pins on any host, and builds nothing. If the engine
@@ -114,110 +115,97 @@ def _recall_or_investigate(attempt: Attempt, built: BuildResult, verified: Verif
     on_gpu = facts.engine.status == "failed" and (
         facts.graph.status != "failed" or not precision_fixes.may_apply(attempt)
     )
-    failure = (
-        verified.comparator,
-        built.order.graph.spec,
-        on_gpu and (built.order.recipe(host), host.gpu and host.gpu.name),
-    )
+    engine_on_gpu = on_gpu and (built.engine_spec.recipe(host), host.gpu and host.gpu.name)
+    failure = (verified.comparator, built.engine_spec.graph.spec, engine_on_gpu)
     if known := stored_fixes.recall(store, failure):
-        return SearchResult(Divergence(known.node, known.op) if known.node else None, remedy=known)
-    search = _Investigation(attempt, built, verified, on_gpu=on_gpu)
+        return SearchResult(Divergence(known.node, known.op) if known.node else None, precision_fix=known)
+    search = _RepairSearch(attempt, built, verified, on_gpu=on_gpu)
     try:
         result = search.run()
     except PipelineError as error:  # the verdict stands, whatever happens to the search
         log.info("The search for the cause stopped: %s", error)
         return SearchResult(search.divergence)
-    if result.remedy:
-        stored_fixes.remember(store, failure, result.remedy)
+    if result.precision_fix:
+        stored_fixes.remember(store, failure, result.precision_fix)
     return result
 
 
-class _Investigation:
+class _RepairSearch:
     """Tries the repairs that suit one failure, the cheapest first."""
 
     def __init__(self, attempt: Attempt, built: BuildResult, verified: VerifyResult, *, on_gpu: bool) -> None:
-        assert verified.step.facts and built.order
-        self._attempt, self._judge, self._facts, self._engine_spec = (
-            attempt,
-            verified.comparator,
-            verified.step.facts,
-            built.order,
-        )
-        self._plan = built.plan if on_gpu else None
+        assert verified.step.facts and built.graph
+        self._attempt, self._built, self._on_gpu = attempt, built, on_gpu
+        self._comparator, self._facts = verified.comparator, verified.step.facts
+        self._quantized = built.graph.conversion.quantized or ()
         self._check = self._facts.engine if on_gpu else self._facts.graph
         self._case = self._check.failing_case or 0
         self.divergence: Divergence | None = None
 
     def run(self) -> SearchResult:
-        graph_passed, quantized = (
-            self._facts.graph.status == "passed",
-            self._engine_spec.graph.prepared.conversion.quantized,
-        )
+        settings, graph_passed = self._attempt.settings, self._facts.graph.status == "passed"
         # Quantization errs a little everywhere, so no node diverges first.
-        if quantized and not graph_passed:
+        if self._quantized and not graph_passed:
             result = self._unquantize(self._quantization_limit())
-            if result.remedy or result.limit_reached or result.fix:
+            if result.precision_fix or result.limit_reached or result.fix:
                 return result
-        probes = self._probes(self._attempt.repair_limit())
+        trials = self._trials(self._attempt.repair_limit())
         start = None
         if not (graph_passed and _like_rounding(self._facts.engine, self._facts.graph)):
-            if (onset := probes.first_divergence(self._case)) is None:
-                return SearchResult(limit_reached=probes.limit.reached)
+            if (onset := trials.first_divergence(self._case)) is None:
+                return SearchResult(limit_reached=trials.limit.reached)
             start = onset.node if onset.sudden else None
         if start is not None:
             self.divergence = Divergence(str(start.name), start.op_type)
-            may_rewrite = graph_passed and "build" in self._attempt.settings.stages
-            base = self._engine_spec.graph.spec.base
-            if may_rewrite and (way := workarounds.find(self._attempt, base, start, probes.limit)):
-                return SearchResult(self.divergence, workaround=way)
-        if quantized and graph_passed:
+            may_rewrite = graph_passed and "build" in settings.stages
+            if may_rewrite and (workaround := workarounds.find(self._attempt, start, trials.limit)):
+                return SearchResult(self.divergence, workaround=workaround)
+        if self._quantized and graph_passed:
             result = self._unquantize(self._quantization_limit())
-            if result.remedy or result.fix:
+            if result.precision_fix or result.fix:
                 return result
-        if self._attempt.build_spec.effective_precision in ("fp32", "tf32"):
-            return self._ending(probes)
-        return self._keep_in_fp32(probes, start)
+        if effective_precision(self._attempt.samples.source, settings.precision, settings.casting) in ("fp32", "tf32"):
+            return self._without_fix(trials)
+        return self._keep_in_fp32(trials, start)
 
     def _unquantize(self, limit: TrialLimit) -> SearchResult:
         """Searches among the quantized nodes. The result is empty if fp16 fails too, or if this search is off."""
         if not limit.enabled:
             return SearchResult()
-        probes, graph = self._probes(limit), self._engine_spec.graph
-        if nodes := quantization.nodes_to_skip(probes, self._case):
-            remark = "" if quantization.has_other_samples(self._judge) else _SAME_SAMPLES
-            return self._remedied(precision_fixes.UNQUANTIZED, nodes, remark)
-        plain = precision_fixes.pinned(
-            graph.spec, precision_fixes.UNQUANTIZED, list(graph.prepared.conversion.quantized or ())
-        )
-        if limit.start_trial() and probes.passes(plain):
-            return self._ending(probes, "use precision=fp16, as it passes only with no node quantized.")
-        return self._ending(probes)
+        trials = self._trials(limit)
+        if nodes := quantization.nodes_to_skip(trials, self._case):
+            remark = "" if quantization.has_other_samples(self._comparator) else _SAME_SAMPLES
+            return self._fixed_by(precision_fixes.UNQUANTIZED, nodes, remark)
+        plain = precision_fixes.with_unquantized_nodes(trials.settings, self._quantized)
+        if limit.start_trial() and trials.passes(plain):
+            return self._without_fix(trials, "use precision=fp16, as it passes only with no node quantized.")
+        return self._without_fix(trials)
 
-    def _keep_in_fp32(self, probes: TrialRunner, start: ir.Node | None) -> SearchResult:
-        if start is not None and (nodes := fp32_nodes.near(probes, start)):
-            return self._remedied(precision_fixes.FP32, nodes)
-        if not probes.limit.start_trial():
-            return self._ending(probes)
-        if not fp32_nodes.all_pass(probes):
+    def _keep_in_fp32(self, trials: TrialRunner, start: ir.Node | None) -> SearchResult:
+        if start is not None and (nodes := fp32_nodes.near(trials, start)):
+            return self._fixed_by(precision_fixes.FP32, nodes)
+        if not trials.limit.start_trial():
+            return self._without_fix(trials)
+        if not fp32_nodes.all_pass(trials):
             if start is not None and self._facts.graph.status == "passed":
-                return self._ending(probes, _OTHER_TENSORRT)
-            exact_passes = probes.limit.start_trial() and fp32_nodes.passes_without_tf32(probes)
-            return self._ending(probes, _TRUE_FP32 if exact_passes else "")
-        nodes = fp32_nodes.of_same_kinds(probes, start) if start is not None else []
-        if nodes := nodes or fp32_nodes.most_sensitive(probes, self._case):
-            return self._remedied(precision_fixes.FP32, nodes)
-        return self._ending(probes, "use precision=fp32, as it passes with every node in fp32.")
+                return self._without_fix(trials, _OTHER_TENSORRT)
+            exact_passes = trials.limit.start_trial() and fp32_nodes.passes_without_tf32(trials)
+            return self._without_fix(trials, _TRUE_FP32 if exact_passes else "")
+        nodes = fp32_nodes.of_same_kinds(trials, start) if start is not None else []
+        if nodes := nodes or fp32_nodes.most_sensitive(trials, self._case):
+            return self._fixed_by(precision_fixes.FP32, nodes)
+        return self._without_fix(trials, "use precision=fp32, as it passes with every node in fp32.")
 
-    def _remedied(self, setting: str, nodes: list[str], remark: str = "") -> SearchResult:
+    def _fixed_by(self, setting: str, nodes: list[str], remark: str = "") -> SearchResult:
         node, op = (self.divergence.node, self.divergence.op) if self.divergence else ("", "")
-        remedy = PrecisionFix(setting, tuple(nodes), f"{self._check.reason}.{remark}", node, op)
-        return SearchResult(self.divergence, remedy=remedy)
+        precision_fix = PrecisionFix(setting, tuple(nodes), f"{self._check.reason}.{remark}", node, op)
+        return SearchResult(self.divergence, precision_fix=precision_fix)
 
-    def _ending(self, probes: TrialRunner, fix: str = "") -> SearchResult:
-        return SearchResult(self.divergence, limit_reached=probes.limit.reached, fix=fix)
+    def _without_fix(self, trials: TrialRunner, fix: str = "") -> SearchResult:
+        return SearchResult(self.divergence, limit_reached=trials.limit.reached, fix=fix)
 
-    def _probes(self, limit: TrialLimit) -> TrialRunner:
-        return TrialRunner(self._engine_spec, self._judge, self._plan, limit, self._attempt.context)
+    def _trials(self, limit: TrialLimit) -> TrialRunner:
+        return TrialRunner(self._attempt, self._built, self._comparator, limit, on_gpu=self._on_gpu)
 
     def _quantization_limit(self) -> TrialLimit:
         options = self._attempt.settings.calibration

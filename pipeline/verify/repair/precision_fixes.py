@@ -3,30 +3,49 @@
 from __future__ import annotations
 
 import dataclasses
-from operator import attrgetter
+from collections.abc import Sequence
 
-from pipeline.build.graph_spec import GraphSpec
 from pipeline.build.stored_fixes import PrecisionFix
+from pipeline.config.resolved import overrides_between
+from pipeline.config.settings import Settings
 from pipeline.core import system
-from pipeline.core.overrides import Overrides, override
+from pipeline.core.overrides import override
 from pipeline.core.record.build import Repair
 from pipeline.core.record.step import Facts, Step
 from pipeline.core.record.verify import SuggestedFix
 from pipeline.verify.evaluation import Attempt, Proposal
 
+# The settings that a fix can add nodes to, by the names that records and the store have for them
 FP32 = "casting.keep_nodes"
 UNQUANTIZED = "calibration.skip_nodes"
+LOWER = "lowering.nodes"
 _WORDS = {FP32: "kept in fp32", UNQUANTIZED: "left unquantized"}
 _MOST_SHOWN = 12
 _MOST_REPAIRS = 3
 
 
-def pinned(spec: GraphSpec, setting: str, names: list[str]) -> GraphSpec:
-    """Returns the spec with these nodes added to the setting."""
-    if setting == UNQUANTIZED:
-        return dataclasses.replace(spec, skip_nodes=(*spec.skip_nodes, *names))
-    casting = dataclasses.replace(spec.casting, keep_nodes=(*spec.casting.keep_nodes, *names))
-    return dataclasses.replace(spec, casting=casting)
+def with_fp32_nodes(settings: Settings, names: Sequence[str]) -> Settings:
+    """Returns the settings with these nodes kept in fp32 too."""
+    casting = dataclasses.replace(settings.casting, keep_nodes=(*settings.casting.keep_nodes, *names))
+    return dataclasses.replace(settings, casting=casting)
+
+
+def with_unquantized_nodes(settings: Settings, names: Sequence[str]) -> Settings:
+    """Returns the settings with these nodes left unquantized too."""
+    calibration = dataclasses.replace(settings.calibration, skip_nodes=(*settings.calibration.skip_nodes, *names))
+    return dataclasses.replace(settings, calibration=calibration)
+
+
+def with_lowered_nodes(settings: Settings, names: Sequence[str]) -> Settings:
+    """Returns the settings with these nodes lowered too."""
+    lowering = dataclasses.replace(settings.lowering, nodes=(*settings.lowering.nodes, *names))
+    return dataclasses.replace(settings, lowering=lowering)
+
+
+def with_fix(settings: Settings, fix: PrecisionFix) -> Settings:
+    """Returns the settings with a fix's nodes added to the user's own."""
+    add_nodes = {FP32: with_fp32_nodes, UNQUANTIZED: with_unquantized_nodes, LOWER: with_lowered_nodes}[fix.setting]
+    return add_nodes(settings, fix.nodes)
 
 
 def worth_it(passing: list[str] | None, suspects: list[str]) -> list[str]:
@@ -41,27 +60,21 @@ def may_apply(attempt: Attempt) -> bool:
     return asked and len(attempt.repairs) < _MOST_REPAIRS
 
 
-def overrides(attempt: Attempt, remedy: PrecisionFix) -> Overrides:
-    """Returns the overrides that add a remedy's nodes to the user's own."""
-    return {remedy.setting: [*attrgetter(remedy.setting)(attempt.settings), *remedy.nodes]}
+def describe(attempt: Attempt, fix: PrecisionFix) -> tuple[SuggestedFix, dict[str, bytes]]:
+    """Returns the record of a fix, and the config file that has it."""
+    fixed = with_fix(attempt.settings, fix)
+    saved = attempt.experiment("repaired", fixed)
+    to_paste = override(fix.setting, overrides_between(attempt.settings, fixed)[fix.setting])
+    return SuggestedFix(fix.setting, fix.nodes, to_paste, saved.command), saved.files
 
 
-def describe(attempt: Attempt, remedy: PrecisionFix) -> tuple[SuggestedFix, dict[str, bytes]]:
-    """Returns the record of these pins, and the config file that has them."""
-    changes = overrides(attempt, remedy)
-    saved = attempt.trial(changes).experiment("repaired")
-    return SuggestedFix(
-        remedy.setting, remedy.nodes, override(remedy.setting, changes[remedy.setting]), saved.command
-    ), saved.files
-
-
-def propose(attempt: Attempt, step: Step[Facts], remedy: PrecisionFix) -> Proposal[Facts]:
-    """Proposes another attempt with the remedy, and notes the repair."""
-    pins, saved = describe(attempt, remedy)
-    shown = ", ".join(remedy.nodes[:3]) + (f" and {len(remedy.nodes) - 3} more" if remedy.nodes[3:] else "")
-    attempt.context.note(f"repaired {_counted(pins)} ({shown}). Without that, {remedy.failure}")
-    repair = Repair(pins.setting, pins.nodes, pins.override, pins.command, remedy.failure)
-    return Proposal(step, overrides(attempt, remedy), repair, files=saved)
+def propose(attempt: Attempt, step: Step[Facts], fix: PrecisionFix) -> Proposal[Facts]:
+    """Proposes another attempt with the fix, and notes the repair."""
+    pins, saved = describe(attempt, fix)
+    shown = ", ".join(fix.nodes[:3]) + (f" and {len(fix.nodes) - 3} more" if fix.nodes[3:] else "")
+    attempt.context.note(f"repaired {_counted(pins)} ({shown}). Without that, {fix.failure}")
+    repair = Repair(pins.setting, pins.nodes, pins.override, pins.command, fix.failure)
+    return Proposal(step, with_fix(attempt.settings, fix), repair, files=saved)
 
 
 def advice(pins: SuggestedFix) -> str:

@@ -26,23 +26,23 @@ _MOST_CANDIDATES = 200
 _CASTS = 0.25  # what a part in a wider type costs in conversions around it, as a share of the average part's work
 
 
-def multiply_adds(probes: TrialRunner, model: ir.Model) -> dict[str, int]:
+def multiply_adds(trials: TrialRunner, model: ir.Model) -> dict[str, int]:
     """Counts each node's work at the first profile's opt shapes."""
-    source = probes.engine_spec.graph.spec.base.source
-    facts = static_shapes.propagate(model, source.opt, source.shape_tensors)
-    return {str(node.name): cost.multiply_adds(node, facts) for node in all_nodes(model.graph)}
+    source = trials.graph.source
+    tensors = static_shapes.propagate(model, source.opt, source.shape_tensors)
+    return {str(node.name): cost.multiply_adds(node, tensors) for node in all_nodes(model.graph)}
 
 
 def rank(
-    probes: TrialRunner, measured: Iterable[tuple[str, np.ndarray]], work: Mapping[str, float]
+    trials: TrialRunner, measured: Iterable[tuple[str, np.ndarray]], work: Mapping[str, float]
 ) -> dict[str, float]:
     """Gives each part's share of the error, in the order in which to widen them. Empty if the time runs out."""
     errors = {}
     for name, error in measured:
-        if not probes.limit.in_time():
+        if not trials.limit.in_time():
             return {}
         errors[name] = error
-        probes.context.progress("measuring the error that each part of the graph adds", len(errors), len(work))
+        trials.context.progress("measuring the error that each part of the graph adds", len(errors), len(work))
     if not errors:
         return {}
     table = np.array(list(errors.values()))
@@ -91,27 +91,27 @@ def feeds_to_rank_on(comparator: Comparator, first: int) -> list[Arrays]:
 
 
 def squared_errors(comparator: Comparator, expected: Arrays, actual: Arrays, feeds: Arrays) -> tuple[float, float]:
-    """Gives the squared error of the outputs as their measures weigh it, and that of a detector's likely objects.
+    """Gives the squared error of the outputs as their metrics weigh it, and that of a detector's likely objects.
 
     The first loses the objects among thousands of empty rows.
     """
     pairs = {name: without_shared_gaps(expected[name], actual[name]) for name in expected}
     expected, actual = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
     overall = objects = 0.0
-    judged = [measure for measure in comparator.rules.measures if set(measure.outputs) <= set(expected)]
-    # Outputs that are made outside the graph at hand, as by postprocessing, have no measure here.
-    for measure in judged or [TensorMetric((name,)) for name in expected]:
+    metrics = [metric for metric in comparator.rules.measures if set(metric.outputs) <= set(expected)]
+    # Outputs that are made outside the graph at hand, as by postprocessing, have no metric here.
+    for metric in metrics or [TensorMetric((name,)) for name in expected]:
         if any(
-            comparison_problem(expected[name], actual[name], any_length=measure.any_length) for name in measure.outputs
+            comparison_problem(expected[name], actual[name], any_length=metric.any_length) for name in metric.outputs
         ):
             overall += 1
             continue
-        tally = measure.tally(expected, actual, feeds, comparator.tolerance)
-        overall += sum(squares.rms**2 for squares in tally.squares.values())
-        if not tally.squares:  # whole numbers, of which it has the share that changed
-            overall += sum(difference.max_error or 0.0 for difference in tally.differences)
-        if isinstance(measure, DetectionMetric):
-            sides = measure.head.decode(expected, _LIKELY), measure.head.decode(actual, _LIKELY / 4)
+        state = metric.tally(expected, actual, feeds, comparator.tolerance)
+        overall += sum(squares.rms**2 for squares in state.squares.values())
+        if not state.squares:  # whole numbers, of which it has the share that changed
+            overall += sum(difference.max_error or 0.0 for difference in state.differences)
+        if isinstance(metric, DetectionMetric):
+            sides = metric.head.decode(expected, _LIKELY), metric.head.decode(actual, _LIKELY / 4)
             objects += sum(_moved(source_boxes, trial_boxes) for source_boxes, trial_boxes in zip(*sides, strict=True))
     return overall, objects
 

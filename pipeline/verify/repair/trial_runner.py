@@ -11,17 +11,18 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.build import conversion, engine_cache
-from pipeline.build.engine_cache import EngineSpec
+from pipeline.build.build_stage import BuildResult
 from pipeline.build.graph_spec import GraphSpec
-from pipeline.cache.plans import PlanFile
+from pipeline.config.precision import QUANTIZED
+from pipeline.config.settings import Settings
 from pipeline.core.trials import TrialLimit
 from pipeline.graph.edit import DT, expose
 from pipeline.graph.execution import cpu
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.graph.files.normalize import load_normalized
 from pipeline.graph.precision.retype import retype
-from pipeline.job_context import JobContext
 from pipeline.runtime import remote
+from pipeline.verify.evaluation import Attempt
 from pipeline.verify.metrics.tensor_errors import Tolerance, compare
 from pipeline.verify.repair import locate
 from pipeline.verify.verdict import ByProfile, Comparator, simulated
@@ -30,40 +31,49 @@ Execution = contextlib.AbstractContextManager[Callable[[Arrays], ByProfile]]
 _MARGIN = 0.8  # the share of each limit that a repair may use
 
 
+def convert(attempt: Attempt, built: BuildResult, settings: Settings) -> ir.Model:
+    """Returns the graph that a build would give TensorRT with other settings of precision, without storing it.
+
+    It keeps the calibration ranges of the earlier build, and avoids the same faults.
+    """
+    assert built.graph
+    ranges = built.ranges if settings.precision in QUANTIZED else None
+    spec = GraphSpec.of(attempt.component, settings, ranges, built.graph.spec.faults)
+    return conversion.convert(spec, attempt.context.quiet())[0]
+
+
 class TrialRunner:
-    """Runs the trials of one search. Those who call it count them against `limit`."""
+    """Runs the quick trials of one search, which store nothing. Those who call it count them against `limit`.
+
+    The settings that a search ends with still go through `evaluate`.
+    """
 
     def __init__(
-        self,
-        engine_spec: EngineSpec,
-        comparator: Comparator,
-        plan: PlanFile | None,
-        limit: TrialLimit,
-        context: JobContext,
+        self, attempt: Attempt, built: BuildResult, comparator: Comparator, limit: TrialLimit, *, on_gpu: bool
     ) -> None:
-        """Takes the engine that failed, still loaded, as `plan`. With None, trials are only simulated."""
-        self.engine_spec, self.comparator, self.limit, self.context = engine_spec, comparator, limit, context.quiet()
-        self.base = engine_spec.graph.spec.base.model()
-        self.on_gpu = plan is not None
-        self._kernels = context.child.call(remote.runtime_cache, plan.path)[0] if plan else None
+        """Takes the build that failed. With `on_gpu` its engine must still be loaded; without, trials are simulated."""
+        assert built.engine_spec
+        self._attempt, self._built, self._engine_spec = attempt, built, built.engine_spec
+        self.settings, self.graph, self.context = attempt.settings, built.engine_spec.graph, attempt.context.quiet()
+        self.comparator, self.limit, self.on_gpu = comparator, limit, on_gpu
+        self.base = self.graph.spec.base.model()
+        plan = built.plan if on_gpu else None
+        self._kernels = self.context.child.call(remote.runtime_cache, plan.path)[0] if plan else None
 
-    def passes(self, spec: GraphSpec, comparator: Comparator | None = None) -> bool:
-        """Says whether this graph passes the checks that a run would make. One that fails simulated is not built."""
-        comparator, model = comparator or self.comparator, conversion.convert(spec, self.context)[0]
+    def passes(self, settings: Settings, comparator: Comparator | None = None) -> bool:
+        """Says whether these settings pass the checks that a run would make. What fails simulated is not built."""
+        comparator, model = comparator or self.comparator, convert(self._attempt, self._built, settings)
         return _passes(comparator, simulated(model)) and (
             not self.on_gpu or _passes(comparator, self._as_engine(model))
         )
 
-    def passes_simulated(self, spec: GraphSpec) -> bool:
-        return _passes(self.comparator, simulated(conversion.convert(spec, self.context)[0]))
+    def passes_simulated(self, settings: Settings) -> bool:
+        """Says whether these settings pass with their rounding simulated on the CPU."""
+        return _passes(self.comparator, simulated(convert(self._attempt, self._built, settings)))
 
     def first_divergence(self, case: int) -> locate.ErrorOnset | None:
         """Finds where the inner tensors of this case first exceed the limits. None if the trials run out."""
-        exact, failing, reference = (
-            self.base.clone(),
-            load_normalized(self.engine_spec.graph.path),
-            self.comparator.reference,
-        )
+        exact, failing, reference = self.base.clone(), load_normalized(self.graph.path), self.comparator.reference
         retype(exact, lambda node: DT.FLOAT, io=DT.FLOAT, keep_casts=True)
         execute = self._as_engine if self.on_gpu else simulated
 
@@ -87,7 +97,7 @@ class TrialRunner:
     def _as_engine(self, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
         """Builds and loads a trial engine. Trials share most kernels, so each takes the last one's runtime cache."""
         context, call = self.context, self.context.child.call
-        with engine_cache.trial(self.engine_spec, model, context) as plan, context.gpu_alone():
+        with engine_cache.trial(self._engine_spec, model, context) as plan, context.gpu_alone():
             call(remote.load, context.target(gpu=True), plan, self._kernels)
             yield lambda feeds: call(remote.run, plan, feeds)
             self._kernels = call(remote.runtime_cache, plan)[0]
@@ -100,7 +110,7 @@ def _passes(comparator: Comparator, execution: Execution) -> bool:
 
 
 def with_margin(comparator: Comparator) -> Comparator:
-    """Tightens a judge's limits. A repair that only just passes would fail on other samples or other kernels."""
+    """Tightens a comparator's limits. A repair that only just passes would fail on other samples or other kernels."""
     limits = comparator.tolerance
     tighter = dataclasses.replace(
         limits,

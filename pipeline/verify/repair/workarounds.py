@@ -1,4 +1,4 @@
-"""Gets round a fault of TensorRT's own: the graph is right, yet its engine is wrong.
+"""Works around a fault of TensorRT's own: the graph is right, yet its engine is wrong.
 
 An exact rewrite near the node that diverges, or lowering that node, gives TensorRT other kernels to run. One that
 verifies is recorded beside the wrong engine, so later runs, on hosts with no GPU too, go straight to the right one.
@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from pipeline.build.build_stage import BuildResult
+from pipeline.build.graph_spec import effective_precision
 from pipeline.cache import plans
+from pipeline.config.resolved import overrides_between
+from pipeline.config.settings import Settings
 from pipeline.core import files, system
 from pipeline.core.errors import PipelineError
-from pipeline.core.overrides import Overrides, override
+from pipeline.core.overrides import override
 from pipeline.core.record.build import Workaround
 from pipeline.core.record.step import Facts, Step
 from pipeline.core.trials import TrialLimit
 from pipeline.sources.source_model import RewrittenModel
-from pipeline.verify.evaluation import Attempt, Proposal
+from pipeline.verify.evaluation import Attempt, Proposal, problem_with
+from pipeline.verify.repair import precision_fixes
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -33,74 +36,75 @@ _LOWERING = "lowering"  # in place of a rewrite's name
 _FUSION_STEPS = 6
 
 
-def _overrides(attempt: Attempt, workaround: Workaround) -> Overrides:
-    """Return the overrides that apply a workaround; empty if the config has it already."""
-    key, entry = (
-        ("lowering.nodes", workaround.node)
-        if workaround.rewrite == _LOWERING
-        else ("tuning.rewrites", workaround.rewrite)
-    )
-    configured = attrgetter(key)(attempt.settings)
-    unwanted = workaround.rewrite == _LOWERING and not attempt.settings.lowering.enabled
-    return {} if entry in configured or unwanted else {key: [*configured, entry]}
+def _with_workaround(settings: Settings, workaround: Workaround) -> Settings | None:
+    """Returns the settings with a workaround applied, or None if they have it already or forbid it."""
+    if workaround.rewrite == _LOWERING:
+        may_lower = settings.lowering.enabled and workaround.node not in settings.lowering.nodes
+        return precision_fixes.with_lowered_nodes(settings, [workaround.node]) if may_lower else None
+    if workaround.rewrite in settings.tuning.rewrites:
+        return None
+    tuning = dataclasses.replace(settings.tuning, rewrites=(*settings.tuning.rewrites, workaround.rewrite))
+    return dataclasses.replace(settings, tuning=tuning)
 
 
 def propose(attempt: Attempt, step: Step[Facts], workaround: Workaround) -> Proposal[Facts]:
-    overrides = _overrides(attempt, workaround)
+    """Proposes another attempt with the workaround, and warns of the fault."""
+    settings = _with_workaround(attempt.settings, workaround)
+    assert settings
+    [(key, value)] = overrides_between(attempt.settings, settings).items()
     change = "that node lowered" if workaround.rewrite == _LOWERING else f"the exact rewrite {workaround.rewrite}"
     attempt.context.warn(
         f"TensorRT's plain engine was wrong at {workaround.op} '{workaround.node}' on {workaround.gpu}, though its "
         f"graph is right. This engine has {change}, which passed there. To get it with any store, add "
-        f"{system.shell_quote(override(*next(iter(overrides.items()))))}."
+        f"{system.shell_quote(override(key, value))}."
     )
-    return Proposal(step, overrides, workaround)
+    return Proposal(step, settings, workaround)
 
 
 def recorded(attempt: Attempt, built: BuildResult) -> Workaround | None:
-    """Recall what avoided this engine's fault before, unless the limits differ and so the engine may be right."""
+    """Recalls what avoided this engine's fault before, unless the limits differ and so the engine may be right."""
     for verdict in reversed(plans.verdicts(built.plan.entry) if built.plan and built.plan.entry else []):
-        if verdict.get("workaround") and verdict["tolerance"].items() <= _limits(attempt, built).items():
+        if verdict.get("workaround") and verdict["tolerance"].items() <= _limits(attempt).items():
             workaround = msgspec.convert(verdict["workaround"], Workaround)
-            if _overrides(attempt, workaround):
+            if _with_workaround(attempt.settings, workaround):
                 return workaround
     return None
 
 
-def _limits(attempt: Attempt, built: BuildResult) -> dict[str, object]:
-    return files.plain(attempt.verify_spec(built).tolerance)
+def _limits(attempt: Attempt) -> dict[str, object]:
+    from pipeline.verify.verdict import tolerance_for
+
+    settings = attempt.settings
+    precision = effective_precision(attempt.samples.source, settings.precision, settings.casting)
+    return files.plain(tolerance_for(settings.verify, precision))
 
 
-def find(attempt: Attempt, base: RewrittenModel, node: ir.Node, limit: TrialLimit) -> Workaround | None:
-    """Find a rewrite at or shortly before `node` whose engine verifies, or else try lowering the node."""
-    context = attempt.context
+def find(attempt: Attempt, node: ir.Node, limit: TrialLimit) -> Workaround | None:
+    """Finds a rewrite at or shortly before `node` whose engine verifies, or else tries lowering the node."""
+    context, base = attempt.context, RewrittenModel(attempt.samples.source, attempt.settings.tuning.rewrites)
     assert context.host.gpu
     for name in (*_rewrites_near(base, node, limit), _LOWERING):
         workaround = Workaround(name, str(node.name), node.op_type, context.host.gpu.name)
-        if not (overrides := _overrides(attempt, workaround)) or not limit.start_trial():
+        if not (settings := _with_workaround(attempt.settings, workaround)) or not limit.start_trial():
             break
         context.progress(f"trying {name}", 0, None)
-        try:
-            trial = attempt.trial(overrides).parsed_again() if name == _LOWERING else attempt.trial(overrides)
-            problem = trial.problem(trial.build())
-        except PipelineError as error:
-            problem = error.message
-        if problem is None:
+        if (problem := problem_with(attempt, settings)) is None:
             return workaround
         log.info("%s does not help: %s", name, problem)
     return None
 
 
 def _rewrites_near(base: RewrittenModel, node: ir.Node, limit: TrialLimit) -> list[str]:
-    """List the rewrites that replace `node` or one that it may be fused with, nearest first."""
+    """Lists the rewrites that replace `node` or one that it may be fused with, nearest first."""
     from pipeline.graph.rewrites import REWRITES
     from pipeline.verify.repair.locate import upstream
 
-    near, ranks = list(map(_form, upstream(node, _FUSION_STEPS))), {}
+    near, ranks = list(map(_kernel_signature, upstream(node, _FUSION_STEPS))), {}
     for name in (name for name in REWRITES if name not in base.rewrites):
         if not limit.in_time():
             break
         try:
-            left = set(map(_form, dataclasses.replace(base, rewrites=(*base.rewrites, name)).model().graph))
+            left = set(map(_kernel_signature, dataclasses.replace(base, rewrites=(*base.rewrites, name)).model().graph))
         except PipelineError as error:
             log.info("The rewrite %s cannot be applied: %s", name, error.message)
             continue
@@ -109,7 +113,7 @@ def _rewrites_near(base: RewrittenModel, node: ir.Node, limit: TrialLimit) -> li
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _form(node: ir.Node) -> tuple[object, ...]:
-    """Describe what decides a node's kernel. A rewrite hands the node's name on to what replaces it."""
+def _kernel_signature(node: ir.Node) -> tuple[object, ...]:
+    """Describes what decides a node's kernel. A rewrite hands the node's name on to what replaces it."""
     weights = [value.const_value.shape.numpy() for value in node.inputs if value and value.const_value is not None]
     return node.name, node.op_type, *weights[:1]

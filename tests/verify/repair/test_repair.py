@@ -45,10 +45,10 @@ def test_pins_are_only_suggested(case, choice):
 
 
 def test_notes_about_an_attempt_that_was_repaired_are_dropped(case, monkeypatch):
-    def noting(spec, context, real=build_stage.run):
-        context.note(f"{len(spec.casting.keep_nodes) > 0} pins")
-        return real(spec, context)
+    def noting(component, settings, context, real=build_stage.build_engine):
+        context.note(f"{len(settings.casting.keep_nodes) > 0} pins")
+        return real(component, settings, context)
 
-    monkeypatch.setattr(build_stage, "run", noting)
+    monkeypatch.setattr(build_stage, "build_engine", noting)
     notes = case("variance_by_difference").ok().notes
     assert ("True pins" in notes, "False pins" in notes, "repaired with" in notes) == (True, False, True)

@@ -118,10 +118,10 @@ def test_the_int8_search_chooses_on_other_samples_than_those_of_the_verdict(cli,
     np.save(tmp_path / "data.npy", np.random.default_rng(0).uniform(-2, 2, (64, 16)))
     trials = []
 
-    def passes(self, spec, judge, real=trial_runner.TrialRunner.passes):
-        drawn = [case for case in judge.reference.cases if case.real and not case.picked]
+    def passes(self, settings, comparator, real=trial_runner.TrialRunner.passes):
+        drawn = [case for case in comparator.reference.cases if case.real and not case.picked]
         trials.append({row.tobytes() for case in drawn for row in case.feeds["x"]})
-        return real(self, spec, judge)
+        return real(self, settings, comparator)
 
     monkeypatch.setattr(trial_runner.TrialRunner, "passes", passes)
     run = cli(f"model.onnx={model}", "precision=int8", "calibration.data=data.npy", "stages=[verify]").ok()
