@@ -104,7 +104,9 @@ def _lowering_that_helps(attempt: Attempt, failing_node: ir.Node, failure: str, 
     near = [node for node in upstream(failing_node, _FUSION_STEPS) if node.name in names] or [failing_node]
     tried = set()
     for node in near if attempt.settings.lowering.enabled else ():
-        if (operator := operator_of(node)) in tried or not any(operator in kind.rules for kind in LOWERING_RULES):
+        if (operator := operator_of(node)) in tried or not any(
+            operator in rule.replacements for rule in LOWERING_RULES
+        ):
             continue
         tried.add(operator)
         if not limit.start_trial():
