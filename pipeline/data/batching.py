@@ -114,10 +114,10 @@ class DataLoader:
         fed = self.fed_inputs
         if is_image(file):
             image = images.ImageInput(fed[0], self.point[fed[0].name], self.preprocess)
-            return SampleFile(1, lambda row: _fitted({"": image.read(file)}, fed, file))
+            return SampleFile(1, lambda row: _fitted({"": image.read(file)}, fed, self.point, file))
         if file not in self._last_opened:
             self._last_opened.clear()
-            self._last_opened[file] = _open_arrays(file, fed, by_row=self.batch_size is not None)
+            self._last_opened[file] = _open_arrays(file, fed, self.point, by_row=self.batch_size is not None)
         return self._last_opened[file]
 
     def batches(self, origins: Iterable[SampleOrigin] | None = None) -> Iterator[Batch]:
@@ -231,11 +231,11 @@ def is_image(file: Path) -> bool:
     return file.suffix.lower() not in (*data_files.ARRAYS, data_files.LINES)
 
 
-def _open_arrays(file: Path, inputs: Sequence[TensorInfo], *, by_row: bool) -> SampleFile:
+def _open_arrays(file: Path, inputs: Sequence[TensorInfo], point: Point, *, by_row: bool) -> SampleFile:
     if file.suffix.lower() == data_files.LINES:
         lines = JsonLines(file, [tensor.name for tensor in inputs], prompts.optional_inputs(inputs))
-        return SampleFile(len(lines), lambda row: _fitted(lines[row], inputs, file), lines.stacks)
-    arrays = _fitted(data_files.load_arrays(file), inputs, file)
+        return SampleFile(len(lines), lambda row: _fitted(lines[row], inputs, point, file), lines.stacks)
+    arrays = _fitted(data_files.load_arrays(file), inputs, point, file)
     if not by_row:
         return SampleFile(
             1, lambda row: arrays, lambda: [(np.arange(1), {name: array[None] for name, array in arrays.items()})]
@@ -256,7 +256,8 @@ def _open_arrays(file: Path, inputs: Sequence[TensorInfo], *, by_row: bool) -> S
 def sample_count(file: Path, inputs: Sequence[TensorInfo]) -> int:
     """Counts the samples in a file, without decoding them."""
     fed = [tensor for tensor in inputs if not tensor.is_shape_tensor]
-    return 1 if is_image(file) else _open_arrays(file, fed, by_row=True).count
+    any_point = {tensor.name: tuple(1 if isinstance(size, str) else size for size in tensor.shape) for tensor in fed}
+    return 1 if is_image(file) else _open_arrays(file, fed, any_point, by_row=True).count
 
 
 def mask_of(inputs: Sequence[TensorInfo]) -> TensorInfo | None:
@@ -315,7 +316,7 @@ def _typed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
     return typed
 
 
-def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], file: Path) -> Arrays:
+def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], point: Point, file: Path) -> Arrays:
     """Returns what a file or a line holds as an array for each input, with a batch axis."""
     optional = prompts.optional_inputs(inputs)
     needed = [tensor.name for tensor in inputs if tensor.name not in optional]
@@ -324,6 +325,7 @@ def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], file: Path) -> Arrays:
     arrays = prompts.completed(
         {tensor.name: _batched(saved[tensor.name], len(tensor.shape)) for tensor in inputs if tensor.name in saved},
         inputs,
+        point,
     )
     if missing := [tensor.name for tensor in inputs if tensor.name not in arrays]:
         keys = ", ".join(dict.fromkeys([*needed, *missing]))

@@ -16,7 +16,7 @@ from pipeline.graph.execution.synthetic import Arrays
 _BLOCK_BYTES = 1 << 22
 _NEWLINE, _RETURN, _SPACE = 10, 13, 32
 _CODE_UNITS = {"utf-16-le": "<u2", "utf-16-be": ">u2", "utf-32-le": "<u4", "utf-32-be": ">u4"}
-_BAD_LINE = (ValueError, KeyError, TypeError, RecursionError, OverflowError)
+_BAD_LINE = (ValueError, TypeError, RecursionError, OverflowError)
 
 
 class JsonLines:
@@ -98,7 +98,11 @@ class JsonLines:
             record = msgspec.json.decode(text)
         except msgspec.DecodeError:  # Python's slower parser also takes the NaN that Python writes
             record = json.loads(text)
-        return {name: record[name] for name in self._names if name not in self._optional or name in record}
+        if not isinstance(record, dict):
+            raise ValueError("it is not a JSON object")
+        if missing := [name for name in self._names if name not in record and name not in self._optional]:
+            raise ValueError(f"it has no key {' and no key '.join(map(repr, missing))}")
+        return {name: record[name] for name in self._names if name in record}
 
     def _bad_line(self, stream: BinaryIO, row: int, error: Exception) -> InputError:
         stream.seek(0)
@@ -106,7 +110,7 @@ class JsonLines:
         while left and (block := stream.read(min(left, _BLOCK_BYTES))):
             number += int(np.count_nonzero(np.frombuffer(block, self._unit) == _NEWLINE))
             left -= len(block)
-        message = f"line {number} of '{self._file}' is not a sample: {type(error).__name__}: {error}."
+        message = f"line {number} of '{self._file}' is not a sample: {str(error).rstrip('.')}."
         return InputError(message, self._expected_form())
 
     def _expected_form(self) -> str:

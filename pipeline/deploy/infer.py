@@ -35,6 +35,17 @@ def cuda(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def start_cuda() -> None:
+    """Loads the NVIDIA driver, and raises with a fix if there is none, or if it finds no GPU."""
+    fix = "Run this on a host with an NVIDIA GPU and its driver; start a container with --gpus all."
+    try:
+        status = driver.cuInit(0)[0]
+    except (OSError, RuntimeError) as error:
+        raise RuntimeError(f"the NVIDIA driver could not be loaded. {fix}") from error
+    if status:
+        raise RuntimeError(f"the NVIDIA driver did not start ({status.name}). {fix}")
+
+
 def need(value: Any, action: str) -> Any:
     """Returns the result of a TensorRT call, and raises on None or False, by which it reports a failure."""
     if value is None or value is False:
@@ -67,7 +78,7 @@ class Engine:
     def __init__(self, folder: Path = FOLDER, device: int = 0) -> None:
         self.manifest = json.loads((folder / "export.json").read_bytes())
         runtime = self.manifest["runtime"]
-        cuda(driver.cuInit(0))
+        start_cuda()
         cuda(driver.cuCtxSetCurrent(cuda(driver.cuDevicePrimaryCtxRetain(cuda(driver.cuDeviceGet(device))))))
         self.stream = int(cuda(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self.trt = trt = importlib.import_module(runtime["backend"])

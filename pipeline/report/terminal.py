@@ -141,7 +141,8 @@ def _show_filled(table: Sequence[dict[str, object]]) -> None:
 
 def show_explanation(evidence: Evidence, findings: list[Finding]) -> None:
     """Prints what `explain` found: any failure, the times, the slowest layers and the advice."""
-    facts = (evidence.gpu.name, evidence.tensorrt and f"TensorRT {evidence.tensorrt}", evidence.precision, evidence.os)
+    product = "TensorRT-RTX" if evidence.backend == "tensorrt_rtx" else "TensorRT"
+    facts = (evidence.gpu.name, evidence.tensorrt and f"{product} {evidence.tensorrt}", evidence.precision, evidence.os)
     say(f"{short(evidence.label)}: {', '.join(filter(None, facts))}".removesuffix(": "), "bold")
     failure = next((finding for finding in findings if finding.level == "failed"), None)
     if failure:

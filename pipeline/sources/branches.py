@@ -1,6 +1,7 @@
 """Finds the shapes at which each branch of a model runs, where an input picks the branch.
 
 A merged decoder has one branch for the prompt and one for each later token, and a shape may suit only one of them.
+An If whose branches give different shapes is refused here for TensorRT-RTX, whether an input or computed data decides.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline.cache import keys
 from pipeline.core.errors import GraphRefusedError, InputError
@@ -17,6 +19,7 @@ from pipeline.core.signature import shapes
 from pipeline.core.signature.info import Branch, Shape
 from pipeline.core.signature.shapes import Point, Profile
 from pipeline.core.system import shell_quote
+from pipeline.core.units import format_shape
 from pipeline.job_context import JobContext
 from pipeline.sources.source_model import SourceModel, check_fits
 
@@ -35,8 +38,20 @@ class _Branches:
     resized: tuple[str, ...] = ()  # tensors whose shape depends on the branch, at equal input shapes
 
 
+@dataclass(frozen=True)
+class _DataBranchSpec:
+    as_built: SourceModel
+
+
+@dataclass(frozen=True)
+class _DataBranches:
+    unequal: tuple[str, Shape, Shape] | None  # an If's output, and its shape in each branch
+
+
 def resolve(source: SourceModel, peak_bytes: int, context: JobContext) -> SourceModel:
     """Returns the source with its branches. This runs the model on the CPU, unless the store has the answer."""
+    if not context.host.can.data_dependent_shapes:
+        _refuse_shapes_that_data_picks(source, context)
     if not any(tensor.picks_branch for tensor in source.info.inputs):
         return source
     try:
@@ -53,6 +68,27 @@ def resolve(source: SourceModel, peak_bytes: int, context: JobContext) -> Source
     if any(branch.points for branch in branches):
         _note_gaps(branches, shapes.all_corners(source.profiles), context)
     return dataclasses.replace(source, branches=branches)
+
+
+def _refuse_shapes_that_data_picks(source: SourceModel, context: JobContext) -> None:
+    def make(folder: Path) -> _DataBranches:
+        from pipeline.sources import branch_shapes
+
+        switches = [tensor.name for tensor in source.info.inputs if tensor.picks_branch]
+        corners = shapes.all_corners(source.profiles)
+        return _DataBranches(branch_shapes.first_unequal(source.graph(), corners, source.shape_tensors, switches))
+
+    if not source.info.has_if:
+        return
+    stored = keys.get_or_create(context.store, "branches", _DataBranchSpec(source), _DataBranches, make)
+    if stored.value.unequal:
+        name, then_shape, else_shape = stored.value.unequal
+        raise GraphRefusedError(
+            f"the data decides whether '{name}', the result of an If, is {format_shape(then_shape)} or "
+            f"{format_shape(else_shape)}. {context.host.can.title} builds such an engine, but cannot run it.",
+            "pad both branches to one shape and export the model again, or cut it before the If with model.outputs, "
+            "or use classic TensorRT.",
+        )
 
 
 def _cannot_run(tried: _Branches, backend: str) -> GraphRefusedError:

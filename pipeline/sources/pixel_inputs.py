@@ -40,6 +40,17 @@ def _framed(source: SourceModel) -> dict[str, ImageInput]:
     return images(source, [frame.input for frame in source.framing.frames])
 
 
+def synthetic_feeds(source: SourceModel, point: Point, seed: int) -> Arrays:
+    """Makes inputs for the source model, with each image over the pixel range that the settings declare for it."""
+    from pipeline.data.input_cases import SyntheticInputs
+    from pipeline.graph.vision.images import image_inputs
+
+    declared = images(source, source.pixel_inputs) | _framed(source)
+    if source.preprocess.declares_range:
+        declared |= image_inputs(source.info.inputs, source.opt, source.preprocess)
+    return SyntheticInputs(source.info.inputs, declared, seed).at(point, 0)
+
+
 def adapt(model: ir.Model, source: SourceModel, io: str | None, context: JobContext) -> ir.Model:
     """Gives a converted graph the inputs and outputs that were asked of the engine.
 

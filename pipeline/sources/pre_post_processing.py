@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cache import keys
@@ -42,9 +43,13 @@ def resolve(source: SourceModel, postprocess: PostprocessSettings, context: JobC
     if not (source.preprocess.frame or postprocess.nms or postprocess.top_k):
         return source
     spec = FramingSpec(source, postprocess)
-    framing = keys.get_or_create(
-        context.store, "framings", spec, PrePostProcessing, lambda folder: _resolve(spec)
-    ).value
+
+    def make(folder: Path) -> PrePostProcessing:
+        resolved = _resolve(spec)
+        _check_head(dataclasses.replace(source, framing=resolved), context)
+        return resolved
+
+    framing = keys.get_or_create(context.store, "framings", spec, PrePostProcessing, make).value
     for frame in framing.frames:
         batch = max(profile[frame.input].max[0] for profile in source.profiles)
         check_fits("a batch of frames, as floats,", batch * frame.size[0] * frame.size[1] * 3 * 4)
@@ -84,6 +89,31 @@ def _resolve(spec: FramingSpec) -> PrePostProcessing:
     if taken := [tensor.name for tensor in source.info.inputs if tensor.name in framing.outputs]:
         raise InputError(f"model.postprocess names an output '{taken[0]}', as is an input.", "rename that input.")
     return framing
+
+
+def _check_head(source: SourceModel, context: JobContext) -> None:
+    """Refuses a detector head that a generated image shows to be misread, whichever stages run later."""
+    if (head := source.framing.detector) is None or not _takes_images(source):
+        return
+    from pipeline.graph.execution import cpu
+    from pipeline.graph.vision import head_checks
+    from pipeline.sources import pixel_inputs
+    from pipeline.sources.source_runner import open_source
+
+    context.progress("checking the detector's head", 0, None)
+    feeds = pixel_inputs.synthetic_feeds(source, shapes.corner(source.profiles[0], "min"), 0)
+    try:
+        with open_source(source, context) as run:
+            heads = run(feeds)[head.output]
+    except cpu.CannotRunError:  # verification reports this, or has real inputs that the model takes
+        return
+    if len(heads):
+        head_checks.refuse_misread_head(list(heads), head, source.framing.boxes_frame)
+
+
+def _takes_images(source: SourceModel) -> bool:
+    """Tells whether generated inputs are valid ones. Other tensors than images may make a head's values absurd."""
+    return any(len(tensor.shape) == 4 for tensor in source.info.inputs)
 
 
 def _frames(source: SourceModel) -> tuple[Frame, ...]:
@@ -162,8 +192,7 @@ def doubts(source: SourceModel, cases: Sequence[Case], outputs: Sequence[Arrays]
     from pipeline.graph.vision import head_checks
 
     pairs = list(zip(cases, outputs, strict=True))
-    # Generated images are valid inputs. Other generated tensors may be what makes the head's values absurd.
-    takes_images = any(len(tensor.shape) == 4 for tensor in source.info.inputs)
+    takes_images = _takes_images(source)
     telling = [
         image for case, arrays in pairs if case.real or takes_images for image in arrays[head.output][: case.fresh]
     ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pipeline.graph.execution import cpu, synthetic
 from pipeline.graph.execution.synthetic import Arrays
 
 _SAMPLES = 3
+_MOST_READ = 64  # of the user's samples, to find some that differ and have one shape
 # The same graph at the same shapes rounds alike, so any more than this comes from the other samples.
 _SAME_RUN_ERROR = 1e-5
 # The file runs at another batch size, and so with other kernels. A model that is not in fp32 magnifies their rounding.
@@ -21,14 +23,43 @@ _FP32_ERROR, _NARROW_ERROR = 2e-3, 5e-2
 _MOST_FLIPPED = 0.25  # the share of an integer output that may differ, since a near tie can go either way
 
 
-def first_problem(info: ModelInfo, profiles: Sequence[Profile], run_file: cpu.Run, run_freed: cpu.Run) -> str | None:
-    """Returns what is wrong with the freed graph on a batch of different samples, or None."""
-    axes = shapes.batch_axes(info.inputs)
-    count = min(_SAMPLES, max(profile[name].max[axis] for profile in profiles for name, axis in axes.items()))
+def single_sample_point(info: ModelInfo, profiles: Sequence[Profile]) -> shapes.Point:
+    """Returns the first profile's opt, at a batch of one."""
     point = shapes.corner(profiles[0], "opt")
-    point |= {name: shapes.with_size(point[name], axis, 1) for name, axis in axes.items()}
+    return point | {
+        name: shapes.with_size(point[name], axis, 1) for name, axis in shapes.batch_axes(info.inputs).items()
+    }
+
+
+def synthetic_samples(info: ModelInfo, profiles: Sequence[Profile]) -> list[Arrays]:
+    """Makes enough different samples for two batches that have one sample in common."""
+    axes, point = shapes.batch_axes(info.inputs), single_sample_point(info, profiles)
     shared = synthetic.feeds(info.inputs, point, 0)
-    samples = [shared | _sample(info.inputs, point, axes, number) for number in range(2 * count - 1)]
+    return [shared | _sample(info.inputs, point, axes, number) for number in range(2 * _SAMPLES - 1)]
+
+
+def distinct_samples(info: ModelInfo, batches: Iterable[Arrays]) -> list[Arrays]:
+    """Returns samples from the user's batches that differ from each other, and can share a batch."""
+    axes, samples = shapes.batch_axes(info.inputs), list[Arrays]()
+    for batch in itertools.islice(batches, _MOST_READ):
+        sample = {name: batch[name].take([0], axis) for name, axis in axes.items()}
+        first = samples[0] if samples else batch | sample
+        fits = all(array.shape == first[name].shape for name, array in sample.items())
+        if fits and not any(all(np.array_equal(sample[name], other[name]) for name in axes) for other in samples):
+            samples.append(first | sample)
+        if len(samples) == 2 * _SAMPLES - 1:
+            break
+    return samples
+
+
+def first_problem(
+    info: ModelInfo, profiles: Sequence[Profile], samples: Sequence[Arrays], run_file: cpu.Run, run_freed: cpu.Run
+) -> str | None:
+    """Returns what is wrong with the freed graph on a batch of these samples, which are at least two, or None."""
+    axes, shared = shapes.batch_axes(info.inputs), samples[0]
+    largest_batch = max(profile[name].max[axis] for profile in profiles for name, axis in axes.items())
+    count = min(_SAMPLES, largest_batch, len(samples))
+    others = [*samples[count:], *[samples[count - 1]] * count][: count - 1]
 
     def batch_of(members: Sequence[Arrays]) -> Arrays:
         return shared | {
@@ -38,7 +69,7 @@ def first_problem(info: ModelInfo, profiles: Sequence[Profile], run_file: cpu.Ru
     alone = [run_file(sample) for sample in samples[:count]]
     try:
         together = run_freed(batch_of(samples[:count]))
-        among_others = run_freed(batch_of([*samples[count:], samples[count - 1]]))
+        among_others = run_freed(batch_of([*others, samples[count - 1]]))
     except cpu.CannotRunError as error:
         return f"at a batch of {count}, {error.message.rstrip('.')}"
     allowed = _FP32_ERROR if info.precision == "fp32" else _NARROW_ERROR

@@ -51,3 +51,14 @@ def test_the_script_needs_only_its_folder(cli, gpu_host, kind):
     np.testing.assert_allclose(np.load("out.npz")["y"], expected, atol=0.01)
     np.savez("in.npz", **feeds | {"x": np.ones((9, 9))})
     assert "does not take" in support.python("-c", ALONE, "ship it/infer.py", "in.npz", env=gpu_host).err
+
+
+def test_a_host_without_a_driver_is_told_what_it_needs(monkeypatch):
+    from pipeline.deploy import infer
+
+    def fail_to_load(flags):
+        raise RuntimeError("Failed to dlopen libcuda.so.1")
+
+    monkeypatch.setattr(infer.driver, "cuInit", fail_to_load)
+    with pytest.raises(RuntimeError, match=r"driver could not be loaded\. Run this on a host with an NVIDIA GPU"):
+        infer.start_cuda()

@@ -69,3 +69,4 @@ class ModelInfo:
     warnings: tuple[str, ...] = ()
     renamed: dict[str, str] = field(default_factory=dict)  # outputs that had the name of an input
     dropped: tuple[str, ...] = ()  # inputs that are not numeric, and that no kept output needs
+    has_if: bool = False  # at any depth, once `model.constants` has folded what it can

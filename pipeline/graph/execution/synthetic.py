@@ -15,6 +15,7 @@ from pipeline.core.signature.shapes import Point
 
 Arrays = dict[str, np.ndarray]
 _CACHE = re.compile(r"past|cache|(^|[._/])kv", re.IGNORECASE)
+_LENGTH = re.compile(r"past|seq|len|time|token", re.IGNORECASE)
 _POSITIONS = re.compile(r"(^|[._/])(position_ids|positions?|pos_ids|cache_position|input_pos)$", re.IGNORECASE)
 
 
@@ -75,6 +76,19 @@ def is_cache(tensor: TensorInfo) -> bool:
     return "float" in tensor.dtype and len(tensor.shape) >= 3 and bool(_CACHE.search(tensor.name))
 
 
+def length_axis(cache: TensorInfo) -> int | None:
+    """Returns the axis along which a cache grows, or None if its size is fixed.
+
+    The number of heads and their size may be symbolic too. The size comes last, so the length is the last symbolic
+    axis before it, unless the names tell.
+    """
+    symbolic = [axis for axis, size in enumerate(cache.shape) if axis and isinstance(size, str)]
+    named = [axis for axis in symbolic if _LENGTH.search(str(cache.shape[axis]))]
+    candidates = named or symbolic
+    inner = [axis for axis in candidates if axis < len(cache.shape) - 1]
+    return max(inner or candidates, default=None)
+
+
 def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
     """Returns the inputs that must agree with each other in a step of decoding: masks, positions and lengths.
 
@@ -89,14 +103,9 @@ def decoder_step(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
     positions = [tensor for tensor in integers if is_positions(tensor)]
     values = {mask.name: np.ones(point[mask.name], bool) for mask in masks if caches}
     total = next((point[mask.name][1] for mask in masks if belongs_to_decoder(mask)), None)
-    # The length of a cache is its last dynamic dimension. A cache of fixed size does not show how full it is.
+    # A cache of fixed size does not show how full it is.
     decoder_caches = [cache for cache in caches if belongs_to_decoder(cache)]
-    lengths = [
-        size
-        for cache in decoder_caches[:1]
-        for size, declared in zip(point[cache.name][1:], cache.shape[1:], strict=True)
-        if isinstance(declared, str)
-    ]
+    lengths = [point[cache.name][axis] for cache in decoder_caches[:1] if (axis := length_axis(cache))]
     for tensor in positions:
         tokens = point[tensor.name][-1]
         start = lengths[-1] if lengths else max(0, (total or 0) - tokens) if caches else 0
