@@ -37,10 +37,6 @@ class LoweringRule:
     # Whether a node must go although the back end has not named it, given the names that it has.
     claims: Callable[[ir.Node, Collection[str]], bool] | None = None
 
-    @property
-    def rules(self) -> Mapping[str, Callable[[LoweringContext], Results]]:
-        return self.replacements
-
 
 def operator_of(node: ir.Node) -> str:
     """Return a node's operator, with its domain in front unless it is a standard one."""
