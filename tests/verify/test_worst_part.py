@@ -177,3 +177,10 @@ def test_an_int8_classifier_that_was_checked_on_one_class_is_not_exported(cli):
     assert not list(Path().glob("out/**/export.json"))
     cli(*int8, "verify.data=both.npy").ok()
     assert list(Path().glob("out/**/export.json"))
+
+
+@pytest.mark.parametrize(("means", "lacks_classes"), [((100, 20, 5), False), ((8, -4, -4), True), ((2, -10, -8), True)])
+def test_a_regression_is_not_asked_for_classes_but_logits_are(means, lacks_classes):
+    outputs = np.float32(means + np.random.default_rng(0).standard_normal((64, 3)))
+    check = judge(outputs, outputs, "int8", "Gemm", feeds={"x": np.ones((64, 20), np.float32)})
+    assert any("only 1 of the classes" in text for text in check.shortfalls) == lacks_classes

@@ -15,11 +15,13 @@ from pipeline.verify.metrics.tensor_errors import Tolerance, difference, magnitu
 
 SCORING_OPS = frozenset({"Gemm", "MatMul", "FusedGemm", "Einsum", "Conv"})
 SOFTMAXES = frozenset({"Softmax", "LogSoftmax"})
+_SCORE_NAMES = "logit|prob|class|score"
 _FEW_CLASSES = 16  # so few that one sample's scores say little of how far apart scores usually are
 _ROUNDING = 1 / 8  # of a tie's width, for the score's own size: a few units in its last place
 _LEAST_PROBABILITY = 1e-7
 _MOST_REGRESSED = 32  # exporters name a regression head's output "logits" too, but it has few columns
 _ENOUGH_CLASSES = 10
+_OFF_CENTRE = 0.25  # the mean of a row, in standard deviations of its columns
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ClassificationMetric(Metric):
     scale: float = 1.0
     usual_lead: float = 0.0
     flags: bool = False  # each score comes from a Sigmoid, so it is also a yes or a no of its own
+    like_regression: bool = False  # the columns look more like quantities than like the scores of classes
 
     task = "classes"
     limits = ("min_agreement", "labels")
@@ -47,10 +50,10 @@ class ClassificationMetric(Metric):
                 return cls((values.name, indices.name), values.name, indices.name, ranked=True, scale=scale)
         if output.is_float:
             labels = next((other for other in context.others if _is_argmax(other, output)), None)
-            return cls._of_scores(output, labels) if cls._are_scores(output, context) else None
+            return cls._of_scores(output, labels, context) if cls._are_scores(output, context) else None
         for other in context.others:
             if other.is_float and _is_argmax(output, other) and cls._are_scores(other, context):
-                return cls._of_scores(other, output)
+                return cls._of_scores(other, output, context)
         return cls((output.name,), labels=output.name) if cls._are_labels(output, context) else None
 
     @staticmethod
@@ -63,14 +66,14 @@ class ClassificationMetric(Metric):
         if len(shape) == 1 or shape[1] == 1:
             return len(shape) == 2 and (ending.op == "Sigmoid" or output.named("logit"))
         scored = ending.op in SCORING_OPS | SOFTMAXES | {"Sigmoid"} or ending.pooled == "Conv"
-        return scored or output.named("logit|prob|class|score") or output.sums_to_one(1)
+        return scored or output.named(_SCORE_NAMES) or output.sums_to_one(1)
 
     @staticmethod
     def _are_labels(output: OutputSamples, context: OutputContext) -> bool:
         return all(size == 1 for size in output.shape[1:]) and (context.declared or output.ending.op == "ArgMax")
 
     @classmethod
-    def _of_scores(cls, scores: OutputSamples, labels: OutputSamples | None) -> Metric:
+    def _of_scores(cls, scores: OutputSamples, labels: OutputSamples | None, context: OutputContext) -> Metric:
         names = (scores.name, labels.name) if labels else (scores.name,)
         chances = scores.within(0, 1) and (scores.ending.op in ("Softmax", "Sigmoid") or cls._sum_to_one(scores))
         measure = cls(names, scores.name, labels.name if labels else None, probabilities=chances)
@@ -78,6 +81,7 @@ class ClassificationMetric(Metric):
         is_known = labels or op in SOFTMAXES | {"Sigmoid"} or (scores.named("logit") and width > _MOST_REGRESSED)
         flags = chances and op == "Sigmoid" and max(scores.shape[1:], default=1) > 1
         measure = replace(measure, scale=magnitude(*scores.values), flags=flags, guessed=not is_known)
+        measure = replace(measure, like_regression=not chances and _is_like_regression(scores, context))
         if width > _FEW_CLASSES:
             return measure
         leads = np.concatenate([_lead(measure._logits(measure.rows(array))) for array in scores.values])
@@ -190,6 +194,8 @@ class ClassificationMetric(Metric):
         name, answers = self.outputs[0], int(tally.answers.get("top-1", (0, 0))[1])
         if answers < LEAST_ANSWERS:
             return f"the check saw only {answers} of the {LEAST_ANSWERS} answers that it needs in '{name}'"
+        if self.guessed and self.like_regression:  # one quantity may be the largest in every row
+            return None
         classes = int(tally.lowest.get("classes", 2))  # labels alone do not show how many there are
         needed = max(min(classes, 3), min((classes + 1) // 2, _ENOUGH_CLASSES))
         least, prefix = LEAST_EXAMPLES if classes <= _FEW_CLASSES else 1, "flag " if self.flags else "class "
@@ -203,6 +209,20 @@ class ClassificationMetric(Metric):
         total = tally.answers.get("top-1", (0, 0))[1]
         count_names = {"top1_agreement": "same"} | ({"top5_agreement": "top5"} if "top5" in tally.counts else {})
         return {name: tally.counts[count] / total for name, count in count_names.items() if total}
+
+
+def _is_like_regression(scores: OutputSamples, context: OutputContext) -> bool:
+    """Tells whether an output is a few quantities predicted from a table, to judge by its name and its values.
+
+    Training through a softmax lowers the other logits as it raises one, so a row of logits has a mean near or under 0.
+    """
+    if len(scores.shape) != 2 or scores.shape[1] > _MOST_REGRESSED or scores.named(_SCORE_NAMES):
+        return False
+    if any(array.ndim > 3 for array in context.feeds.values()) or len({array.shape[1] for array in scores.values}) > 1:
+        return False
+    rows = np.concatenate([array.reshape(-1, array.shape[-1]) for array in scores.values]).astype(np.float64)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    return bool(len(rows) and np.median(rows.mean(axis=1) - _OFF_CENTRE * rows.std(axis=1)) > 0)
 
 
 def _lead(logits: np.ndarray) -> np.ndarray:
