@@ -1,4 +1,4 @@
-"""Explains why an engine was not found in the store, and keeps the verdicts beside each stored engine."""
+"""Describes stored engines, explains why one was not found, and keeps the verdicts beside each."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
@@ -16,12 +16,10 @@ from pipeline.graph import rewrites
 from pipeline.graph.rewrites.matches import RewriteMatch, find_matches
 from pipeline.runtime.inspector import LayerProfile
 from pipeline.runtime.statistics import LEAST_GAIN
-from pipeline.sources.source_model import RewrittenModel
 from pipeline.trt.trtexec import exports
 from pipeline.trt.trtexec.observed import TrtexecResults
 from pipeline.verify.evaluation import Attempt
 
-T = TypeVar("T")
 _NOT_FOR_SPEED = ("split_clips",)
 _RIVALS = ("conv_before_shuffle", "conv_before_shuffle_offset")  # two forms of one pattern
 # Some rewrites pay only together. A group is tried if all of it matches, but for the helpers.
@@ -36,7 +34,7 @@ _GROUPS = (
 
 @dataclass(frozen=True)
 class SettingChanges:
-    """Holds changes to the settings that tuning varies. None leaves a setting as it is."""
+    """Holds changes to the settings that tuning varies, each under its own name. None leaves a setting as it is."""
 
     precision: str | None = None
     rewrites: tuple[str, ...] = ()  # added to the user's user_rewrites
@@ -58,27 +56,17 @@ class SettingChanges:
 
     def applied_to(self, settings: Settings) -> Settings:
         """Returns the settings with these changes."""
-        builder, benchmark = settings.builder, settings.benchmark
+
+        def changes_to(group: object) -> dict[str, Any]:
+            return {name: getattr(self, name) for name in self.chosen if hasattr(group, name)}
+
         return replace(
             settings,
-            precision=_or_else(self.precision, settings.precision),
+            precision=self.precision or settings.precision,
             tuning=replace(settings.tuning, rewrites=(*settings.tuning.rewrites, *self.rewrites)),
-            builder=replace(
-                builder,
-                opt_profile=_or_else(self.opt_profile, builder.opt_profile),
-                aux_streams=_or_else(self.aux_streams, builder.aux_streams),
-                optimization_level=_or_else(self.optimization_level, builder.optimization_level),
-            ),
-            benchmark=replace(
-                benchmark,
-                streams=_or_else(self.streams, benchmark.streams),
-                cuda_graph=_or_else(self.cuda_graph, benchmark.cuda_graph),
-            ),
+            builder=replace(settings.builder, **changes_to(settings.builder)),
+            benchmark=replace(settings.benchmark, **changes_to(settings.benchmark)),
         )
-
-
-def _or_else(changed: T | None, current: T) -> T:
-    return current if changed is None else changed
 
 
 @dataclass(frozen=True)
@@ -136,7 +124,7 @@ def rewrite_matches(attempt: Attempt) -> list[RewriteMatch]:
     groups = [(name,) for name in rewrites.REWRITES if name not in _NOT_FOR_SPEED] + list(_GROUPS)
     groups = [kept for group in groups if (kept := tuple(name for name in group if name not in user_rewrites))]
     try:
-        model = RewrittenModel(source, user_rewrites).model()
+        model = attempt.rewritten_model.model()
         matches = list(find_matches(model, groups, shapes.all_corners(source.profiles), source.shape_tensors))
     except InputError as error:
         attempt.context.note(f"no rewrite was tried: {error.message}")

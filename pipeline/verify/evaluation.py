@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from pipeline.build import build_stage
 from pipeline.build.build_stage import BuildResult
 from pipeline.build.component import Component
+from pipeline.build.graph_spec import effective_precision
 from pipeline.config.resolved import Config, overrides_between
 from pipeline.config.settings import Settings
 from pipeline.core import system
@@ -27,6 +28,7 @@ from pipeline.core.trials import TrialLimit
 from pipeline.job_context import JobContext
 from pipeline.sources import parse_stage
 from pipeline.sources.samples import Samples
+from pipeline.sources.source_model import RewrittenModel
 from pipeline.verify import verdict_store
 
 if TYPE_CHECKING:
@@ -67,6 +69,16 @@ class Attempt:
     def component(self) -> Component:
         """Returns what the engine is built from. Its ranges are measured on the samples that will verify it."""
         return Component(self.samples.source, self.samples)
+
+    @property
+    def rewritten_model(self) -> RewrittenModel:
+        """Returns the model with the settings' rewrites, before any change of precision."""
+        return RewrittenModel(self.samples.source, self.settings.tuning.rewrites)
+
+    @property
+    def effective_precision(self) -> str:
+        """Names the lossiest arithmetic in the engine, which sets the limits."""
+        return effective_precision(self.samples.source, self.settings.precision, self.settings.casting)
 
     @property
     def repairs(self) -> tuple[Repair, ...]:

@@ -115,11 +115,11 @@ class _BuildTrials:
         )
 
     def _find_pins(self, error: PipelineError) -> PrecisionFix | PipelineError:
-        graph = self._engine_spec.graph
+        conversion = self._engine_spec.graph.conversion
         # A failure to quantize is the back end's, whichever the nodes.
-        if self._engine_spec.precision not in ("fp16", "bf16") or graph.conversion.constants is None:
+        if self._engine_spec.precision not in ("fp16", "bf16") or conversion.constants is None:
             return error
-        names = [str(node.name) for node in all_nodes(graph.spec.base.model().graph) if own_type(node)]
+        names = [str(node.name) for node in all_nodes(self._attempt.rewritten_model.model().graph) if own_type(node)]
         suspects = sorted(names, key=lambda name: name not in error.message)
         if not self._builds_with(suspects):
             return error

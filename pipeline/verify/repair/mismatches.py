@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from pipeline.build import stored_fixes
 from pipeline.build.build_stage import BuildResult
-from pipeline.build.graph_spec import effective_precision
 from pipeline.build.stored_fixes import PrecisionFix
 from pipeline.core.errors import PipelineError, VerificationError
 from pipeline.core.record.build import Workaround
@@ -107,7 +106,7 @@ def _cause_other_than_precision(
 
 def _recall_or_search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> SearchResult:
     facts, host, store = verified.step.facts, attempt.context.host, attempt.context.store
-    assert facts and built.engine_spec
+    assert facts and built.engine_spec and built.graph
     if not attempt.repair_limit().enabled:
         return SearchResult()
     # Where the graph fails too, simulation finds the same pins on any host, and builds nothing. If the engine
@@ -116,7 +115,7 @@ def _recall_or_search(attempt: Attempt, built: BuildResult, verified: VerifyResu
         facts.graph.status != "failed" or not precision_fixes.may_apply(attempt)
     )
     engine_on_gpu = on_gpu and (built.engine_spec.recipe(host), host.gpu and host.gpu.name)
-    failure = (verified.comparator, built.engine_spec.graph.spec, engine_on_gpu)
+    failure = (verified.comparator, built.graph.spec, engine_on_gpu)
     if known := stored_fixes.recall(store, failure):
         return SearchResult(Divergence(known.node, known.op) if known.node else None, precision_fix=known)
     search = _RepairSearch(attempt, built, verified, on_gpu=on_gpu)
@@ -164,7 +163,7 @@ class _RepairSearch:
             result = self._unquantize(self._quantization_limit())
             if result.precision_fix or result.fix:
                 return result
-        if effective_precision(self._attempt.samples.source, settings.precision, settings.casting) in ("fp32", "tf32"):
+        if self._attempt.effective_precision in ("fp32", "tf32"):
             return self._without_fix(trials)
         return self._keep_in_fp32(trials, start)
 

@@ -56,7 +56,7 @@ class TrialRunner:
         self._attempt, self._built, self._engine_spec = attempt, built, built.engine_spec
         self.settings, self.graph, self.context = attempt.settings, built.engine_spec.graph, attempt.context.quiet()
         self.comparator, self.limit, self.on_gpu = comparator, limit, on_gpu
-        self.base = self.graph.spec.base.model()
+        self.base = attempt.rewritten_model.model()
         plan = built.plan if on_gpu else None
         self._kernels = self.context.child.call(remote.runtime_cache, plan.path)[0] if plan else None
 

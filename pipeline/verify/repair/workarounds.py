@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pipeline.build.build_stage import BuildResult
-from pipeline.build.graph_spec import effective_precision
 from pipeline.cache import plans
 from pipeline.config.resolved import overrides_between
 from pipeline.config.settings import Settings
@@ -74,14 +73,12 @@ def recorded(attempt: Attempt, built: BuildResult) -> Workaround | None:
 def _limits(attempt: Attempt) -> dict[str, object]:
     from pipeline.verify.verdict import tolerance_for
 
-    settings = attempt.settings
-    precision = effective_precision(attempt.samples.source, settings.precision, settings.casting)
-    return files.plain(tolerance_for(settings.verify, precision))
+    return files.plain(tolerance_for(attempt.settings.verify, attempt.effective_precision))
 
 
 def find(attempt: Attempt, node: ir.Node, limit: TrialLimit) -> Workaround | None:
     """Finds a rewrite at or shortly before `node` whose engine verifies, or else tries lowering the node."""
-    context, base = attempt.context, RewrittenModel(attempt.samples.source, attempt.settings.tuning.rewrites)
+    context, base = attempt.context, attempt.rewritten_model
     assert context.host.gpu
     for name in (*_rewrites_near(base, node, limit), _LOWERING):
         workaround = Workaround(name, str(node.name), node.op_type, context.host.gpu.name)
