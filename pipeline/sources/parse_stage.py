@@ -91,7 +91,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
     else:
         source, changes = _lowered(spec, file, inspected.info, parser, context)
     peak_bytes, info = inspection.peak_bytes(source, context), source.info
-    freed_batch.check(source, context)
+    freed_batch.check(source, context, spec.data)
     source = branches.resolve(source, peak_bytes, context)
     source = pre_post_processing.resolve(source, spec.model.postprocess, context)
     rest = {part.name: part.read_bytes() for part in inspection.remainder(source, context)}

@@ -50,7 +50,7 @@ def feeds_at(samples: Samples, point: Point) -> synthetic.Arrays:
     """Returns the engine's inputs at these shapes: real ones if a case has them, or else synthetic ones."""
     real = next((case.feeds for case in samples.cases if case.point == point), None) if samples.data else None
     return pixel_inputs.paired_feeds(
-        samples.source, real or synthetic.feeds(samples.source.info.inputs, point, samples.seed)
+        samples.source, real or pixel_inputs.synthetic_feeds(samples.source, point, samples.seed)
     )[1]
 
 

@@ -30,6 +30,7 @@ from pipeline.verify.metrics.tensor_errors import Tolerance
 from pipeline.verify.verdict import Comparator, TaskConfig
 from pipeline.verify.verdict_rules import ByProfile
 
+WIDER_CALIBRATION = "calibrate on images that span the pixel range, or give the real inputs as verify.data="
 _WIDER = {"int8": "fp16", "fp8": "fp16", "bf16": "tf32", "fp16": "tf32", "tf32": "fp32"}
 
 
@@ -201,7 +202,7 @@ def _fix(spec: VerifySpec, check: Check, comparator: Comparator) -> str:
     """Lists only the changes that can make this check pass."""
     ways = []
     if check.failing_case is not None and comparator.reference.cases[check.failing_case].stretched:
-        ways.append("calibrate on images that span the pixel range, or give the real inputs as verify.data=")
+        ways.append(WIDER_CALIBRATION)
     if spec.wider_precision:
         ways.append(f"set precision={spec.wider_precision}")
     if any(row.guessed and row.status == "failed" for row in check.outputs) and check.limit:

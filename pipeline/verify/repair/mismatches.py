@@ -25,7 +25,7 @@ from pipeline.verify import verdict_store
 from pipeline.verify.evaluation import Attempt, Proposal
 from pipeline.verify.repair import fp32_nodes, load_failures, precision_fixes, quantization, workarounds
 from pipeline.verify.repair.trial_runner import TrialRunner
-from pipeline.verify.verify_stage import VerifyResult
+from pipeline.verify.verify_stage import WIDER_CALIBRATION, VerifyResult
 
 log = logging.getLogger(__name__)
 FAILING_INPUTS = "failing_inputs.npz"
@@ -66,6 +66,8 @@ def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Prop
     case = verified.comparator.reference.cases[check.failing_case]
     feeds = case.feeds | case.frames  # as verify.data takes them
     message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: _as_npz(feeds)}
+    if result.fix and case.stretched:
+        fix = f"{WIDER_CALIBRATION}; or {fix}"
     if result.limit_reached:
         fix = f"raise {result.limit_reached}, which ended the search for a repair; or {fix}"
     if result.divergence:
