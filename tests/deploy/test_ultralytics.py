@@ -24,7 +24,8 @@ METADATA = {
 # Each cell of 32 pixels gives the same box, and scores class 0 by how much more red than blue it is.
 DETECTOR = """g (float[n, 3, h, w] images) => (float[n, 6, anchors] output0) {
     cells = AveragePool<kernel_shape=[32, 32], strides=[32, 32]>(images)
-    head = Conv(cells, weights, bias)
+    signed = Conv(cells, weights, bias)
+    head = Relu(signed)
     shape = Constant<value_ints=[0, 6, -1]>()
     output0 = Reshape(head, shape)
 }"""

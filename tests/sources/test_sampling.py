@@ -171,6 +171,7 @@ def test_an_int8_image_model_that_is_calibrated_on_dark_images_fails_on_bright_o
         run.ok()
     else:
         run.refused("does not match", code=4)
+        cli(*asked[:-1]).refused("calibrate on images that span the pixel range", code=4)  # after a failed repair too
         cli(*asked, "verify.data=d").ok()  # dark images are what this engine will see
 
 
