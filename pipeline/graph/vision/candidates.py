@@ -16,6 +16,8 @@ from pipeline.graph.vision.writer import NodeWriter
 NO_SCORE = -1
 # A TopK's time grows steeply with k and with the row's length: several short ones side by side are far quicker.
 _LARGEST_SINGLE_TOP_K, _LARGEST_EVEN_SHARE = 1024, 700
+_COORDINATE_BITS = 12
+_CLASS_SHIFT = 37  # pixels between the same spot in two classes, when candidates are sorted by position
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Candidates:
     count: int
     columns: Mapping[str, ir.Value]  # score, label, anchor, and what `overlapping` needs
     cutoff: ir.Value | None  # [batch, 1]: the best score that there was no room for; None if there is always room
+    groups: int = 1  # the places are this many equal runs, among which the anchors were dealt in turn
 
     def __getitem__(self, name: str) -> ir.Value:
         return self.columns[name]
@@ -32,7 +35,7 @@ class Candidates:
 
 def best_candidates(op: NodeWriter, source: ir.Value, head: Detector) -> Candidates:
     """Returns the best anchors, in no particular order, with room for `max_candidates`."""
-    count, scores = head.max_candidates, _anchor_scores(op, source, head)
+    count, groups, scores = head.max_candidates, 1, _anchor_scores(op, source, head)
     if count <= _LARGEST_SINGLE_TOP_K:
         scores, anchors, cutoff = _best_anchors(op, scores, head)
     else:
@@ -50,7 +53,7 @@ def best_candidates(op: NodeWriter, source: ir.Value, head: Detector) -> Candida
     columns = {"score": scores, "label": op.cast(labels, DT.FLOAT), "anchor": op.cast(anchors, DT.FLOAT)}
     box = [column(index) for index in range(4)]
     columns |= _gaussians(op, box, column(head.width - 1)) if head.rotated else _edges(op, box, head.iou)
-    return Candidates(count, in_memory(op, columns, count), cutoff)
+    return Candidates(count, in_memory(op, columns, count), cutoff, groups)
 
 
 def anchor_values(op: NodeWriter, source: ir.Value, anchors: ir.Value, head: Detector, count: int) -> ir.Value:
@@ -135,12 +138,41 @@ def _gaussians(op: NodeWriter, box: list[ir.Value], angle: ir.Value) -> dict[str
     }
 
 
+def by_position(op: NodeWriter, candidates: Candidates, head: Detector) -> ir.Value:
+    """Returns all places, [batch, count], in an order in which boxes that lie together mostly follow each other.
+
+    Each group is sorted along a Z-order curve. Groups are alike, so taking one from each in turn nearly merges them.
+    """
+    count, groups = candidates.count, candidates.groups
+    if head.rotated:
+        x, y = candidates["x"], candidates["y"]
+    else:
+        x = op("Mul", op("Add", candidates["left"], candidates["right"]), 0.5)
+        y = op("Mul", op("Add", candidates["top"], candidates["bottom"]), 0.5)
+    if head.in_fractions:
+        x, y = op("Mul", x, 1024), op("Mul", y, 1024)
+    if head.per_class:
+        x = op("Add", x, op("Mul", candidates["label"], _CLASS_SHIFT))
+    # Summed with these weights, the right shifts of a number give its bits with a zero between each two.
+    bits = np.arange(_COORDINATE_BITS).reshape(1, 1, -1)
+    weights = np.maximum(1, 4.0**bits / 2)
+    x, y = (op("Floor", op("Mul", op.reshape(value, count, 1), 0.5**bits)) for value in (x, y))
+    key = op.reshape(op.total(op("Mul", op("Add", x, op("Mul", y, 2)), weights), 2), count)
+    lowest = float(np.finfo(np.float32).min)
+    usable = op("And", op("Greater", candidates["score"], head.score), op("Greater", key, lowest))  # not NaN
+    share = count // groups
+    _, places = op.top(op.reshape(op("Where", usable, key, lowest), groups, share), share, axis=2)
+    places = op("Add", places, share * np.arange(groups).reshape(1, -1, 1))
+    return op.reshape(op("Transpose", places, perm=[0, 2, 1]), count)
+
+
 @dataclass(frozen=True)
 class Pairs:
-    """Broadcasts the candidates from `start` to `end` against all of them, to [batch, end - start, count]."""
+    """Broadcasts the candidates from `start` to `end` against all rivals, to [batch, end - start, rivals]."""
 
     op: NodeWriter
     candidates: Candidates
+    rivals: Candidates
     start: int
     end: int
 
@@ -149,10 +181,10 @@ class Pairs:
         return self.op.reshape(column if whole else self.op.slice(column, 1, self.start, self.end), -1, 1)
 
     def columns(self, column: ir.Value) -> ir.Value:
-        return self.op.reshape(column, 1, self.candidates.count)
+        return self.op.reshape(column, 1, self.rivals.count)
 
     def __call__(self, operator: str, name: str) -> ir.Value:
-        return self.op(operator, self.rows(self.candidates[name]), self.columns(self.candidates[name]))
+        return self.op(operator, self.rows(self.candidates[name]), self.columns(self.rivals[name]))
 
 
 def overlapping(pairs: Pairs, head: Detector) -> ir.Value:

@@ -3,8 +3,8 @@
 Greedy suppression keeps a box unless a better box that is kept overlaps it. Only one set of boxes satisfies that rule,
 so a set that one more application of the rule leaves unchanged is the exact result. It is found in three steps:
 
-1. A box that no better one overlaps is surely kept, so the boxes that it overlaps are surely dropped. Removing those
-   leaves few enough of a crowd's candidates for the other steps.
+1. Thinning removes most of a crowd's duplicates without comparing all pairs. Suppression within small regions nominates
+   a few hundred boxes, and only those are compared with all candidates. Boxes under a surely kept nominee are removed.
 2. The rule is applied to the rest in rounds, each of which settles one more link of every chain of overlapping boxes.
 3. Halfway through the rounds, chains are followed to their ends by pointer jumping. That is a guess, which the later
    rounds correct where it is wrong.
@@ -21,11 +21,14 @@ import onnx_ir as ir
 from pipeline.config.postprocess import MOST_RANKED
 from pipeline.core.signature.processing import Detector
 from pipeline.graph.edit import DT, all_values
-from pipeline.graph.vision.candidates import NO_SCORE, Candidates, Pairs, in_memory, overlapping
+from pipeline.graph.vision.candidates import NO_SCORE, Candidates, Pairs, by_position, in_memory, overlapping
 from pipeline.graph.vision.writer import NodeWriter
 
 _MOST_PAIRS = 2**25  # in one tensor, over the whole batch; this bounds memory where a back end does not fuse
 _HOPS_PER_JUMP = 5
+_REGION_SIZE = 672  # candidates
+_ROUNDS_IN_REGIONS = 5
+_THINNING_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,18 @@ class SuppressionResult:
 
 def suppress(op: NodeWriter, candidates: Candidates, head: Detector) -> SuppressionResult:
     """Adds the operators of greedy suppression among these candidates."""
-    priority = _priority(op, candidates, head)
-    if candidates.count <= head.max_survivors:
-        candidates, priority = _best(op, candidates, priority, candidates.count)
-    for count in (min(2 * head.max_survivors, MOST_RANKED), head.max_survivors):
-        if candidates.count > count:
-            candidates, priority = _best(op, candidates, _without_surely_dropped(op, candidates, priority, head), count)
-    return _run_rounds(op, candidates, op("Greater", priority, 0), head)
+    if candidates.count > head.max_survivors:
+        scores = _without_surely_dropped(op, candidates, _nominees(op, candidates, head), head)
+        candidates = _survivors(op, candidates, scores, head)
+    _, places = op.top(_priority(op, candidates, head), candidates.count)
+    candidates = _take(op, candidates, places, candidates.count)
+    return _run_rounds(op, candidates, op("Greater", candidates["score"], head.score), head)
 
 
-def _pairs_in_parts(op: NodeWriter, candidates: Candidates, head: Detector) -> list[Pairs]:
+def _pairs_in_parts(op: NodeWriter, candidates: Candidates, rivals: Candidates, batch: int) -> list[Pairs]:
     count = candidates.count
-    rows = math.ceil(count / min(16, math.ceil(head.largest_batch * count**2 / _MOST_PAIRS)))
-    return [Pairs(op, candidates, start, min(start + rows, count)) for start in range(0, count, rows)]
+    rows = math.ceil(count / min(16, math.ceil(batch * count * rivals.count / _MOST_PAIRS)))
+    return [Pairs(op, candidates, rivals, start, min(start + rows, count)) for start in range(0, count, rows)]
 
 
 def _join(op: NodeWriter, parts: list[ir.Value]) -> ir.Value:
@@ -59,51 +61,95 @@ def _join(op: NodeWriter, parts: list[ir.Value]) -> ir.Value:
     return op.reshape(op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0], -1)
 
 
-def _priority(op: NodeWriter, candidates: Candidates, head: Detector) -> ir.Value:
-    """Returns a number that is larger for a better candidate and 0 for an unused place.
-
-    Equal scores are common in fp16, and TopK leaves their order open. Here the earlier anchor is the better.
-    """
-    parts = []
-    for pairs in _pairs_in_parts(op, candidates, head):
-        wins_tie = op("And", pairs("Equal", "score"), pairs("Less", "anchor"))
-        parts.append(op.total(op.cast(op("Or", pairs("Greater", "score"), wins_tie), DT.FLOAT), 2))
-    return op("Where", op("Greater", candidates["score"], head.score), op("Add", _join(op, parts), 1), 0)
-
-
-def _without_surely_dropped(op: NodeWriter, candidates: Candidates, priority: ir.Value, head: Detector) -> ir.Value:
-    """Returns `priority`, with 0 for each box that is overlapped by a box that no better one overlaps."""
-    priority = in_memory(op, {"priority": priority}, candidates.count)["priority"]
-    overlaps = [(pairs, overlapping(pairs, head)) for pairs in _pairs_in_parts(op, candidates, head)]
-
-    def unless_beaten_by(rivals: ir.Value) -> ir.Value:
-        best_rival = [op.largest(op("Where", close, pairs.columns(rivals), 0), 2) for pairs, close in overlaps]
-        return op("Where", op("Greater", _join(op, best_rival), priority), 0, priority)
-
-    return unless_beaten_by(unless_beaten_by(priority))
-
-
-def _best(op: NodeWriter, candidates: Candidates, priority: ir.Value, count: int) -> tuple[Candidates, ir.Value]:
-    """Returns the best `count` candidates in order, and their priorities."""
-    ranked = min(count + 1, candidates.count, MOST_RANKED)
-    priority, places = op.top(priority, ranked)
-    cutoff = candidates.cutoff
-    if count < candidates.count:
-        last_priority, last_place = (op.slice(value, 1, ranked - 1, ranked) for value in (priority, places))
-        last_score = op("GatherElements", candidates["score"], last_place, axis=1)
-        left_out = op("Where", op("Greater", last_priority, 0), last_score, NO_SCORE)
-        cutoff = left_out if cutoff is None else op("Max", cutoff, left_out)
-        priority, places = op.slice(priority, 1, 0, count), op.slice(places, 1, 0, count)
+def _take(op: NodeWriter, candidates: Candidates, places: ir.Value, count: int) -> Candidates:
+    """Returns the `count` candidates at these places."""
     columns = {name: op("GatherElements", column, places, axis=1) for name, column in candidates.columns.items()}
-    columns = in_memory(op, columns | {"priority": priority}, count)
-    priority = columns.pop("priority")
-    return Candidates(count, columns, cutoff), priority
+    return Candidates(count, in_memory(op, columns, count), candidates.cutoff)
+
+
+def _is_better(pairs: Pairs) -> ir.Value:
+    """Returns whether the candidate is better than its rival. Of two equal scores, the earlier anchor is better."""
+    wins_tie = pairs.op("And", pairs("Equal", "score"), pairs("Less", "anchor"))
+    return pairs.op("Or", pairs("Greater", "score"), wins_tie)
+
+
+def _is_worse(pairs: Pairs) -> ir.Value:
+    """Returns whether the rival is the better one."""
+    loses_tie = pairs.op("And", pairs("Equal", "score"), pairs("Greater", "anchor"))
+    return pairs.op("Or", pairs("Less", "score"), loses_tie)
+
+
+def _unbeaten(op: NodeWriter, beaten_by: list[tuple[Pairs, ir.Value]], rivals: ir.Value | None) -> ir.Value:
+    """Returns 1 for each candidate that none of the rivals marked 1 beats, and otherwise 0. None marks them all."""
+    beaten = [
+        op.largest(op.cast(matrix, DT.FLOAT) if rivals is None else op("Where", matrix, pairs.columns(rivals), 0), 2)
+        for pairs, matrix in beaten_by
+    ]
+    return op("Sub", 1, _join(op, beaten))
+
+
+def _nominees(op: NodeWriter, candidates: Candidates, head: Detector) -> Candidates:
+    """Returns the best of the candidates that suppression within their own region keeps, then the best of the rest."""
+    regions = math.ceil(candidates.count / _REGION_SIZE)
+    size = candidates.count // regions
+    order = op.slice(by_position(op, candidates, head), 1, 0, regions * size)
+    columns = {  # Each region becomes a frame of a larger batch.
+        name: op("Reshape", op("GatherElements", column, order, axis=1), op.integers(-1, size))
+        for name, column in candidates.columns.items()
+    }
+    region = Candidates(size, in_memory(op, columns, size), cutoff=None)
+    parts = _pairs_in_parts(op, region, region, head.largest_batch * regions)
+    beaten_by = [(pairs, op("And", overlapping(pairs, head), _is_worse(pairs))) for pairs in parts]
+    kept = _unbeaten(op, beaten_by, None)
+    for _ in range(_ROUNDS_IN_REGIONS - 1):
+        kept = _unbeaten(op, beaten_by, kept)
+    merit = op("Reshape", op("Add", region["score"], kept), op.integers(-1, regions * size))
+    count = head.max_survivors * 5 // 8  # twice the usual number of objects, as one on a border is nominated twice
+    _, best = op.top(merit, count)
+    return _take(op, candidates, op("GatherElements", order, best, axis=1), count)
+
+
+def _without_surely_dropped(op: NodeWriter, candidates: Candidates, nominees: Candidates, head: Detector) -> ir.Value:
+    """Returns the candidates' scores, with NO_SCORE for each box under a nominee that is surely kept.
+
+    A nominee is surely kept if every better box that overlaps it is surely dropped. So a poor choice of nominees
+    removes fewer boxes, but never a wrong one.
+    """
+    parts = _pairs_in_parts(op, nominees, candidates, head.largest_batch)
+    overlaps = [(pairs, overlapping(pairs, head)) for pairs in parts]
+    beaten_by = [(pairs, op("And", close, _is_worse(pairs))) for pairs, close in overlaps]
+    beats = [(pairs, op("And", close, _is_better(pairs))) for pairs, close in overlaps]
+
+    remains = None
+    for _ in range(_THINNING_ROUNDS):
+        surely_kept = _unbeaten(op, beaten_by, remains)
+        dropped = [op.largest(op("Where", matrix, pairs.rows(surely_kept), 0), 1) for pairs, matrix in beats]
+        remains = op("Sub", 1, op.reshape(op("Max", *dropped) if len(dropped) > 1 else dropped[0], candidates.count))
+    return op("Where", op("Greater", remains, 0.5), candidates["score"], NO_SCORE)
+
+
+def _survivors(op: NodeWriter, candidates: Candidates, scores: ir.Value, head: Detector) -> Candidates:
+    """Returns the best `max_survivors` candidates by these scores, in no particular order."""
+    count = head.max_survivors
+    ranked = min(count + 1, MOST_RANKED)
+    left_out = op.slice(op.top(scores, ranked)[0], 1, ranked - 1, ranked)
+    # TopK leaves open which of equal scores it takes, so a second one fills the last places by anchor.
+    tied = op("Where", op("Less", scores, left_out), -head.most_anchors, op("Neg", candidates["anchor"]))
+    _, places = op.top(op("Where", op("Greater", scores, left_out), 1, tied), count)
+    cutoff = left_out if candidates.cutoff is None else op("Max", candidates.cutoff, left_out)
+    return _take(op, Candidates(candidates.count, {**candidates.columns, "score": scores}, cutoff), places, count)
+
+
+def _priority(op: NodeWriter, candidates: Candidates, head: Detector) -> ir.Value:
+    """Returns how many others each candidate is better than. Unlike scores, these are equal only in unused places."""
+    parts = _pairs_in_parts(op, candidates, candidates, head.largest_batch)
+    return _join(op, [op.total(op.cast(_is_better(pairs), DT.FLOAT), 2) for pairs in parts])
 
 
 def _run_rounds(op: NodeWriter, candidates: Candidates, in_use: ir.Value, head: Detector) -> SuppressionResult:
     # The matrix holds only ones and zeros, so fp16 is exact. An fp32 engine stays wholly fp32.
     dtype = DT.FLOAT16 if any(value.dtype == DT.FLOAT16 for value in all_values(op.model.graph)) else DT.FLOAT
-    pairs, places = Pairs(op, candidates, 0, candidates.count), np.arange(candidates.count)
+    pairs, places = Pairs(op, candidates, rivals=candidates, start=0, end=candidates.count), np.arange(candidates.count)
     close = overlapping(pairs, head)
     row, column = op.constant(places.reshape(1, -1, 1)), op.constant(places.reshape(1, 1, -1))
     suppressors = op.cast(op("And", close, op("Less", column, row)), dtype)
@@ -152,6 +198,8 @@ def _follow_chains(pairs: Pairs, suppresses: ir.Value, *, surely: ir.Value, poss
     jump = op.reshape(op("Where", has_any, first(freed), 0), count)
     kept, hops = op.cast(surely, DT.FLOAT), 1
     while hops < count / 2:  # at most every other box of a chain is kept
+        if hops > 1:  # or else TensorRT repeats all earlier hops within each new one
+            jump = in_memory(op, {"jump": jump}, count)["jump"]
         reached = [jump]
         while len(reached) < _HOPS_PER_JUMP:
             reached.append(op("GatherElements", jump, reached[-1], axis=1))
