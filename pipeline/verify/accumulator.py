@@ -1,4 +1,4 @@
-"""Adds up one measure's results over all cases, and holds them to the limits."""
+"""Adds up one metric's results over all cases, and holds them to the limits."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class LimitViolation:
 class MetricAccumulator:
     """Adds up one metric's results over all cases."""
 
-    measure: Metric
+    metric: Metric
     tolerance: Tolerance
     pools: dict[SampleGroup, MetricState] = field(default_factory=lambda: defaultdict(MetricState))
     failure: LimitViolation | None = None
@@ -73,7 +73,7 @@ class MetricAccumulator:
         """Returns the totals of the samples that decide the answers."""
         return self.pools[SampleGroup.COUNTED]
 
-    def enter(self, index: int, case: Case, source: Arrays, by_profile: ByProfile, rest: SampleGroup) -> None:
+    def add_case(self, index: int, case: Case, source: Arrays, by_profile: ByProfile, rest: SampleGroup) -> None:
         """Adds one case. Its fresh samples are counted, and the others go to the pool `rest`."""
         pieces: list[tuple[SampleGroup, MetricState]] = []
         for profile, result in by_profile.items():
@@ -89,33 +89,33 @@ class MetricAccumulator:
             )
             for pool, expected, actual, feeds in parts:
                 if expected and actual and any(array.size for array in (*expected.values(), *actual.values())):
-                    tally = self.measure.tally(expected, actual, feeds, self._limits_of(pool))
-                    self._check_case(pool, tally, index, label)
-                    pieces.append((pool, tally))
+                    state = self.metric.count_batch(expected, actual, feeds, self._limits_of(pool))
+                    self._check_case(pool, state, index, label)
+                    pieces.append((pool, state))
         # Where several profiles ran the case, the worst one's results are the ones that count.
         pieces.sort(key=lambda piece: (piece[0] is not SampleGroup.COUNTED, _severity_key(piece[1])))
-        for place, (pool, tally) in enumerate(pieces):
-            self._add(rest if place else pool, tally, index)
+        for place, (pool, state) in enumerate(pieces):
+            self._add(rest if place else pool, state, index)
 
     def _with_gaps_of(self, source: Arrays, outputs: Arrays) -> Arrays:
         """Copies in the source model's NaN and infinity, where an invented input was one that it cannot take."""
         names = [
             name
-            for name in self.measure.outputs
+            for name in self.metric.outputs
             if name in outputs and shared_gaps(source[name], outputs[name]) is not None
         ]
         return outputs | {name: np.where(np.isfinite(source[name]), outputs[name], source[name]) for name in names}
 
-    def _add(self, pool: SampleGroup, tally: MetricState, index: int) -> None:
-        self.pools[pool].add(tally)
-        standing = _severity_key(tally), index
+    def _add(self, pool: SampleGroup, state: MetricState, index: int) -> None:
+        self.pools[pool].add(state)
+        standing = _severity_key(state), index
         self.worst[pool] = min(self.worst.get(pool, standing), standing)
         if pool is not SampleGroup.COUNTED:
             return
         # A scene without objects is all noise, so its large relative error does not make it one of the worst.
         agreement, error = standing[0]
-        self.standings[index] = (math.inf if tally.agreement is None else agreement), error
-        for group, (kept, total) in tally.groups.items():
+        self.standings[index] = (math.inf if state.agreement is None else agreement), error
+        for group, (kept, total) in state.groups.items():
             if kept < total:
                 self.first_loss.setdefault(group, index)
 
@@ -123,9 +123,9 @@ class MetricAccumulator:
         self, source: Arrays, outputs: Arrays, case: Case, index: int, label: str
     ) -> tuple[Arrays, Arrays] | None:
         """Returns both sides with zeros for padding and for shared NaN or infinity; None after a failure."""
-        measure = self.measure
-        expected, actual = {name: source[name] for name in measure.evidence}, {}
-        for name in measure.outputs:
+        metric = self.metric
+        expected, actual = {name: source[name] for name in metric.evidence}, {}
+        for name in metric.outputs:
             if name not in outputs:
                 self._fail(LimitViolation(name, "is missing", index), label)
                 return None
@@ -137,10 +137,10 @@ class MetricAccumulator:
             if source[name].size and (ignored is None or not ignored.all()):
                 self.with_numbers.add(name)
             # NaN in padding fails too, since it spreads through a masked mean.
-            if problem := comparison_problem(*pair, any_length=measure.any_length):
+            if problem := comparison_problem(*pair, any_length=metric.any_length):
                 self._fail(LimitViolation(name, problem, index), label)
                 return None
-            axis = measure.sequence_axes.get(name)
+            axis = metric.sequence_axes.get(name)
             if axis and (padded := padding.padded_elements(pair[0], axis, case.feeds)) is not None:
                 pair, ignored = _zeroed(pair, padded), padded if ignored is None else padded | ignored
             expected[name], actual[name] = pair
@@ -161,55 +161,55 @@ class MetricAccumulator:
         if not self.failure:
             self.failure = dataclasses.replace(failure, text=f"{failure.text} ({label})") if label else failure
 
-    def _check_case(self, pool: SampleGroup, tally: MetricState, index: int, label: str) -> None:
+    def _check_case(self, pool: SampleGroup, state: MetricState, index: int, label: str) -> None:
         """Holds one case to the limits that each case must meet by itself."""
-        measure, tolerance = self.measure, self._limits_of(pool)
+        metric, tolerance = self.metric, self._limits_of(pool)
         if pool is SampleGroup.INVENTED:
-            self._check_shape_faults(tally, index, label)
+            self._check_shape_faults(state, index, label)
             return
         # A limit on the worst image or vector is no budget, so it holds for every case in every precision.
-        if not (is_budget(tolerance) and tally.answers):
-            self._check_answers(tally, tolerance, index, label)
-        for difference in tally.differences:
+        if not (is_budget(tolerance) and state.answers):
+            self._check_answers(state, tolerance, index, label)
+        for difference in state.differences:
             if difference.problem:
                 self._fail(LimitViolation(difference.output, difference.problem, index, difference.limit), label)
-            elif problem := difference.peak_problem(measure.max_limit(tolerance)):
+            elif problem := difference.peak_problem(metric.max_limit(tolerance)):
                 self._fail(LimitViolation(difference.output, problem, index, "max_error"), label)
-        if not measure.pools_errors(tolerance):
-            self._check_errors(tally, measure.rms_limit(tolerance), index, label)
+        if not metric.pools_errors(tolerance):
+            self._check_errors(state, metric.rms_limit(tolerance), index, label)
 
-    def _check_shape_faults(self, tally: MetricState, index: int, label: str) -> None:
+    def _check_shape_faults(self, state: MetricState, index: int, label: str) -> None:
         tolerance = self._limits_of(SampleGroup.INVENTED)
-        for difference in tally.differences:
+        for difference in state.differences:
             if difference.problem:
                 self._fail(LimitViolation(difference.output, difference.problem, index, difference.limit), label)
-        self._check_errors(self._at_usual_scale(tally), tolerance.rms_error, index, label)
-        if not (tally.squares and self.measure.compares_every_element):
-            self._check_half_agreement(tally, index, label)
+        self._check_errors(self._at_usual_scale(state), tolerance.rms_error, index, label)
+        if not (state.squares and self.metric.compares_every_element):
+            self._check_half_agreement(state, index, label)
 
-    def _check_answers(self, tally: MetricState, tolerance: Tolerance, index: int, label: str = "") -> None:
-        if not self.failure and (problem := self.measure.problem(tally, tolerance)):
-            self._fail(LimitViolation(self.measure.outputs[0], problem, index, self.measure.limits[0]), label)
+    def _check_answers(self, state: MetricState, tolerance: Tolerance, index: int, label: str = "") -> None:
+        if not self.failure and (problem := self.metric.problem(state, tolerance)):
+            self._fail(LimitViolation(self.metric.outputs[0], problem, index, self.metric.limits[0]), label)
 
-    def _check_half_agreement(self, tally: MetricState, index: int, label: str) -> None:
+    def _check_half_agreement(self, state: MetricState, index: int, label: str) -> None:
         """Holds samples that are no fair evidence to half the usual agreement, which only a broken engine misses."""
-        least, answers = self.tolerance.min_agreement, max((total for _, total in tally.answers.values()), default=0)
+        least, answers = self.tolerance.min_agreement, max((total for _, total in state.answers.values()), default=0)
         if least and answers >= _LEAST_SPARE_ANSWERS:
-            self._check_answers(tally, dataclasses.replace(self.tolerance, min_agreement=least / 2), index, label)
+            self._check_answers(state, dataclasses.replace(self.tolerance, min_agreement=least / 2), index, label)
 
-    def _check_errors(self, tally: MetricState, limit: float, index: int, label: str = "") -> None:
-        for (output, part), squares in tally.squares.items():
+    def _check_errors(self, state: MetricState, limit: float, index: int, label: str = "") -> None:
+        for (output, part), squares in state.squares.items():
             if problem := squares.problem(limit, part):
                 self._fail(LimitViolation(output, problem, index, "rms_error"), label)
 
-    def _at_usual_scale(self, tally: MetricState) -> MetricState:
+    def _at_usual_scale(self, state: MetricState) -> MetricState:
         """Scales errors by the counted samples, since a corner's inputs may leave the model idle."""
         rescaled = {}
-        for part, squares in tally.squares.items():
+        for part, squares in state.squares.items():
             usual = self.counted.squares.get(part, squares)
             least = usual.reference * squares.count / usual.count
             rescaled[part] = dataclasses.replace(squares, reference=max(squares.reference, least))
-        return dataclasses.replace(tally, squares=rescaled)
+        return dataclasses.replace(state, squares=rescaled)
 
     def close(self) -> None:
         """Holds the totals to the limits that are for all cases together."""
@@ -228,41 +228,39 @@ class MetricAccumulator:
             (SampleGroup.STRETCHED, "on images that were stretched over the declared pixel range"),
         ):
             if pool in self.worst:
-                self.pools[pool] = tally = self._at_usual_scale(self.pools[pool])
+                self.pools[pool] = state = self._at_usual_scale(self.pools[pool])
                 self._check_total_errors(pool, label)
-                if pool is SampleGroup.STRETCHED and self.measure.answers_are_areas:
-                    self._check_answers(tally, self.tolerance, self.worst[pool][1], label)
+                if pool is SampleGroup.STRETCHED and self.metric.answers_are_areas:
+                    self._check_answers(state, self.tolerance, self.worst[pool][1], label)
                 else:
-                    self._check_half_agreement(tally, self.worst[pool][1], label)
+                    self._check_half_agreement(state, self.worst[pool][1], label)
 
     def _check_total_errors(self, pool: SampleGroup, label: str = "") -> None:
-        tally, index, limit = self.pools[pool], self.worst[pool][1], self.measure.rms_limit(self.tolerance)
-        if self.measure.pools_errors(self.tolerance):
-            self._check_errors(tally, limit, index, label)
-        for (output, *_), sums in tally.channels.items():
+        state, index, limit = self.pools[pool], self.worst[pool][1], self.metric.rms_limit(self.tolerance)
+        if self.metric.pools_errors(self.tolerance):
+            self._check_errors(state, limit, index, label)
+        for (output, *_), sums in state.channels.items():
             if problem := sums.problem(limit):
                 self._fail(LimitViolation(output, problem, index, "rms_error"), label)
 
     def _check_groups(self) -> None:
-        measure, groups = self.measure, self.counted.groups
-        if group := worst_group(groups, measure.group_loss_limit(self.tolerance)):
+        metric, groups = self.metric, self.counted.groups
+        if group := worst_group(groups, metric.group_loss_limit(self.tolerance)):
             kept, total = groups[group]
             text = f"changes the answer for {group}: only {kept} of {total} match"
-            self._fail(
-                LimitViolation(measure.outputs[0], text, self.first_loss[group], next(iter(measure.limits), None))
-            )
+            self._fail(LimitViolation(metric.outputs[0], text, self.first_loss[group], next(iter(metric.limits), None)))
 
     @property
     def judged(self) -> list[MetricState]:
         """Returns the pools whose errors were held to the usual limits."""
-        return [tally for pool, tally in self.pools.items() if pool is not SampleGroup.INVENTED]
+        return [state for pool, state in self.pools.items() if pool is not SampleGroup.INVENTED]
 
     def rows(self) -> Iterator[OutputCheck]:
         """Yields each output's row of the run's record."""
-        measure = self.measure
-        for name in measure.outputs:
+        metric = self.metric
+        for name in metric.outputs:
             differences = [
-                comparison for tally in self.judged for comparison in tally.differences if comparison.output == name
+                comparison for state in self.judged for comparison in state.differences if comparison.output == name
             ]
             figures: dict[str, Any] = {
                 key: worst(
@@ -271,13 +269,13 @@ class MetricAccumulator:
                 )
                 for key, worst in (("max_error", max), ("rms_error", max), ("max_abs_error", max), ("cosine", min))
             }
-            pooled = [squares.rms for tally in self.judged for key, squares in tally.squares.items() if key[0] == name]
-            if pooled and measure.pools_errors(self.tolerance):
+            pooled = [squares.rms for state in self.judged for key, squares in state.squares.items() if key[0] == name]
+            if pooled and metric.pools_errors(self.tolerance):
                 figures["rms_error"] = max(pooled)
-            if name == measure.outputs[0] and not self.broken:
-                figures |= measure.metrics(self.counted)
-            row = OutputCheck(name, "passed", task=measure.task, guessed=measure.guessed, **figures)
-            yield row if self.broken else msgspec.structs.replace(row, summary=measure.summary(self.counted))
+            if name == metric.outputs[0] and not self.broken:
+                figures |= metric.figures(self.counted)
+            row = OutputCheck(name, "passed", task=metric.task, guessed=metric.guessed, **figures)
+            yield row if self.broken else msgspec.structs.replace(row, summary=metric.summary(self.counted))
 
 
 def is_budget(tolerance: Tolerance) -> bool:
@@ -301,9 +299,9 @@ def _zeroed(pair: tuple[np.ndarray, np.ndarray], where: np.ndarray) -> tuple[np.
     return expected, actual
 
 
-def _severity_key(tally: MetricState) -> tuple[float, float]:
-    """Returns a key by which the worst tally sorts first."""
-    agreement = tally.agreement
+def _severity_key(state: MetricState) -> tuple[float, float]:
+    """Returns a key by which the worst state sorts first."""
+    agreement = state.agreement
     return 1.0 if agreement is None else agreement, -max(
-        (squares.rms for squares in tally.squares.values()), default=0.0
+        (squares.rms for squares in state.squares.values()), default=0.0
     )

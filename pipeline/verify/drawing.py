@@ -146,17 +146,17 @@ class ImagePair:
 Pair = BoxPair | MaskPair | ImagePair
 
 
-def pairs(measure: Metric, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Iterator[Pair]:
+def pairs(metric: Metric, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Iterator[Pair]:
     """Yields both sides of each sample in a batch. It yields nothing for a task that cannot be drawn."""
-    name = measure.outputs[0]
-    if isinstance(measure, DetectionMetric):
-        yield from _box_pairs(measure, expected, actual, tolerance)
-    elif isinstance(measure, MaskMetric):
-        for layers in zip(measure.class_maps(expected[name]), measure.class_maps(actual[name]), strict=True):
+    name = metric.outputs[0]
+    if isinstance(metric, DetectionMetric):
+        yield from _box_pairs(metric, expected, actual, tolerance)
+    elif isinstance(metric, MaskMetric):
+        for layers in zip(metric.class_maps(expected[name]), metric.class_maps(actual[name]), strict=True):
             yield _most_changed_plane(*map(_merged_layers, layers))
-    elif isinstance(measure, ImageMetric):
+    elif isinstance(metric, ImageMetric):
         for images in zip(_as_images(expected[name]), _as_images(actual[name]), strict=True):
-            yield ImagePair(images[0], images[1], measure.peak)
+            yield ImagePair(images[0], images[1], metric.peak)
 
 
 def scene_of(feeds: Arrays, sample: int, *, bgr: bool) -> np.ndarray | None:
@@ -169,23 +169,23 @@ def scene_of(feeds: Arrays, sample: int, *, bgr: bool) -> np.ndarray | None:
     return pixels[..., ::-1] if bgr else pixels
 
 
-def _box_pairs(measure: DetectionMetric, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Iterator[BoxPair]:
+def _box_pairs(metric: DetectionMetric, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> Iterator[BoxPair]:
     """Matches objects as the verdict does, so that a picture and the verdict agree on what was lost."""
-    detector = measure.detector if isinstance(measure, NmsMetric) else None
+    detector = metric.detector if isinstance(metric, NmsMetric) else None
 
     def side(outputs: Arrays, sample: int, boxes: Boxes, other: Boxes) -> DrawnObjects:
-        objects = measure.objects(boxes, measure.confident)
+        objects = metric.objects(boxes, metric.confident)
         if detector:  # a finished list holds nothing under its threshold
             other = dataclasses.replace(other, cut=max(other.cut, detector.score))
-        matches = list(measure.matches(objects, other, tolerance))
+        matches = list(metric.matches(objects, other, tolerance))
         shifts = [float(np.abs(both[0, :4] - both[1, :4]).max()) for _, both in matches if both is not None]
         is_rotated = detector is not None and detector.rotated  # such rows are in order of score, as `objects` is
         angles = outputs[EXTRAS][sample, : len(objects), -1] if is_rotated else np.zeros(len(objects))
         unmatched = np.array([outcome == "lost" for outcome, _ in matches], bool)
         return DrawnObjects(objects, unmatched, angles, max(shifts, default=0.0))
 
-    least = measure.confident * tolerance.score_kept
-    candidates = zip(measure.head.decode(expected, least), measure.head.decode(actual, least), strict=False)
+    least = metric.confident * tolerance.score_kept
+    candidates = zip(metric.head.decode(expected, least), metric.head.decode(actual, least), strict=False)
     for sample, (expected_boxes, actual_boxes) in enumerate(candidates):
         yield BoxPair(
             side(expected, sample, expected_boxes, actual_boxes), side(actual, sample, actual_boxes, expected_boxes)

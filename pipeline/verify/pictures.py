@@ -111,13 +111,13 @@ def _worst_samples(comparator: Judging, check: Check, outputs: Callable[[int], B
     from pipeline.verify import drawing
 
     reference, failed = comparator.reference, {row.name for row in check.outputs if row.status == "failed"}
-    drawable = [measure for measure in comparator.rules.measures if measure.task in _DRAWN_TASKS]
-    measure = min(drawable, key=lambda measure: failed.isdisjoint(measure.outputs))
+    drawable = [metric for metric in comparator.rules.metrics if metric.task in _DRAWN_TASKS]
+    metric = min(drawable, key=lambda metric: failed.isdisjoint(metric.outputs))
     worst: dict[tuple[int, int], Pair] = {}  # by case and sample, over an engine's profiles
     for index in _worst_cases(check):
         case, expected = reference.cases[index], widen_floats(reference.expected(index))
         for actual in outputs(index).values():
-            pairs = drawing.pairs(measure, expected, widen_floats(actual), comparator.rules.tolerance)
+            pairs = drawing.pairs(metric, expected, widen_floats(actual), comparator.rules.tolerance)
             try:
                 for sample, pair in enumerate(itertools.islice(pairs, min(case.fresh or case.samples, _MOST_COMPARED))):
                     worst[index, sample] = max(pair, worst.get((index, sample), pair), key=lambda side: side.damage)
@@ -133,7 +133,7 @@ def _worst_samples(comparator: Judging, check: Check, outputs: Callable[[int], B
         source, checked, difference = pair.draw(scene)
         yield DrawnSample(
             title=_title(case, sample),
-            output=measure.outputs[0],
+            output=metric.outputs[0],
             result=pair.result,
             source=source,
             checked=checked,

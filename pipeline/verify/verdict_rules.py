@@ -14,7 +14,6 @@ from pipeline.core.errors import InputError
 from pipeline.core.record.verify import Check, OutputCheck, Score
 from pipeline.data.input_cases import Case
 from pipeline.graph.execution.synthetic import Arrays
-from pipeline.verify import metrics
 from pipeline.verify.accumulator import (
     ByProfile,
     LimitViolation,
@@ -24,7 +23,7 @@ from pipeline.verify.accumulator import (
     split_fresh,
 )
 from pipeline.verify.ground_truth.scorers import Scorer
-from pipeline.verify.metrics import padding
+from pipeline.verify.metrics import METRICS, assign_metrics, describe, padding
 from pipeline.verify.metrics.base import Metric, MetricState, OutputSamples
 from pipeline.verify.metrics.classes import ClassificationMetric
 from pipeline.verify.metrics.embeddings import EmbeddingMetric
@@ -47,9 +46,9 @@ def choose_metrics(
     asked: Collection[str] = (),
     known: Metric | None = None,
 ) -> tuple[Metric, ...]:
-    """Chooses the measures for a model, from what is declared, how its graph ends, and what it gave on the first cases.
+    """Chooses the metrics for a model, from what is declared, how its graph ends, and what it gave on the first cases.
 
-    `asked` are the keys of `verify` that the user set, each of which some measure must honour. `known` is the measure
+    `asked` are the keys of `verify` that the user set, each of which some metric must honour. `known` is the metric
     for outputs that the pipeline itself added.
     """
     if known:
@@ -60,7 +59,7 @@ def choose_metrics(
         name: OutputSamples(name, [arrays[name] for arrays in seen], endings.get(name, OutputOrigin()))
         for name in seen[0]
     }
-    chosen = metrics.assign_metrics(list(outputs.values()), feeds[0], task)
+    chosen = assign_metrics(list(outputs.values()), feeds[0], task)
     tables = [
         name
         for name, output in outputs.items()
@@ -68,16 +67,14 @@ def choose_metrics(
     ]
     if tables and not task and set(_unused_limits(asked, chosen)) & set(ClassificationMetric.limits):
         # Whoever sets such a limit on a table of numbers says that they are class scores.
-        chosen = metrics.assign_metrics(
-            list(outputs.values()), feeds[0], dict.fromkeys(tables, ClassificationMetric.task)
-        )
+        chosen = assign_metrics(list(outputs.values()), feeds[0], dict.fromkeys(tables, ClassificationMetric.task))
     _refuse_unused_limits(asked, chosen)
-    if any("min_agreement" in measure.limits and not isinstance(measure, EmbeddingMetric) for measure in chosen):
+    if any("min_agreement" in metric.limits and not isinstance(metric, EmbeddingMetric) for metric in chosen):
         chosen = [
-            dataclasses.replace(measure, reads_min_agreement=False) if isinstance(measure, EmbeddingMetric) else measure
-            for measure in chosen
+            dataclasses.replace(metric, reads_min_agreement=False) if isinstance(metric, EmbeddingMetric) else metric
+            for metric in chosen
         ]
-    return tuple(_completed(measure, outputs, feeds) for measure in chosen)
+    return tuple(_completed(metric, outputs, feeds) for metric in chosen)
 
 
 def _first_cases(cases: Sequence[Case], expected: Iterable[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
@@ -103,27 +100,27 @@ def _finite(array: np.ndarray) -> np.ndarray:
 
 
 def _unused_limits(asked: Collection[str], chosen: Sequence[Metric]) -> list[str]:
-    by_task = {key for kind in metrics.METRICS.values() for key in kind.limits}
-    return [key for key in asked if key in by_task and not any(key in measure.limits for measure in chosen)]
+    by_task = {key for kind in METRICS.values() for key in kind.limits}
+    return [key for key in asked if key in by_task and not any(key in metric.limits for metric in chosen)]
 
 
 def _refuse_unused_limits(asked: Collection[str], chosen: Sequence[Metric]) -> None:
     for key in _unused_limits(asked, chosen):
-        takers = [name for name, kind in metrics.METRICS.items() if key in kind.limits]
+        takers = [name for name, kind in METRICS.items() if key in kind.limits]
         raise InputError(
             f"verify.{key} cannot apply: it is for {', '.join(takers)}, and this model is judged as "
-            f"{metrics.describe((measure.task, name) for measure in chosen for name in measure.outputs)}.",
+            f"{describe((metric.task, name) for metric in chosen for name in metric.outputs)}.",
             f"leave verify.{key} out, or say what the outputs are for with verify.task=.",
         )
 
 
-def _completed(measure: Metric, outputs: Mapping[str, OutputSamples], feeds: Sequence[Arrays]) -> Metric:
-    """Tells the measure where padding is. If its task is a guess, its outputs are held as plain tensors as well."""
-    candidates = {name: padding.sequence_axis(name, outputs[name].values, feeds) for name in measure.outputs}
-    axes = {name: axis for name, axis in candidates.items() if axis and not measure.any_length}
-    plain = [TensorMetric.of(outputs[name]) for name in measure.outputs if measure.guessed and measure.replaces_limits]
+def _completed(metric: Metric, outputs: Mapping[str, OutputSamples], feeds: Sequence[Arrays]) -> Metric:
+    """Tells the metric where padding is. If its task is a guess, its outputs are held as plain tensors as well."""
+    candidates = {name: padding.sequence_axis(name, outputs[name].values, feeds) for name in metric.outputs}
+    axes = {name: axis for name, axis in candidates.items() if axis and not metric.any_length}
+    plain = [TensorMetric.of(outputs[name]) for name in metric.outputs if metric.guessed and metric.replaces_limits]
     backstops = tuple(dataclasses.replace(backstop, sequence_axes=axes) for backstop in plain)
-    return dataclasses.replace(measure, sequence_axes=axes, backstops=backstops)
+    return dataclasses.replace(metric, sequence_axes=axes, backstops=backstops)
 
 
 def _pools_of_repeats(cases: Sequence[Case]) -> list[SampleGroup]:
@@ -142,7 +139,7 @@ def _pools_of_repeats(cases: Sequence[Case]) -> list[SampleGroup]:
 class VerdictRules:
     """Holds the metrics, limits and scorers that together give a verdict."""
 
-    measures: tuple[Metric, ...]
+    metrics: tuple[Metric, ...]
     tolerance: Tolerance
     scorers: tuple[Scorer, ...] = ()
 
@@ -155,54 +152,54 @@ class VerdictRules:
         stop_early: bool = False,
     ) -> Check:
         """Compares each case's results with its expected outputs, and returns the verdict."""
-        ledgers = [MetricAccumulator(measure, self.tolerance) for measure in self.measures]
+        accumulators = [MetricAccumulator(metric, self.tolerance) for metric in self.metrics]
         backstops = [
-            MetricAccumulator(backstop, self.tolerance) for measure in self.measures for backstop in measure.backstops
+            MetricAccumulator(backstop, self.tolerance) for metric in self.metrics for backstop in metric.backstops
         ]
-        every_ledger, pools = ledgers + backstops, _pools_of_repeats(cases)
+        every_ledger, pools = accumulators + backstops, _pools_of_repeats(cases)
         marks: list[list[tuple[Any, Any]]] = [[] for _ in self.scorers]
         for index, (case, reference, result) in enumerate(
             zip(cases, map(widen_floats, expected), results, strict=True)
         ):
             by_profile = {profile: widen_floats(outputs) for profile, outputs in result.items()}
-            for ledger in every_ledger:
-                ledger.enter(index, case, reference, by_profile, pools[index])
-            if stop_early and any(ledger.failure for ledger in every_ledger):
+            for accumulator in every_ledger:
+                accumulator.add_case(index, case, reference, by_profile, pools[index])
+            if stop_early and any(accumulator.failure for accumulator in every_ledger):
                 break
             # Samples that were picked as extreme or rare would bias an accuracy.
-            if case.fresh and not case.picked and not any(ledger.broken for ledger in ledgers):
+            if case.fresh and not case.picked and not any(accumulator.broken for accumulator in accumulators):
                 sides = [split_fresh(case, side)[0] for side in (reference, next(iter(by_profile.values())))]
                 for scorer, marked in zip(self.scorers, marks, strict=True):
                     marked.append((scorer.mark(case, sides[0], sides[0]), scorer.mark(case, *sides)))
         else:
-            for ledger in every_ledger:
-                ledger.close()
+            for accumulator in every_ledger:
+                accumulator.close()
         scores = [scorer.score(marked) for scorer, marked in zip(self.scorers, marks, strict=True) if marked]
-        return self._verdict(cases, ledgers, backstops, scores)
+        return self._verdict(cases, accumulators, backstops, scores)
 
     def _verdict(
         self,
         cases: Sequence[Case],
-        ledgers: Sequence[MetricAccumulator],
+        accumulators: Sequence[MetricAccumulator],
         backstops: Sequence[MetricAccumulator],
         scores: Sequence[Score],
     ) -> Check:
-        failures = [ledger.failure for ledger in ledgers if ledger.failure]
+        failures = [accumulator.failure for accumulator in accumulators if accumulator.failure]
         explained = {failure.output for failure in failures}
         failures += [
             backstop.failure for backstop in backstops if backstop.failure and backstop.failure.output not in explained
         ]
-        rows = tuple(_rows(ledgers, {failure.output for failure in failures}))
+        rows = tuple(_rows(accumulators, {failure.output for failure in failures}))
         first = min(failures, key=lambda failure: failure.case, default=None) or self._too_large_drop(scores)
-        agreements = [share for ledger in ledgers if (share := ledger.counted.agreement) is not None]
-        sound = [ledger for ledger in ledgers if not ledger.broken]
+        agreements = [share for accumulator in accumulators if (share := accumulator.counted.agreement) is not None]
+        sound = [accumulator for accumulator in accumulators if not accumulator.broken]
         return Check(
             "failed" if first else "passed",
             reason=first.reason if first else None,
             limit=first.limit if first else None,
             failing_case=first.case if first else None,
-            worst_cases=_worst_cases(ledgers, first),
-            summary="; ".join([*_summaries(ledgers), *map(_sentence, scores)]) or None,
+            worst_cases=_worst_cases(accumulators, first),
+            summary="; ".join([*_summaries(accumulators), *map(_sentence, scores)]) or None,
             caveats=tuple(dict.fromkeys(self._caveats(cases, sound, scores))),
             shortfalls=tuple(dict.fromkeys(self._shortfalls(sound))),
             agreement=min(agreements, default=None),
@@ -221,23 +218,23 @@ class VerdictRules:
                 )
         return None
 
-    def _shortfalls(self, ledgers: Sequence[MetricAccumulator]) -> Iterator[str]:
+    def _shortfalls(self, accumulators: Sequence[MetricAccumulator]) -> Iterator[str]:
         if self.tolerance.budget:
-            yield from filter(None, (ledger.measure.shortfall(ledger.counted) for ledger in ledgers))
+            yield from filter(None, (accumulator.metric.shortfall(accumulator.counted) for accumulator in accumulators))
 
     def _caveats(
-        self, cases: Sequence[Case], ledgers: Sequence[MetricAccumulator], scores: Sequence[Score]
+        self, cases: Sequence[Case], accumulators: Sequence[MetricAccumulator], scores: Sequence[Score]
     ) -> Iterator[str]:
-        judged = [ledger for ledger in ledgers if ledger.measure.limits]
+        judged = [accumulator for accumulator in accumulators if accumulator.metric.limits]
         samples = sum(case.fresh for case in cases)
         if not any(case.real for case in cases):
             if judged or self.tolerance.budget:
                 yield "the inputs are synthetic"
-            for name in sorted({name for ledger in ledgers for name in ledger.with_gaps})[:1]:
+            for name in sorted({name for accumulator in accumulators for name in accumulator.with_gaps})[:1]:
                 yield f"the source model itself gives NaN or infinity in '{name}' on synthetic inputs"
         elif samples < _FEW_ANSWERS and (scores or (judged and is_budget(self.tolerance))):
             yield f"{samples} {'sample is' if samples == 1 else 'samples are'} too few to measure a small loss"
-        yield from filter(None, (ledger.measure.caveat(ledger.counted) for ledger in judged))
+        yield from filter(None, (accumulator.metric.caveat(accumulator.counted) for accumulator in judged))
         yield from (
             f"the source model's own {score.name} is 0"
             for score in scores
@@ -245,37 +242,39 @@ class VerdictRules:
         )
 
 
-def _worst_cases(ledgers: Sequence[MetricAccumulator], failure: LimitViolation | None) -> tuple[int, ...]:
-    by_task = [ledger for ledger in ledgers if ledger.measure.limits] or ledgers
-    ranked = sorted((standing, index) for ledger in by_task for index, standing in ledger.standings.items())
+def _worst_cases(accumulators: Sequence[MetricAccumulator], failure: LimitViolation | None) -> tuple[int, ...]:
+    by_task = [accumulator for accumulator in accumulators if accumulator.metric.limits] or accumulators
+    ranked = sorted((standing, index) for accumulator in by_task for index, standing in accumulator.standings.items())
     failed = [failure.case] if failure and failure.output else []
     return tuple(dict.fromkeys([*failed, *(index for _, index in ranked)]))[:_WORST_CASES]
 
 
-def _rows(ledgers: Sequence[MetricAccumulator], failed: Collection[str]) -> Iterator[OutputCheck]:
-    for ledger in ledgers:
-        for row in ledger.rows():
+def _rows(accumulators: Sequence[MetricAccumulator], failed: Collection[str]) -> Iterator[OutputCheck]:
+    for accumulator in accumulators:
+        for row in accumulator.rows():
             yield msgspec.structs.replace(row, status="failed") if row.name in failed else row
 
 
-def _summaries(ledgers: Sequence[MetricAccumulator]) -> list[str]:
+def _summaries(accumulators: Sequence[MetricAccumulator]) -> list[str]:
     """Returns a sentence for each task. Plain tensors are mentioned only where there is nothing else to say."""
-    sound = [ledger for ledger in ledgers if not ledger.broken]
-    if tasks := [ledger for ledger in sound if ledger.measure.limits]:
-        tasks.sort(key=lambda ledger: ledger.failure is None)
-        sentences = [ledger.measure.summary(ledger.counted) for ledger in tasks[:_MOST_SUMMARIES]]
-        if len({ledger.measure.task for ledger in tasks}) < len(tasks):
-            sentences = [f"{ledger.measure.outputs[0]}: {text}" for ledger, text in zip(tasks, sentences, strict=False)]
+    sound = [accumulator for accumulator in accumulators if not accumulator.broken]
+    if tasks := [accumulator for accumulator in sound if accumulator.metric.limits]:
+        tasks.sort(key=lambda accumulator: accumulator.failure is None)
+        sentences = [accumulator.metric.summary(accumulator.counted) for accumulator in tasks[:_MOST_SUMMARIES]]
+        if len({accumulator.metric.task for accumulator in tasks}) < len(tasks):
+            sentences = [
+                f"{accumulator.metric.outputs[0]}: {text}" for accumulator, text in zip(tasks, sentences, strict=False)
+            ]
         if len(tasks) > _MOST_SUMMARIES:
             sentences.append(f"and {len(tasks) - _MOST_SUMMARIES} more outputs")
         return sentences
-    if len(sound) < len(ledgers):
+    if len(sound) < len(accumulators):
         return []
     total = MetricState()
-    for ledger in sound:
-        for tally in ledger.judged:
-            total.add(tally)
-    return [ledger.measure.summary(total) for ledger in sound[:1]]
+    for accumulator in sound:
+        for state in accumulator.judged:
+            total.add(state)
+    return [accumulator.metric.summary(total) for accumulator in sound[:1]]
 
 
 def _sentence(score: Score) -> str:

@@ -33,7 +33,7 @@ Marks = dict[int, Boxes]  # by image id, in the image's own pixels
 class MeanAveragePrecision(Scorer):
     """Scores a detector by mAP at IoU 0.5 to 0.95, as COCO does."""
 
-    measure: DetectionMetric
+    metric: DetectionMetric
     annotations: Annotations
     image: images.ImageInput  # whose pixels the boxes are in
     category_ids: Mapping[int, int] = field(default_factory=dict)  # by the model's class
@@ -87,8 +87,8 @@ class MeanAveragePrecision(Scorer):
 
     def _boxes(self, case: Case, outputs: Arrays, least_score: float) -> Marks:
         marks = {}
-        for origin, candidates in zip(case.origins, self.measure.head.decode(outputs, least_score), strict=False):
-            boxes = self.measure.objects(candidates, least_score)
+        for origin, candidates in zip(case.origins, self.metric.head.decode(outputs, least_score), strict=False):
+            boxes = self.metric.objects(candidates, least_score)
             in_fractions = len(boxes) and np.median(np.abs(boxes.corners[:, 2:])) <= 1
             corners = boxes.corners * ([self.image.width, self.image.height] * 2 if in_fractions else 1)
             corners = self.image.in_file(corners.reshape(-1, 2), origin.file).reshape(-1, 4)

@@ -15,7 +15,7 @@ from pipeline.verify.metrics.tensor_errors import widen_floats
 from pipeline.verify.reference import Reference
 
 
-def ground_truth(path: Path, reference: Reference, measures: Sequence[Metric]) -> tuple[labels.Truth, Scorer | None]:
+def ground_truth(path: Path, reference: Reference, metrics: Sequence[Metric]) -> tuple[labels.Truth, Scorer | None]:
     """Returns the labels of each case, and a scorer for the first output that they suit."""
     samples = reference.spec.samples
     assert samples.data
@@ -39,4 +39,4 @@ def ground_truth(path: Path, reference: Reference, measures: Sequence[Metric]) -
         source_results=source_results,
         class_names=dict(reference.findings.class_names),
     )
-    return labels.read(path, dataset, measures, reference.expected(0))
+    return labels.read(path, dataset, metrics, reference.expected(0))

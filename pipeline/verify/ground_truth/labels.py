@@ -44,11 +44,11 @@ class Dataset:
     class_names: Mapping[int, str] = field(default_factory=dict)
 
 
-def read(path: Path, dataset: Dataset, measures: Sequence[Metric], example: Arrays) -> tuple[Truth, Scorer | None]:
+def read(path: Path, dataset: Dataset, metrics: Sequence[Metric], example: Arrays) -> tuple[Truth, Scorer | None]:
     """Returns the labels, and a scorer for the first output that they suit. `example` is one case's outputs."""
     if is_coco(path):
         annotations = coco_annotations.Annotations.read(path, dataset.files)
-        if (detector := next((measure for measure in measures if isinstance(measure, DetectionMetric)), None)) is None:
+        if (detector := next((metric for metric in metrics if isinstance(metric, DetectionMetric)), None)) is None:
             return annotations.of, None
         unnumbered = coco.MeanAveragePrecision(detector, annotations, dataset.image())
         return annotations.of, unnumbered.fitted(dataset.source_results(), dataset.class_names)
@@ -56,9 +56,9 @@ def read(path: Path, dataset: Dataset, measures: Sequence[Metric], example: Arra
     if path.is_dir():
         classes = next(
             (
-                measure
-                for measure in measures
-                if isinstance(measure, ClassificationMetric) and measure.task == ClassificationMetric.task
+                metric
+                for metric in metrics
+                if isinstance(metric, ClassificationMetric) and metric.task == ClassificationMetric.task
             ),
             None,
         )
@@ -68,11 +68,11 @@ def read(path: Path, dataset: Dataset, measures: Sequence[Metric], example: Arra
     elif path.suffix.lower() == ".npy":
         readings = _from_array(path, dataset)
         scorers = [
-            _Accuracy(readings[0], measure)
-            if isinstance(measure, ClassificationMetric)
-            else _MeanIou(readings[0], measure)
-            for measure in measures
-            if isinstance(measure, ClassificationMetric | MaskMetric)
+            _Accuracy(readings[0], metric)
+            if isinstance(metric, ClassificationMetric)
+            else _MeanIou(readings[0], metric)
+            for metric in metrics
+            if isinstance(metric, ClassificationMetric | MaskMetric)
         ]
         fix = "save the model's class numbers, in the order of the data files' names"
     else:
@@ -153,11 +153,11 @@ class _Accuracy(_LabelScorer):
     A negative label marks a position that does not count.
     """
 
-    measure: ClassificationMetric
+    metric: ClassificationMetric
 
     def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        labels, answers = np.array(self.truth(case)).reshape(case.fresh, -1), self.measure.predictions(outputs)
-        classes = self.measure.class_count(outputs)
+        labels, answers = np.array(self.truth(case)).reshape(case.fresh, -1), self.metric.predictions(outputs)
+        classes = self.metric.class_count(outputs)
         if answers.size == case.fresh and labels.shape[1] == classes:  # one-hot
             labels = labels.argmax(axis=1)[:, None]
         elif answers.size > case.fresh and answers.size % case.fresh == 0:  # ragged sequences have their labels padded
@@ -182,7 +182,7 @@ class _Accuracy(_LabelScorer):
 
 @dataclass(frozen=True)
 class _MeanIou(_LabelScorer):
-    measure: MaskMetric
+    metric: MaskMetric
 
     def pairs(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         labels, answers = self._pixels(case, outputs)
@@ -200,13 +200,13 @@ class _MeanIou(_LabelScorer):
 
     def _pixels(self, case: Case, outputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Returns the label and the answer of each pixel that has a label."""
-        labels, answers = np.array(self.truth(case)), self.measure.class_maps(outputs[self.measure.outputs[0]])
+        labels, answers = np.array(self.truth(case)), self.metric.class_maps(outputs[self.metric.outputs[0]])
         if labels.squeeze().shape != answers.squeeze().shape:
             raise _misfit(
                 f"masks of {format_shape(labels.shape[1:])}, and the model gives {format_shape(answers.shape[2:])}"
             )
         labels, answers = labels.reshape(-1), answers.reshape(-1).astype(np.int64)
-        if self.measure.threshold is not None:
+        if self.metric.threshold is not None:
             labels = labels > 0  # black and white, however white is written
         _check_range(labels, None)
         known = (labels >= 0) & (labels.astype(np.int64) != _UNLABELLED_PIXEL)

@@ -1,4 +1,4 @@
-"""Scores the source model and what is checked by the user's own measure, in which higher is better."""
+"""Scores the source model and what is checked by the user's own metric, in which higher is better."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Chooses a metric for each output by its task, and has one file for each task.
 
-To add one, write its file and list it in MEASURES.
+To add one, write its file and list it in METRICS.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _STATE_NAMES = r"(^|[\W_])(present|past|cache)"  # a decoder's state answers not
 def assign_metrics(
     outputs: Sequence[OutputSamples], feeds: Arrays, task: str | Mapping[str, str] | None = None
 ) -> list[Metric]:
-    """Gives every output a measure: by `verify.task`, then by the file's metadata, then by what it looks like.
+    """Gives every output a metric: by `verify.task`, then by the file's metadata, then by what it looks like.
 
     One task for the whole model goes to the outputs that look like it; if none does, to all that can be read that way.
     """
@@ -54,9 +54,9 @@ def assign_metrics(
                 for output in unassigned.values()
                 if output.name != name and named.get(output.name) in (None, kind.task)
             ]
-            if name in unassigned and (measure := kind.find(unassigned[name], OutputContext(others, feeds, any_form))):
-                chosen.append(dataclasses.replace(measure, guessed=False) if declared else measure)
-                for taken in measure.outputs:
+            if name in unassigned and (metric := kind.find(unassigned[name], OutputContext(others, feeds, any_form))):
+                chosen.append(dataclasses.replace(metric, guessed=False) if declared else metric)
+                for taken in metric.outputs:
                     del unassigned[taken]
         return len(chosen) > before
 
@@ -77,7 +77,7 @@ def assign_metrics(
             declared=False,
         )
     positions = {output.name: index for index, output in enumerate(outputs)}
-    return sorted(chosen, key=lambda measure: positions[measure.outputs[0]])
+    return sorted(chosen, key=lambda metric: positions[metric.outputs[0]])
 
 
 def describe(outputs: Iterable[tuple[str, str]]) -> str:

@@ -26,7 +26,7 @@ _GROUP_LOSS_FACTOR = 3.0
 def ignored_key(output: str) -> str:
     """Returns the key, among the expected arrays, that marks this output's padding and its shared NaN or infinity.
 
-    Both sides hold zeros there, so only a measure that ranks or counts elements needs to read it.
+    Both sides hold zeros there, so only a metric that ranks or counts elements needs to read it.
     """
     return f"{output}\0ignored"
 
@@ -67,7 +67,7 @@ class OutputSamples:
 class OutputContext:
     """Holds what a metric may look at, besides the output itself, to recognise its task."""
 
-    others: Sequence[OutputSamples]  # the outputs that no measure has taken yet
+    others: Sequence[OutputSamples]  # the outputs that no metric has taken yet
     feeds: Arrays  # of the first case
     declared: bool = False  # the user named this task, so any shape that can be read that way will do
 
@@ -148,7 +148,7 @@ class Metric(abc.ABC):
     outputs: tuple[str, ...]
     # Whether the task rests on shapes and values, and not on a declaration, the last operator or an unambiguous name.
     guessed: bool = field(default=False, kw_only=True)
-    backstops: tuple[Metric, ...] = field(default=(), kw_only=True)  # further measures, in case the guess is wrong
+    backstops: tuple[Metric, ...] = field(default=(), kw_only=True)  # further metrics, in case the guess is wrong
     sequence_axes: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of outputs that may hold padding
 
     task: ClassVar[str]
@@ -163,23 +163,23 @@ class Metric(abc.ABC):
         """Returns the metric for this output and any that belong with it, or None if it is of another task."""
 
     @abc.abstractmethod
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         """Counts one batch, whose outputs are finite and of the right shapes."""
 
     @abc.abstractmethod
-    def summary(self, tally: MetricState) -> str:
+    def summary(self, state: MetricState) -> str:
         """Returns the result in the task's own terms."""
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
+    def figures(self, state: MetricState) -> Mapping[str, float]:
         """Returns figures for the run's record."""
         return {}
 
-    def problem(self, tally: MetricState, tolerance: Tolerance) -> str | None:
+    def problem(self, state: MetricState, tolerance: Tolerance) -> str | None:
         """Returns why these answers are not good enough."""
-        least, agreement = self.least_agreement(tolerance), tally.agreement
+        least, agreement = self.least_agreement(tolerance), state.agreement
         if least is None or agreement is None or agreement >= least - 1e-9:
             return None
-        return f"changes the answer: {self.summary(tally)}" + (f", limit {least:g}" if least < 1 else "")
+        return f"changes the answer: {self.summary(state)}" + (f", limit {least:g}" if least < 1 else "")
 
     def least_agreement(self, tolerance: Tolerance) -> float | None:
         """Returns the lowest share of answers that must agree."""
@@ -206,11 +206,11 @@ class Metric(abc.ABC):
         """Returns whether the RMS limit is for all cases together, and not for each."""
         return tolerance.budget and "min_agreement" in self.limits
 
-    def caveat(self, tally: MetricState) -> str | None:
+    def caveat(self, state: MetricState) -> str | None:
         """Returns why a pass proves little."""
         return None
 
-    def shortfall(self, tally: MetricState) -> str | None:
+    def shortfall(self, state: MetricState) -> str | None:
         """Returns what the inputs had too few of to show that quantization keeps the answers, as a clause."""
         return None
 

@@ -76,16 +76,16 @@ class ClassificationMetric(Metric):
     def _of_scores(cls, scores: OutputSamples, labels: OutputSamples | None, context: OutputContext) -> Metric:
         names = (scores.name, labels.name) if labels else (scores.name,)
         chances = scores.within(0, 1) and (scores.ending.op in ("Softmax", "Sigmoid") or cls._sum_to_one(scores))
-        measure = cls(names, scores.name, labels.name if labels else None, probabilities=chances)
-        width, op = measure.rows(scores.values[0]).shape[1], scores.ending.op
+        metric = cls(names, scores.name, labels.name if labels else None, probabilities=chances)
+        width, op = metric.rows(scores.values[0]).shape[1], scores.ending.op
         is_known = labels or op in SOFTMAXES | {"Sigmoid"} or (scores.named("logit") and width > _MOST_REGRESSED)
         flags = chances and op == "Sigmoid" and max(scores.shape[1:], default=1) > 1
-        measure = replace(measure, scale=magnitude(*scores.values), flags=flags, guessed=not is_known)
-        measure = replace(measure, like_regression=not chances and _is_like_regression(scores, context))
+        metric = replace(metric, scale=magnitude(*scores.values), flags=flags, guessed=not is_known)
+        metric = replace(metric, like_regression=not chances and _is_like_regression(scores, context))
         if width > _FEW_CLASSES:
-            return measure
-        leads = np.concatenate([_lead(measure._logits(measure.rows(array))) for array in scores.values])
-        return replace(measure, usual_lead=float(np.median(leads)))
+            return metric
+        leads = np.concatenate([_lead(metric._logits(metric.rows(array))) for array in scores.values])
+        return replace(metric, usual_lead=float(np.median(leads)))
 
     @classmethod
     def _sum_to_one(cls, scores: OutputSamples) -> bool:
@@ -113,10 +113,10 @@ class ClassificationMetric(Metric):
         """Returns the number of classes, or None if the outputs do not show it."""
         return self.rows(outputs[self.scores]).shape[1] if self.scores and not self.ranked else None
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         name = self.outputs[0]
         pair, ignored = (expected[name], actual[name]), expected.get(ignored_key(name))
-        tally = MetricState.of(difference(name, *pair, self.scale) if self.scores else mismatches(name, *pair, 1.0))
+        state = MetricState.of(difference(name, *pair, self.scale) if self.scores else mismatches(name, *pair, 1.0))
         if ignored is not None and self.scores and not self.ranked:  # what is ignored must not win
             expected, actual = (side | {name: np.where(ignored, -np.inf, side[name])} for side in (expected, actual))
         best, picked = self.predictions(expected), self.predictions(actual)
@@ -134,18 +134,18 @@ class ClassificationMetric(Metric):
             rank = (actual_rows > np.take_along_axis(actual_rows, expected_rows.argmax(axis=1)[:, None], axis=1)).sum(
                 axis=1
             )
-            tally.counts["top5"] = int((rank < 5)[counted].sum())
-            tally.lowest["classes"] = expected_rows.shape[1]
+            state.counts["top5"] = int((rank < 5)[counted].sum())
+            state.lowest["classes"] = expected_rows.shape[1]
             if self.flags:
-                _count_flags(tally, expected_rows[counted], actual_rows[counted], tolerance)
+                _count_flags(state, expected_rows[counted], actual_rows[counted], tolerance)
         else:
             close = same
-        tally.counts["same"] = int((same & close)[counted].sum())
-        tally.answer("top-1", int(close[counted].sum()), int(counted.sum()))
-        tally.count_groups("class {}", best[counted], close[counted])
-        if tally.lowest.get("classes", 0) <= _FEW_CLASSES:  # false alarms of a rare class are few among all answers
-            tally.count_groups("its reports of class {}", picked[counted], close[counted])
-        return tally
+        state.counts["same"] = int((same & close)[counted].sum())
+        state.answer("top-1", int(close[counted].sum()), int(counted.sum()))
+        state.count_groups("class {}", best[counted], close[counted])
+        if state.lowest.get("classes", 0) <= _FEW_CLASSES:  # false alarms of a rare class are few among all answers
+            state.count_groups("its reports of class {}", picked[counted], close[counted])
+        return state
 
     def _tied(self, rows: np.ndarray, picked: np.ndarray, tolerance: Tolerance) -> np.ndarray:
         logits = self._logits(rows)
@@ -182,33 +182,33 @@ class ClassificationMetric(Metric):
     def slack(self, tolerance: Tolerance) -> float:
         return tolerance.detector_slack if self.probabilities else 1.0
 
-    def summary(self, tally: MetricState) -> str:
-        (agreed, total), same = tally.answers.get("top-1", (0, 0)), tally.counts["same"]
+    def summary(self, state: MetricState) -> str:
+        (agreed, total), same = state.answers.get("top-1", (0, 0)), state.counts["same"]
         ties = f" ({agreed - same:.0f} more {'is a near tie' if agreed - same == 1 else 'are near ties'})"
         text = self.answer.format(same=int(same), total=int(total)) + (ties if agreed > same else "")
-        kept, flags = tally.answers.get("flags", (0, 0))
+        kept, flags = state.answers.get("flags", (0, 0))
         return f"{text}, and {kept:.0f} of {flags:.0f} flags" if kept < flags else text
 
-    def shortfall(self, tally: MetricState) -> str | None:
+    def shortfall(self, state: MetricState) -> str | None:
         """Asks for every class of a model that has two or three, and otherwise for half of them, up to ten."""
-        name, answers = self.outputs[0], int(tally.answers.get("top-1", (0, 0))[1])
+        name, answers = self.outputs[0], int(state.answers.get("top-1", (0, 0))[1])
         if answers < LEAST_ANSWERS:
             return f"the check saw only {answers} of the {LEAST_ANSWERS} answers that it needs in '{name}'"
         if self.guessed and self.like_regression:  # one quantity may be the largest in every row
             return None
-        classes = int(tally.lowest.get("classes", 2))  # labels alone do not show how many there are
+        classes = int(state.lowest.get("classes", 2))  # labels alone do not show how many there are
         needed = max(min(classes, 3), min((classes + 1) // 2, _ENOUGH_CLASSES))
         least, prefix = LEAST_EXAMPLES if classes <= _FEW_CLASSES else 1, "flag " if self.flags else "class "
-        seen = sum(group.startswith(prefix) and total >= least for group, (_, total) in tally.groups.items())
+        seen = sum(group.startswith(prefix) and total >= least for group, (_, total) in state.groups.items())
         if seen >= needed:
             return None
         often = f" at least {least} times" if least > 1 else ""
         return f"the check saw only {seen} of the classes of '{name}'{often}, and needs {needed}"
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
-        total = tally.answers.get("top-1", (0, 0))[1]
-        count_names = {"top1_agreement": "same"} | ({"top5_agreement": "top5"} if "top5" in tally.counts else {})
-        return {name: tally.counts[count] / total for name, count in count_names.items() if total}
+    def figures(self, state: MetricState) -> Mapping[str, float]:
+        total = state.answers.get("top-1", (0, 0))[1]
+        count_names = {"top1_agreement": "same"} | ({"top5_agreement": "top5"} if "top5" in state.counts else {})
+        return {name: state.counts[count] / total for name, count in count_names.items() if total}
 
 
 def _is_like_regression(scores: OutputSamples, context: OutputContext) -> bool:
@@ -234,12 +234,12 @@ def _lead(logits: np.ndarray) -> np.ndarray:
     return logits.max(axis=1) - np.nanmedian(np.where(np.isfinite(logits), logits, np.nan), axis=1)
 
 
-def _count_flags(tally: MetricState, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> None:
+def _count_flags(state: MetricState, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> None:
     """Counts each probability as a yes or a no. One that the source model puts nearly at a half may go either way."""
     expected_flags, actual_flags = expected > 0.5, actual > 0.5
     kept = (expected_flags == actual_flags) | (np.abs(expected - 0.5) <= tolerance.tie)
-    tally.answer("flags", int(kept.sum()), kept.size)
-    tally.count_flags(expected_flags, actual_flags, kept)
+    state.answer("flags", int(kept.sum()), kept.size)
+    state.count_flags(expected_flags, actual_flags, kept)
 
 
 def _is_ranking(values: OutputSamples, indices: OutputSamples) -> bool:

@@ -82,14 +82,14 @@ class DetectionMetric(Metric):
         sure = candidates.take(candidates.scores >= least)
         return sure if self.any_length else sure.suppressed(_SAME_OBJECT_IOU, _MOST_OBJECTS)
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
-        tally = self._errors(expected, actual) if self._in_order else MetricState()
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+        state = self._errors(expected, actual) if self._in_order else MetricState()
         least, pairs = self.confident * tolerance.score_kept, list[np.ndarray]()
         try:
             images = list(zip(self.head.decode(expected, least), self.head.decode(actual, least), strict=True))
         except (ValueError, IndexError):  # lists may have any length, but the outputs of one list must agree on it
-            tally.answer("found", 0, 1)
-            return tally
+            state.answer("found", 0, 1)
+            return state
         for expected_boxes, actual_boxes in images:
             for kind, boxes, other_boxes in (
                 ("found", expected_boxes, actual_boxes),
@@ -97,16 +97,16 @@ class DetectionMetric(Metric):
             ):
                 objects = self.objects(boxes, self.confident)
                 matches = list(self.matches(objects, other_boxes, tolerance))
-                tally.answer(kind, sum(outcome != "lost" for outcome, _ in matches), len(objects))
+                state.answer(kind, sum(outcome != "lost" for outcome, _ in matches), len(objects))
                 template = "class {}" if kind == "found" else "its reports of class {}"
-                tally.count_groups(
+                state.count_groups(
                     template, objects.labels, np.array([outcome != "lost" for outcome, _ in matches], bool)
                 )
-                tally.counts["rivals"] += sum(outcome == "rival" for outcome, _ in matches)
+                state.counts["rivals"] += sum(outcome == "rival" for outcome, _ in matches)
                 pairs += [pair for _, pair in matches if pair is not None and kind == "found"]
         if not self._in_order and pairs:
-            tally.add(self._errors_of_pairs(np.array(pairs)))
-        return tally
+            state.add(self._errors_of_pairs(np.array(pairs)))
+        return state
 
     def matches(self, objects: Boxes, others: Boxes, tolerance: Tolerance) -> Iterator[tuple[str, np.ndarray | None]]:
         """Yields what became of each object on the other side, with both sides' box and score if it is there."""
@@ -130,17 +130,17 @@ class DetectionMetric(Metric):
     def _errors(self, expected: Arrays, actual: Arrays) -> MetricState:
         head = self.head
         if isinstance(head, BoxesAndScoresHead):
-            tally = MetricState.of(
+            state = MetricState.of(
                 *(difference(output, expected[output], actual[output], self.scales[output]) for output in self.outputs)
             )
             if head.activation == "none":  # beside a background of nearly 1, the classes would not show
-                tally.squares[self.outputs[1], "scores"] = _squares(head.scores(expected), head.scores(actual))
+                state.squares[self.outputs[1], "scores"] = _squares(head.scores(expected), head.scores(actual))
             else:
-                tally.squares = {
+                state.squares = {
                     (output, ""): _squares(*_without_outlier_queries(expected[output], actual[output]))
                     for output in self.outputs
                 }
-            return tally
+            return state
         assert isinstance(head, YoloHead)
         (name,), expected_rows, actual_rows = self.outputs, head.rows(expected), head.rows(actual)
         parts, scale = head.parts(expected_rows.shape[2]), np.ones(expected_rows.shape[2], np.float32)
@@ -160,12 +160,12 @@ class DetectionMetric(Metric):
         scale = np.array([*[boxes] * 4, magnitude(pairs[:, 0, 4])], np.float32)
         return MetricState.of(difference(name, pairs[:, 0], pairs[:, 1], scale))
 
-    def problem(self, tally: MetricState, tolerance: Tolerance) -> str | None:
-        rivals, total = tally.counts["rivals"], sum(total for _, total in tally.answers.values())
+    def problem(self, state: MetricState, tolerance: Tolerance) -> str | None:
+        rivals, total = state.counts["rivals"], sum(total for _, total in state.answers.values())
         may_change = total * (1 - (tolerance.min_agreement or 0))
         if rivals > max(min(2 + 0.1 * total, total - 1), may_change):
             return f"moves its boxes: {rivals:.0f} of {total:.0f} have no counterpart at IoU {tolerance.box_iou:g}"
-        return super().problem(tally, tolerance)
+        return super().problem(state, tolerance)
 
     def slack(self, tolerance: Tolerance) -> float:
         return tolerance.detector_slack
@@ -181,9 +181,9 @@ class DetectionMetric(Metric):
     def pools_errors(self, tolerance: Tolerance) -> bool:
         return True  # in an image without objects, all scores are noise
 
-    def summary(self, tally: MetricState) -> str:
+    def summary(self, state: MetricState) -> str:
         (found_count, expected_count), (real_count, actual_count) = (
-            tally.answers.get(kind, (0, 0)) for kind in ("found", "real")
+            state.answers.get(kind, (0, 0)) for kind in ("found", "real")
         )
         noun = "objects" if self.confident == CONFIDENT else "faint candidates"
         extra = (
@@ -197,9 +197,9 @@ class DetectionMetric(Metric):
             else "no object in the source model's outputs"
         ) + extra
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
+    def figures(self, state: MetricState) -> Mapping[str, float]:
         (found_count, expected_count), (real_count, actual_count) = (
-            tally.answers.get(kind, (0, 0)) for kind in ("found", "real")
+            state.answers.get(kind, (0, 0)) for kind in ("found", "real")
         )
         count = {"detections": int(expected_count) if self.confident == CONFIDENT else 0}
         return count | (
@@ -208,11 +208,11 @@ class DetectionMetric(Metric):
             else {}
         )
 
-    def caveat(self, tally: MetricState) -> str | None:
-        return None if self.metrics(tally)["detections"] else "the source model finds no object in these inputs"
+    def caveat(self, state: MetricState) -> str | None:
+        return None if self.figures(state)["detections"] else "the source model finds no object in these inputs"
 
-    def shortfall(self, tally: MetricState) -> str | None:
-        objects = int(self.metrics(tally)["detections"])
+    def shortfall(self, state: MetricState) -> str | None:
+        objects = int(self.figures(state)["detections"])
         if objects >= LEAST_ANSWERS:
             return None
         return f"the check saw only {objects} of the {LEAST_ANSWERS} objects that it needs"

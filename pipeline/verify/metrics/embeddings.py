@@ -41,9 +41,9 @@ class EmbeddingMetric(Metric):
         is_known = pooled or unit or ending.op in _NORMS
         return cls((output.name,), guessed=not is_known) if not is_map and (is_known or named) else None
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         (name,) = self.outputs
-        tally = MetricState.of(difference(name, expected[name], actual[name], magnitude(expected[name])))
+        state = MetricState.of(difference(name, expected[name], actual[name], magnitude(expected[name])))
         expected_vectors, actual_vectors = (_vectors(side[name]).astype(np.float64) for side in (expected, actual))
         lengths = np.linalg.norm(expected_vectors, axis=1), np.linalg.norm(actual_vectors, axis=1)
         real = np.maximum(*lengths) > _EMPTY * lengths[0].max(initial=0)
@@ -52,24 +52,24 @@ class EmbeddingMetric(Metric):
             / np.maximum(lengths[0] * lengths[1], 1e-300)[real]
         )
         ignored = expected.get(ignored_key(name))
-        tally.counts["vectors"] = len(expected_vectors) - (
+        state.counts["vectors"] = len(expected_vectors) - (
             0 if ignored is None else int(_vectors(ignored).all(axis=1).sum())
         )
-        tally.lowest["cosine"] = float(cosines.min(initial=1))
-        return tally
+        state.lowest["cosine"] = float(cosines.min(initial=1))
+        return state
 
-    def problem(self, tally: MetricState, tolerance: Tolerance) -> str | None:
+    def problem(self, state: MetricState, tolerance: Tolerance) -> str | None:
         is_set = self.reads_min_agreement and "min_agreement" in tolerance.asked
         least = tolerance.min_agreement if is_set else tolerance.min_cosine
-        if least is None or tally.lowest.get("cosine", 1) >= least - 1e-9:
+        if least is None or state.lowest.get("cosine", 1) >= least - 1e-9:
             return None
-        return f"points another way: cosine {tally.lowest['cosine']:.5f}, limit {least:g}"
+        return f"points another way: cosine {state.lowest['cosine']:.5f}, limit {least:g}"
 
-    def summary(self, tally: MetricState) -> str:
-        return f"cosine {tally.lowest.get('cosine', 1):.5f} or more on {tally.counts['vectors']:.0f} vectors"
+    def summary(self, state: MetricState) -> str:
+        return f"cosine {state.lowest.get('cosine', 1):.5f} or more on {state.counts['vectors']:.0f} vectors"
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
-        return {"min_cosine": tally.lowest.get("cosine", 1.0)}
+    def figures(self, state: MetricState) -> Mapping[str, float]:
+        return {"min_cosine": state.lowest.get("cosine", 1.0)}
 
 
 def _vectors(array: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ class ImageMetric(Metric):
         peak = 255.0 if dtype == np.uint8 else 1.0 if low >= 0 and high <= 1 else max(high, 0) - min(low, 0)
         return cls((output.name,), peak, output.ending.op, guessed=True)
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         (name,) = self.outputs
         expected_images, actual_images = (side[name].astype(np.float32, copy=False) for side in (expected, actual))
         rounded = is_discrete(expected[name])
@@ -52,29 +52,29 @@ class ImageMetric(Metric):
             if rounded
             else actual_images
         )
-        tally = MetricState.of(difference(name, expected_images, near, self.peak if rounded else None))
-        tally.count_channels(name, expected_images, near, self.last_op)
+        state = MetricState.of(difference(name, expected_images, near, self.peak if rounded else None))
+        state.count_channels(name, expected_images, near, self.last_op)
         pairs = (
             zip(expected_images, actual_images, strict=True)
             if expected_images.ndim > 2
             else [(expected_images, actual_images)]
         )
         ratios = [psnr_db(first, second, self.peak) for first, second in pairs]
-        tally.counts.update(pictures=len(ratios), total_db=sum(ratios))
-        tally.lowest["psnr_db"] = min(ratios, default=_EXACT_DB)
-        return tally
+        state.counts.update(pictures=len(ratios), total_db=sum(ratios))
+        state.lowest["psnr_db"] = min(ratios, default=_EXACT_DB)
+        return state
 
-    def problem(self, tally: MetricState, tolerance: Tolerance) -> str | None:
-        least, lowest = tolerance.min_psnr_db, tally.lowest.get("psnr_db", _EXACT_DB)
+    def problem(self, state: MetricState, tolerance: Tolerance) -> str | None:
+        least, lowest = tolerance.min_psnr_db, state.lowest.get("psnr_db", _EXACT_DB)
         return None if not least or lowest >= least else f"has a PSNR of {lowest:.1f} dB, limit {least:g}"
 
-    def summary(self, tally: MetricState) -> str:
-        count, lowest = int(tally.counts["pictures"]), tally.lowest.get("psnr_db", _EXACT_DB)
+    def summary(self, state: MetricState) -> str:
+        count, lowest = int(state.counts["pictures"]), state.lowest.get("psnr_db", _EXACT_DB)
         ratio = "no difference" if lowest == _EXACT_DB else f"PSNR {lowest:.1f} dB or more"
         return f"{ratio} on {count} image{'s' if count != 1 else ''}"
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
-        return {"psnr_db": tally.counts["total_db"] / tally.counts["pictures"]} if tally.counts["pictures"] else {}
+    def figures(self, state: MetricState) -> Mapping[str, float]:
+        return {"psnr_db": state.counts["total_db"] / state.counts["pictures"]} if state.counts["pictures"] else {}
 
 
 def psnr_db(expected: np.ndarray, actual: np.ndarray, peak: float) -> float:

@@ -73,7 +73,7 @@ class MaskMetric(Metric):
             return layers > self.threshold
         return layers if self.axis is None else layers.argmax(axis=1)[:, None]
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         (name,) = self.outputs
         sides, is_map = [expected[name], actual[name]], self.axis is None and self.threshold is None
         if not is_map and (ignored := expected.get(ignored_key(name))) is not None:  # what is ignored must not win
@@ -81,29 +81,29 @@ class MaskMetric(Metric):
         expected_maps, actual_maps = map(self.class_maps, sides)
         changed = expected_maps != actual_maps
         if is_map:
-            tally = MetricState.of(mismatches(name, expected[name], actual[name], 1.0))
+            state = MetricState.of(mismatches(name, expected[name], actual[name], 1.0))
         else:
-            tally = MetricState.of(difference(name, expected[name], actual[name], self.scale))
-            tally.counts.update(batches=1, total_db=psnr_db(expected[name], actual[name], self.scale))
+            state = MetricState.of(difference(name, expected[name], actual[name], self.scale))
+            state.counts.update(batches=1, total_db=psnr_db(expected[name], actual[name], self.scale))
             changed[changed] = self._gaps(sides[0], actual_maps, changed) > tolerance.tie * self.scale
         for sample, layer in np.ndindex(expected_maps.shape[:2]):
             only = layer + 1 if self.threshold is not None else None
-            _count_survivors(tally, expected_maps[sample, layer], changed[sample, layer], only)
+            _count_survivors(state, expected_maps[sample, layer], changed[sample, layer], only)
         if tolerance.min_agreement is not None and "min_agreement" not in tolerance.asked:
             # Rounding moves borders. That is held to a share of all pixels, and the rest to each class's area.
-            tally.differences.append(_too_many(name, changed, tolerance))
+            state.differences.append(_too_many(name, changed, tolerance))
             changed &= ~(_borders(expected_maps) | _borders(actual_maps)) if changed.any() else False
-        tally.counts["masks"] = len(expected_maps)
+        state.counts["masks"] = len(expected_maps)
         for sample, layer in np.ndindex(expected_maps.shape[:2]):
             at = sample, layer
             _count(
-                tally,
+                state,
                 expected_maps[at],
                 actual_maps[at],
                 changed[at],
                 layer + 1 if self.threshold is not None else None,
             )
-        return tally
+        return state
 
     def _gaps(self, scores: np.ndarray, actual_maps: np.ndarray, changed: np.ndarray) -> np.ndarray:
         """Returns how far the source model was from giving the other answer, at each changed pixel."""
@@ -121,37 +121,37 @@ class MaskMetric(Metric):
     def group_loss_limit(self, tolerance: Tolerance) -> float:
         return max(0.5, super().group_loss_limit(tolerance))  # specks come and go with rounding
 
-    def shortfall(self, tally: MetricState) -> str | None:
-        return self.caveat(tally)
+    def shortfall(self, state: MetricState) -> str | None:
+        return self.caveat(state)
 
     def slack(self, tolerance: Tolerance) -> float:
         return 1.0 if tolerance.budget else tolerance.detector_slack
 
-    def summary(self, tally: MetricState) -> str:
-        count, by_class = int(tally.counts["masks"]), _ious(tally)
+    def summary(self, state: MetricState) -> str:
+        count, by_class = int(state.counts["masks"]), _ious(state)
         masks = f"{count} mask{'s' if count != 1 else ''}"
         if not by_class:
             return f"nothing marked in {masks}"
-        worst = min(tally.answers, key=lambda kind: (tally.answers[kind][0] / tally.answers[kind][1], by_class[kind]))
+        worst = min(state.answers, key=lambda kind: (state.answers[kind][0] / state.answers[kind][1], by_class[kind]))
         mean = f"mean IoU {np.mean(list(by_class.values())):.3f} on {masks}"
         return mean + (
             f", {by_class[worst]:.3f} for {worst}" if min(by_class.values()) < 0.9995 and len(by_class) > 1 else ""
         )
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
-        figures = {"iou": float(np.mean(list(_ious(tally).values()) or [1.0]))}
+    def figures(self, state: MetricState) -> Mapping[str, float]:
+        figures = {"iou": float(np.mean(list(_ious(state).values()) or [1.0]))}
         return figures | (
-            {"psnr_db": tally.counts["total_db"] / tally.counts["batches"]} if "batches" in tally.counts else {}
+            {"psnr_db": state.counts["total_db"] / state.counts["batches"]} if "batches" in state.counts else {}
         )
 
-    def caveat(self, tally: MetricState) -> str | None:
-        if len(tally.answers) > (self.threshold is None):
+    def caveat(self, state: MetricState) -> str | None:
+        if len(state.answers) > (self.threshold is None):
             return None
         return f"the source model marks nothing in '{self.outputs[0]}' on these inputs"
 
 
 def _count(
-    tally: MetricState, expected_map: np.ndarray, actual_map: np.ndarray, changed: np.ndarray, only: int | None
+    state: MetricState, expected_map: np.ndarray, actual_map: np.ndarray, changed: np.ndarray, only: int | None
 ) -> None:
     """Adds one map.
 
@@ -169,17 +169,17 @@ def _count(
     )
     for label in areas.keys() | gained.keys() if only is None else {1} & (areas.keys() | gained.keys()):
         kind, union = f"class {only or label}", areas.get(label, 0) + gained.get(label, 0)
-        tally.answer(kind, 1 - faults.get(label, 0) / max(union, min(_LEAST_AREA, expected_map.size // 8)), 1)
-        tally.counts[f"union of {kind}"] += union
-        tally.counts[f"wrong in {kind}"] += wrong.get(label, 0)
+        state.answer(kind, 1 - faults.get(label, 0) / max(union, min(_LEAST_AREA, expected_map.size // 8)), 1)
+        state.counts[f"union of {kind}"] += union
+        state.counts[f"wrong in {kind}"] += wrong.get(label, 0)
 
 
-def _count_survivors(tally: MetricState, expected_map: np.ndarray, changed: np.ndarray, only: int | None) -> None:
+def _count_survivors(state: MetricState, expected_map: np.ndarray, changed: np.ndarray, only: int | None) -> None:
     """Counts whether each class keeps half its pixels in one map. The IoU excuses thin and small classes."""
     lost = _areas(expected_map[changed])
     for label, area in _areas(expected_map).items():
         if area >= _LEAST_OBJECT_AREA and (only is None or label == 1):
-            tally.count_group(f"the masks of class {only or label}", int(2 * lost.get(label, 0) <= area), 1)
+            state.count_group(f"the masks of class {only or label}", int(2 * lost.get(label, 0) <= area), 1)
 
 
 def _areas(*pieces: np.ndarray) -> dict[int, int]:
@@ -189,8 +189,8 @@ def _areas(*pieces: np.ndarray) -> dict[int, int]:
     return dict(zip(*(array.tolist() for array in np.unique(values, return_counts=True)), strict=True))
 
 
-def _ious(tally: MetricState) -> dict[str, float]:
-    return {kind: 1 - tally.counts[f"wrong in {kind}"] / tally.counts[f"union of {kind}"] for kind in tally.answers}
+def _ious(state: MetricState) -> dict[str, float]:
+    return {kind: 1 - state.counts[f"wrong in {kind}"] / state.counts[f"union of {kind}"] for kind in state.answers}
 
 
 def _too_many(name: str, changed: np.ndarray, tolerance: Tolerance) -> Comparison:

@@ -1,4 +1,4 @@
-"""Finds the elements of an output that belong to padding, which no measure counts."""
+"""Finds the elements of an output that belong to padding, which no metric counts."""
 
 from __future__ import annotations
 

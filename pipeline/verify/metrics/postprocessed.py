@@ -42,7 +42,7 @@ _LIMITS_THAT_SPOIL_A_LIST = (processing.TOO_MANY_CANDIDATES, processing.TOO_FEW_
 
 
 def measure_for(around: PrePostProcessing, task: str | Mapping[str, str] | None = None) -> Metric | None:
-    """Returns the measure for the outputs of `model.postprocess`, or None without it. `task` is `verify.task`."""
+    """Returns the metric for the outputs of `model.postprocess`, or None without it. `task` is `verify.task`."""
     if not around.outputs:
         return None
     implied = DetectionMetric.task if around.detector else ClassificationMetric.task
@@ -66,10 +66,10 @@ class NmsMetric(DetectionMetric):
 
     evidence = (SOURCE_OUTPUT,)
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         if problem := _malformed(expected, actual, self.detector):
             return MetricState.of(problem)
-        head, tally = self.detector, MetricState()
+        head, state = self.detector, MetricState()
         for index, output in enumerate(expected[SOURCE_OUTPUT]):
             listed = _ObjectList.of(actual, index)
             audit = _Audit(output, listed, head, self.frame, tolerance)
@@ -77,36 +77,36 @@ class NmsMetric(DetectionMetric):
             lost_by_class = Counter(audit.anchors.labels[missing[audit.belongs_in_list(missing)]].tolist())
             wanted_by_class = Counter(expected[LABELS][index, : int(expected[COUNT][index])].tolist())
             for label, total in (wanted_by_class | lost_by_class).items():
-                tally.count_group(f"class {label}", total - lost_by_class[label], total)
+                state.count_group(f"class {label}", total - lost_by_class[label], total)
             lost = lost_by_class.total()
             doubled, unknown = audit.doubled(), len(listed.scores) - len(audit.matches)
             objects = max(lost, int(expected[COUNT][index]))
-            tally.answer("found", objects - lost, objects)
-            tally.answer("real", len(listed.scores) - doubled - unknown, len(listed.scores))
-            tally.add(audit.errors())
+            state.answer("found", objects - lost, objects)
+            state.answer("real", len(listed.scores) - doubled - unknown, len(listed.scores))
+            state.add(audit.errors())
             if LIMITED not in self.outputs:
                 continue
             limited = int(actual[LIMITED][index])
             if lost or doubled:
                 for bit in _LIMITS_THAT_SPOIL_A_LIST:
-                    tally.counts[f"limit {bit}"] += bool(limited & bit)
+                    state.counts[f"limit {bit}"] += bool(limited & bit)
             elif not audit.allows(limited, overflows=bool(missing.size)):
-                tally.differences.append(Comparison(LIMITED, f"is {limited} instead of {expected[LIMITED][index]}"))
+                state.differences.append(Comparison(LIMITED, f"is {limited} instead of {expected[LIMITED][index]}"))
         if head.prototypes:
-            tally.add(MetricState.of(difference(PROTOTYPES, expected[PROTOTYPES], actual[PROTOTYPES])))
-        return tally
+            state.add(MetricState.of(difference(PROTOTYPES, expected[PROTOTYPES], actual[PROTOTYPES])))
+        return state
 
-    def summary(self, tally: MetricState) -> str:
-        (matched, total), (real, listed) = (tally.answers.get(kind, (0, 0)) for kind in ("found", "real"))
+    def summary(self, state: MetricState) -> str:
+        (matched, total), (real, listed) = (state.answers.get(kind, (0, 0)) for kind in ("found", "real"))
         text = f"{matched:.0f} of {total:.0f} objects" if total else "no object in the source model's outputs"
         if listed > real:
             text += f", and {listed - real:.0f} that the source model does not give"
-        if limited := sum(bit for bit in _LIMITS_THAT_SPOIL_A_LIST if tally.counts.get(f"limit {bit}")):
+        if limited := sum(bit for bit in _LIMITS_THAT_SPOIL_A_LIST if state.counts.get(f"limit {bit}")):
             text += f"; suppression reached a limit, so {processing.describe_limits(limited)}"
         return text
 
-    def metrics(self, tally: MetricState) -> Mapping[str, float]:
-        return {**super().metrics(tally), "detections": int(tally.answers.get("found", (0, 0))[1])}
+    def figures(self, state: MetricState) -> Mapping[str, float]:
+        return {**super().figures(state), "detections": int(state.answers.get("found", (0, 0))[1])}
 
 
 def _malformed(expected: Arrays, actual: Arrays, head: Detector) -> Comparison | None:
@@ -284,7 +284,7 @@ class TopKMetric(ClassificationMetric):
 
     evidence = (SOURCE_OUTPUT,)
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         """The engine's scores take the place of the source model's for those classes, and are judged as any are."""
         assert self.ranking
         reference, labels = host_processing.class_scores(expected[SOURCE_OUTPUT], self.ranking), actual[LABELS]
@@ -299,4 +299,4 @@ class TopKMetric(ClassificationMetric):
         np.put_along_axis(completed, labels, actual[SCORES], axis=1)
         chances = bool(reference.min() >= 0 and reference.max() <= 1)
         whole = ClassificationMetric((SCORES,), SCORES, probabilities=chances, scale=magnitude(reference))
-        return whole.tally({SCORES: reference}, {SCORES: completed}, feeds, tolerance)
+        return whole.count_batch({SCORES: reference}, {SCORES: completed}, feeds, tolerance)

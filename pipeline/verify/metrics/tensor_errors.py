@@ -34,7 +34,7 @@ class Tolerance:
     score_kept: float = 0.8  # if the lesser score is this share of the greater
     corner_rounding: float = 1 / 512  # of a box's largest coordinate: two to four units in fp16's last place
     budget: bool = False  # some answers are expected to change, so limits hold over all cases together
-    max_drop: float | None = None  # in the user's own measure
+    max_drop: float | None = None  # in the user's own metric
     asked: tuple[str, ...] = ()  # the limits that the user set
 
     @property

@@ -44,22 +44,22 @@ class TensorMetric(Metric):
         sizes = [_rms(array) for array in output.values if 0 < array.size <= _FEW_ELEMENTS and not is_discrete(array)]
         return cls((output.name,), float(np.median(sizes)) if sizes else 0.0, output.ending.op)
 
-    def tally(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
+    def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         (name,) = self.outputs
         expected_values, actual_values = expected[name], actual[name]
         if not is_discrete(expected_values):
-            tally = MetricState.of(self._difference(expected_values, actual_values))
-            tally.count_channels(name, expected_values, actual_values, self.last_op)
-            return tally
+            state = MetricState.of(self._difference(expected_values, actual_values))
+            state.count_channels(name, expected_values, actual_values, self.last_op)
+            return state
         counted = (
             ~expected[ignored_key(name)] if ignored_key(name) in expected else np.ones(expected_values.shape, bool)
         )
-        tally = MetricState.of(mismatches(name, expected_values[counted], actual_values[counted], tolerance.mismatches))
+        state = MetricState.of(mismatches(name, expected_values[counted], actual_values[counted], tolerance.mismatches))
         if expected_values.dtype == bool and expected_values.ndim == 2 and ignored_key(name) not in expected:
-            tally.count_flags(expected_values, actual_values, expected_values == actual_values)
+            state.count_flags(expected_values, actual_values, expected_values == actual_values)
         elif expected_values.size and int(expected_values.max()) - int(expected_values.min()) < _MOST_VALUES:
-            tally.count_groups("the value {}", expected_values[counted], (expected_values == actual_values)[counted])
-        return tally
+            state.count_groups("the value {}", expected_values[counted], (expected_values == actual_values)[counted])
+        return state
 
     def _difference(self, expected: np.ndarray, actual: np.ndarray) -> Comparison:
         """Measures a few numbers that happen to be near zero against their usual size."""
@@ -76,9 +76,9 @@ class TensorMetric(Metric):
         # Whole numbers do not show which changes are near ties, and a rare flag is always near its threshold.
         return 0.5 if tolerance.budget else 0.15
 
-    def summary(self, tally: MetricState) -> str:
-        worst = max((comparison.max_error or 0.0 for comparison in tally.differences), default=0.0)
-        return f"max error {worst:.2g}" if tally.squares else f"{1 - worst:.2%} of elements equal"
+    def summary(self, state: MetricState) -> str:
+        worst = max((comparison.max_error or 0.0 for comparison in state.differences), default=0.0)
+        return f"max error {worst:.2g}" if state.squares else f"{1 - worst:.2%} of elements equal"
 
 
 def _rms(array: np.ndarray) -> float:

@@ -98,7 +98,7 @@ def squared_errors(comparator: Comparator, expected: Arrays, actual: Arrays, fee
     pairs = {name: without_shared_gaps(expected[name], actual[name]) for name in expected}
     expected, actual = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
     overall = objects = 0.0
-    metrics = [metric for metric in comparator.rules.measures if set(metric.outputs) <= set(expected)]
+    metrics = [metric for metric in comparator.rules.metrics if set(metric.outputs) <= set(expected)]
     # Outputs that are made outside the graph at hand, as by postprocessing, have no metric here.
     for metric in metrics or [TensorMetric((name,)) for name in expected]:
         if any(
@@ -106,7 +106,7 @@ def squared_errors(comparator: Comparator, expected: Arrays, actual: Arrays, fee
         ):
             overall += 1
             continue
-        state = metric.tally(expected, actual, feeds, comparator.tolerance)
+        state = metric.count_batch(expected, actual, feeds, comparator.tolerance)
         overall += sum(squares.rms**2 for squares in state.squares.values())
         if not state.squares:  # whole numbers, of which it has the share that changed
             overall += sum(difference.max_error or 0.0 for difference in state.differences)
