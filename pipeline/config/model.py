@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.options import flag, group, many, number, one_of, option, path, text
+from pipeline.config.options import existing_path, flag, group, many, number, one_of, option, path, text
 from pipeline.config.postprocess import PostprocessSettings
 from pipeline.config.precision import PRECISIONS
 from pipeline.config.preprocess import PreprocessSettings
@@ -31,12 +31,28 @@ def _constants(value: object) -> dict[str, object]:
     return {str(name): entry for name, entry in value.items()}
 
 
+def _function_in_file(value: Any) -> str:
+    if not re.fullmatch(r"(?i).+\.py:[^\W\d]\w*", name := text(value)):
+        raise ValueError("FILE.py:FUNCTION")
+    return name
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """Holds the `model.*` settings."""
 
     name: str | None = option(None, text, "Shown in reports; the generator's or the file's name if null")
     onnx: str | None = option(None, text, "A path, `hf://owner/repo/file`, or an https URL")
+    checkpoint: str | None = option(
+        None, text, "`hf://owner/repo[@revision]`, a folder or a `.pt2` file, to convert to ONNX"
+    )
+    module: str | None = option(
+        None, _function_in_file, "`FILE.py:FUNCTION`, which returns an `nn.Module` and example inputs"
+    )
+    weights: Path | None = option(None, existing_path, "A state dict for `model.module`")
+    processor: str | None = option(
+        None, text, "The folder or `hf://owner/repo[@revision]` of a tokenizer or feature extractor"
+    )
     sha256: str | None = option(
         None, _sha256, "The model's checksum, which covers external weights; required for a URL"
     )

@@ -20,8 +20,15 @@ from pipeline.core.system import shell_quote
 
 MAX_NESTING = 32
 MAX_OVERRIDE_CHARACTERS = 100_000
-_TEXT_KEYS = {"model.onnx", "model.name", "model.sha256", "hydra.run.dir", "hydra.sweep.dir"} | {
-    key for key, field in options.walk(Settings) if field.metadata["reader"] in (options.path, options.existing_path)
+_TEXT_KEYS = {
+    *(f"model.{name}" for name in ("onnx", "checkpoint", "module", "processor", "name", "sha256")),
+    "hydra.run.dir",
+    "hydra.sweep.dir",
+    *(
+        key
+        for key, field in options.walk(Settings)
+        if field.metadata["reader"] in (options.path, options.existing_path)
+    ),
 }
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from msgspec import Struct
 
 from pipeline.core.signature.info import TensorInfo
@@ -15,6 +17,33 @@ class LoweredNode(Struct, frozen=True, omit_defaults=True):
     kind: str
     becomes: str  # completes "it was replaced by ..."
     fault: str | None = None  # the known fault of TensorRT's that this avoids
+
+
+class ProcessorFacts(Struct, frozen=True):
+    """Names the tokenizer or feature extractor that turns text and audio into the model's inputs."""
+
+    folder: str
+    digest: str
+
+
+class CheckpointComparison(Struct, frozen=True):
+    """Holds how far the ONNX graph is from its checkpoint at one set of input shapes."""
+
+    shapes: dict[str, tuple[int, ...]]
+    max_error: float  # of the worst output, relative to its scale
+
+
+class CheckpointFacts(Struct, frozen=True, omit_defaults=True):
+    """Describes the checkpoint that was converted to ONNX, and how the graph compared with it."""
+
+    name: str  # as the user gave it
+    digest: str  # of its weights, configuration and code
+    library: str
+    versions: dict[str, str]  # of the packages that loaded and exported it
+    comparisons: tuple[CheckpointComparison, ...]
+    limit: float
+    settings: dict[str, Any]  # those that the checkpoint filled in, by dotted key
+    reused: bool = False
 
 
 class ParseFacts(Struct, frozen=True, omit_defaults=True):
@@ -34,3 +63,6 @@ class ParseFacts(Struct, frozen=True, omit_defaults=True):
     lowered: tuple[LoweredNode, ...] = ()
     remainder: str | None = None  # the file with the rest of a model that was cut
     framing: PrePostProcessing | None = None  # what the engine does around the model
+    processor: ProcessorFacts | None = None
+    converted: str | None = None  # the ONNX graph that a checkpoint became
+    checkpoint: CheckpointFacts | None = None
