@@ -16,6 +16,7 @@ from pipeline.core.signature.info import Branch, Interface, ModelInfo
 from pipeline.core.signature.processing import PrePostProcessing
 from pipeline.core.signature.shapes import Point, Profile, ProfileSetting
 from pipeline.core.units import MIB, format_size
+from pipeline.data.processor import Processor
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -64,6 +65,7 @@ class SourceModel:
     lowered: OnnxFile | None = None  # has the interface already
     framing: PrePostProcessing = field(default_factory=PrePostProcessing)
     branches: tuple[Branch, ...] = ()  # where an input picks one
+    processor: Processor | None = None  # turns text and audio into its inputs
 
     def graph(self) -> ir.Model:
         """Returns a graph to edit that TensorRT can take, with the interface that was asked for."""
@@ -108,10 +110,6 @@ def check_fits(what: str, size_bytes: int, gpu_bytes: int | None = None) -> None
                 f"{what} would take {format_size(size_bytes)}, and {place} has {format_size(limit)} of memory.",
                 "use smaller shapes or a smaller batch.",
             )
-
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

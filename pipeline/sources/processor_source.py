@@ -1,0 +1,81 @@
+"""Finds or downloads the processor that `model.processor` names."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from pathlib import Path
+from urllib.parse import unquote
+
+from pipeline.cache.entries import Store
+from pipeline.core import files
+from pipeline.core.errors import InputError
+from pipeline.core.process import Progress
+from pipeline.data.processor import FILE_NAMES, Processor
+from pipeline.sources.model_storage import is_disk_error
+
+_REPOSITORY = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(.+?))?/?", re.IGNORECASE)
+_FOLDER = "processor"
+
+
+def fetch(source: str, store: Store, progress: Progress) -> Processor:
+    """Returns the processor in a folder or in a hub repository, of which no weights are downloaded."""
+    if "://" not in source:
+        return _local(source)
+    if not (match := _REPOSITORY.fullmatch(source)):
+        raise InputError(
+            f"model.processor='{source}' is not a Hugging Face repository.",
+            "write hf://owner/repo or hf://owner/repo@revision, or give a folder.",
+        )
+    repository, revision = match[1], unquote(match[2] or "main")
+
+    def make(folder: Path) -> dict[str, str]:
+        progress(f"downloading the processor of {repository}", 0, None)
+        _download(repository, revision, folder / _FOLDER)
+        return {"model": source}
+
+    entry, _ = store.get_or_create("sources", files.fingerprint(["processor", repository.lower(), revision]), make)
+    return Processor.load(entry.folder / _FOLDER)
+
+
+def identity(source: str | None) -> object:
+    """Returns what `status` compares: a hub name as it is, and a folder by its content."""
+    return source if source is None or "://" in source else {"content": _local(source).digest}
+
+
+def _local(source: str) -> Processor:
+    folder = files.match_case(files.user_path(source))
+    if folder.is_dir():
+        return Processor.load(folder)
+    if folder.is_file():
+        raise InputError(f"model.processor='{source}' is a file.", f"give its folder, '{folder.parent}'.")
+    hub_name = source if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) else "owner/repo"
+    raise InputError(
+        f"the processor's folder '{folder}' does not exist.",
+        f"check model.processor. For a model on Hugging Face, write model.processor=hf://{hub_name}.",
+    )
+
+
+def _download(repository: str, revision: str, folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    for name in FILE_NAMES:
+        try:
+            hf_hub_download(repository, name, revision=revision, local_dir=folder)
+        except Exception as error:  # the client's errors come from whichever HTTP library it uses
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                continue  # no repository has all of these files
+            if is_disk_error(error):
+                raise
+            reason = re.sub(r"\?\S+", "", " ".join(str(error).split()))[:300]
+            raise InputError(
+                f"cannot download the processor of {repository}@{revision}: {reason}",
+                "check model.processor and the network; private repositories need HF_TOKEN.",
+            ) from error
+    shutil.rmtree(folder / ".cache", ignore_errors=True)
+    if not any((folder / name).is_file() for name in FILE_NAMES):
+        raise InputError(
+            f"{repository}@{revision} has no tokenizer.json, preprocessor_config.json or config.json.",
+            "set model.processor to the repository that the model was exported from.",
+        )
