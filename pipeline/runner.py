@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from pipeline.build.build_stage import BuildResult
 from pipeline.config import unused
 from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
 from pipeline.core import files
+from pipeline.core.credentials import without_secrets
 from pipeline.core.errors import InputError, expected
 from pipeline.core.overrides import Values
 from pipeline.core.process import ChildProcess, Progress
@@ -24,7 +27,7 @@ from pipeline.deploy import verify_export
 from pipeline.deploy.release_job import ReleaseJob
 from pipeline.job_context import JobContext
 from pipeline.report.run_recorder import PENDING, RunRecorder
-from pipeline.verify.evaluation import Attempt, Evaluation, Proposal, evaluate, parse
+from pipeline.verify.evaluation import Attempt, Evaluation, Proposal, RunStage, evaluate, parse
 from pipeline.verify.repair import workarounds
 
 log = logging.getLogger(__name__)
@@ -71,11 +74,15 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
     for note in unused.notes(settings):
         context.note(note)
     recorder.update(tuning=PENDING if settings.tune else None)
-    attempt = Attempt(settings, parse(settings, context, recorder.step), context, config, recorder.folder.path)
+    run_stage: RunStage = recorder.step
+    if settings.model.needs_converting:
+        config, run_stage = _convert(config, context, recorder)
+        settings = config.settings
+    attempt = Attempt(settings, parse(settings, context, run_stage), context, config, recorder.folder.path)
     release.check_parsed()
     while True:
         recorder.update(runtime=_runtime(settings))
-        evaluation = evaluate(attempt, settings, verify_if=_needs_verifying, run_stage=recorder.step)
+        evaluation = evaluate(attempt, settings, verify_if=_needs_verifying, run_stage=run_stage)
         proposal = _examine(evaluation, recorder)
         if proposal.settings is None:
             break
@@ -88,6 +95,26 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
         objective=timed.step.facts
         and timed.step.facts.objective_ms(settings.tuning.objective, settings.tuning.latency_cap_ms)
     )
+
+
+def _convert(config: Config, context: JobContext, recorder: RunRecorder) -> tuple[Config, RunStage]:
+    """Converts a checkpoint, as part of the parse stage.
+
+    Returns the config of its ONNX graph, and a way to run stages that keeps the conversion in the record.
+    """
+    from pipeline.sources.checkpoints import conversion
+
+    converted = recorder.amend("parse", conversion.convert, config, context)
+    recorder.update(
+        config=without_secrets(converted.config.values), parse=replace(PENDING, seconds=recorder.record.parse.seconds)
+    )
+
+    def run_stage(name: str, *call: Any) -> Any:
+        result = recorder.step(name, *call)
+        recorder.update(parse=converted.described_in(recorder.record.parse))
+        return result
+
+    return converted.config, run_stage
 
 
 def _needs_verifying(attempt: Attempt, built: BuildResult) -> bool:

@@ -132,6 +132,7 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.damaged: list[str] = []  # what `get` has set aside, for the run to report
+        self.checked: dict[Path, str] = {}  # the sha256 of each file that `get` has read, to spare a second reading
 
     def peek(self, kind: str, key: str) -> StoreEntry | None:
         """Returns the entry with its files unchecked, for a caller that reads only the manifest."""
@@ -149,6 +150,8 @@ class Store:
         if problem := entry.damage() if entry else "its manifest is unreadable":
             self.damaged.append(f"'{folder}' was damaged ({problem}), and is now '{files.set_aside(folder).name}'.")
             return None
+        assert entry
+        self.checked |= {folder / name: file["sha256"] for name, file in entry.manifest["files"].items()}
         return entry
 
     def get_or_create(self, kind: str, key: str, make: Make) -> tuple[StoreEntry, bool]:

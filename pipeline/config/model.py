@@ -11,6 +11,7 @@ from pipeline.config.options import existing_path, flag, group, many, number, on
 from pipeline.config.postprocess import PostprocessSettings
 from pipeline.config.precision import PRECISIONS
 from pipeline.config.preprocess import PreprocessSettings
+from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import ProfileSetting, read_profile
 from pipeline.core.units import parse_size
 
@@ -44,7 +45,7 @@ class ModelSettings:
     name: str | None = option(None, text, "Shown in reports; the generator's or the file's name if null")
     onnx: str | None = option(None, text, "A path, `hf://owner/repo/file`, or an https URL")
     checkpoint: str | None = option(
-        None, text, "`hf://owner/repo[@revision]`, a folder or a `.pt2` file, to convert to ONNX"
+        None, text, "`hf://owner/repo[@revision]`, a folder, a `.pt2` file or an Ultralytics `.pt`"
     )
     module: str | None = option(
         None, _function_in_file, "`FILE.py:FUNCTION`, which returns an `nn.Module` and example inputs"
@@ -52,6 +53,9 @@ class ModelSettings:
     weights: Path | None = option(None, existing_path, "A state dict for `model.module`")
     processor: str | None = option(
         None, text, "The folder or `hf://owner/repo[@revision]` of a tokenizer or feature extractor"
+    )
+    keep_defaults: tuple[str, ...] = option(
+        (), many(text), "Keys that a checkpoint must not fill in; those on the command line are added"
     )
     sha256: str | None = option(
         None, _sha256, "The model's checksum, which covers external weights; required for a URL"
@@ -70,3 +74,22 @@ class ModelSettings:
     )
     preprocess: PreprocessSettings = group(PreprocessSettings)
     postprocess: PostprocessSettings = group(PostprocessSettings)
+
+    @property
+    def needs_converting(self) -> bool:
+        """Tells whether the model is a PyTorch one, which first has to become ONNX."""
+        return bool(self.checkpoint or self.module)
+
+    def __post_init__(self) -> None:
+        sources = [f"model.{key}" for key in ("onnx", "checkpoint", "module") if getattr(self, key)]
+        if len(sources) > 1:
+            raise InputError(f"{' and '.join(sources)} each name a model.", f"keep one, as with {sources[0]}=null.")
+        if self.weights and not self.module:
+            raise InputError(
+                "model.weights needs the code of the model that they are for.", "add model.module=FILE.py:FUNCTION."
+            )
+        if self.sha256 and self.needs_converting:
+            raise InputError(
+                "model.sha256 pins an ONNX file, and cannot apply to a checkpoint.",
+                "leave it out. A hub's checkpoint is pinned as hf://owner/repo@COMMIT.",
+            )

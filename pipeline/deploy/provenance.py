@@ -13,7 +13,8 @@ from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values, override
 from pipeline.core.record.export_manifest import MANIFEST, read_manifest
-from pipeline.sources import model_file
+from pipeline.sources import model_file, processor_source
+from pipeline.sources.checkpoints.checkpoint import is_on_hub
 
 _GENERATOR_REVISION = "the generator's revision"
 Digest = Callable[[Path], str]
@@ -53,7 +54,12 @@ def describe(settings: Settings, digest: Digest = content_digest) -> Values:
     scheme = model_file.scheme_of(model)
     values["model.onnx"] = model.onnx and {"hf": model.onnx, "": "a file"}.get(scheme, "a URL")
     values["model.name"] = model_file.model_name(model)
-    values[_GENERATOR_REVISION] = None if model.onnx else model_file.ZOO_REVISION
+    values[_GENERATOR_REVISION] = None if model.onnx or model.needs_converting else model_file.ZOO_REVISION
+    if model.checkpoint and not is_on_hub(model):
+        values["model.checkpoint"] = "a local checkpoint"
+    if model.module:
+        values["model.module"] = model.module.rpartition(":")[2]
+    values["model.processor"] = processor_source.identity(model.processor)
     return files.plain(values)
 
 

@@ -17,8 +17,11 @@ from pipeline.core import files, system
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import ExportManifest, HostRequirements, altered_files
+from pipeline.core.record.parse import CheckpointFacts
 from pipeline.deploy import earlier_exports, export_folder, provenance, stored_ranges
 from pipeline.sources import hub_source, model_file
+from pipeline.sources.checkpoints import checkpoint as checkpoints
+from pipeline.sources.checkpoints import hub
 from pipeline.trt import environment, targets
 from pipeline.trt.cuda.devices import find_driver
 
@@ -81,6 +84,8 @@ class StalenessChecker:
 
     def _model_changes(self, settings: Settings, manifest: ExportManifest) -> list[str]:
         """Compares a local model. A download is known by its pin or its hf:// name, and a generator by its settings."""
+        if settings.model.needs_converting:
+            return self._checkpoint_changes(settings, manifest.checkpoint)
         if not settings.model.onnx or model_file.scheme_of(settings.model):
             return []
         path = model_file.local(settings.model.onnx)
@@ -89,6 +94,18 @@ class StalenessChecker:
         # The graph is the same, so it names the same weights files.
         weights = manifest.weights_sha256.items()
         return [f"weights changed ({name})" for name, old in weights if self._digest(files.beside(path, name)) != old]
+
+    def _checkpoint_changes(self, settings: Settings, recorded: CheckpointFacts | None) -> list[str]:
+        if recorded is None:
+            return ["it was not made from a checkpoint"]
+        if checkpoints.is_on_hub(settings.model):
+            stored = hub.stored_digest(str(settings.model.checkpoint), Store(settings.engines_dir))
+            return [] if stored in (None, recorded.digest) else ["the store's download is another version of the model"]
+        checkpoint = checkpoints.find_local(settings.model, self._digest)
+        if checkpoint.digest != recorded.digest:
+            return [f"weights, configuration or code changed ({checkpoint.name})"]
+        changed = checkpoints.changed_dependencies(checkpoint, recorded.dependencies, self._digest)
+        return [f"a file that model.module reads changed ({name})" for name in changed]
 
     def _host_changes(self, settings: Settings, built: HostRequirements) -> list[str]:
         if settings.backend not in ("auto", built.backend):

@@ -13,7 +13,8 @@ def model(record: RunRecord) -> str:
     if record.export and record.export.facts and record.export.facts.figures:
         return record.export.facts.figures.model.name
     asked = record.config.get("model")  # a config that was refused can have any form
-    return str((isinstance(asked, dict) and (asked.get("onnx") or asked.get("generator"))) or "run")
+    sources = map(asked.get, ("onnx", "checkpoint", "module", "generator")) if isinstance(asked, dict) else ()
+    return str(next(filter(None, sources), "run"))
 
 
 def precision(record: RunRecord) -> str:

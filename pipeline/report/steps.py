@@ -11,7 +11,7 @@ from pipeline.core.overrides import Overrides, override
 from pipeline.core.record.advice import ProfileOverview
 from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.build import BuildFacts, KeptNode
-from pipeline.core.record.parse import LoweredNode, ParseFacts
+from pipeline.core.record.parse import CheckpointFacts, LoweredNode, ParseFacts
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.step import Step
 from pipeline.core.record.tuning import TuningFacts
@@ -82,8 +82,27 @@ def _signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> s
     return f"{listed(inputs)} -> {listed(outputs)}"
 
 
+def _converted(checkpoint: CheckpointFacts) -> list[str]:
+    how = "its ONNX graph was in the store" if checkpoint.reused else "converted to ONNX"
+    sizes = [format_shape(next(iter(comparison.shapes.values()))) for comparison in checkpoint.comparisons]
+    error = max(comparison.max_error for comparison in checkpoint.comparisons)
+    return [
+        f"{checkpoint.name}: {how} (torch {checkpoint.versions['torch']})",
+        f"the graph matches the checkpoint at {', '.join(sizes)}: error {error:.1e}, limit {checkpoint.limit:g}",
+        *([f"from the checkpoint: {_filled_in(checkpoint)}"] if checkpoint.settings else []),
+    ]
+
+
+def _filled_in(checkpoint: CheckpointFacts) -> str:
+    return ", ".join(
+        key.rpartition(".")[2] + (f" {value}" if isinstance(value, str) else "")
+        for key, value in checkpoint.settings.items()
+    )
+
+
 def _parse(source: ParseFacts) -> list[str]:
     return [
+        *(_converted(source.checkpoint) if source.checkpoint else []),
         f"opset {source.opset}, {_nodes(source.nodes)}, {count(source.parameters)} parameters",
         _signature(source.inputs, source.outputs),
         *_lowered(source.lowered),

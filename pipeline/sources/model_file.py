@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from pipeline.cache.entries import Store
@@ -12,6 +15,7 @@ from pipeline.core import files
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import InputError
 from pipeline.core.process import Progress
+from pipeline.sources.checkpoints.mistaken_for_onnx import refuse_checkpoint
 from pipeline.sources.https_source import fetch_url
 from pipeline.sources.hub_source import fetch_hub_file
 from pipeline.sources.model_storage import MODEL_FILE, check_pin, stored_model
@@ -23,6 +27,12 @@ DOWNLOADERS = {"hf": fetch_hub_file, "https": fetch_url}
 
 def model_name(model: ModelSettings) -> str:
     """Returns the name that reports show: `model.name`, or else that of the file or the generator."""
+    if model.needs_converting and not model.name:
+        source = model.checkpoint or str(model.module).rpartition(":")[0]
+        if source.lower().startswith("hf://"):
+            return source.partition("@")[0].rstrip("/").rpartition("/")[2]
+        name = Path(os.path.abspath(source.replace("\\", "/"))).name
+        return re.sub(r"(?i)\.(pt2?|py)$", "", name)
     if model.name or not model.onnx:
         return model.name or "-".join(filter(None, (model.generator, model.variant)))
     return PurePosixPath(unquote(without_credentials(model.onnx).replace("\\", "/").partition("?")[0])).stem
@@ -30,10 +40,9 @@ def model_name(model: ModelSettings) -> str:
 
 def model_name_from_values(group: Mapping[str, object]) -> str:
     """Returns `model_name` for the plain values of the `model` group, before they are validated."""
-    name, onnx, generator, variant = (
-        str(group.get(key) or "").strip() or None for key in ("name", "onnx", "generator", "variant")
-    )
-    return model_name(ModelSettings(name=name, onnx=onnx, generator=generator, variant=variant))
+    keys = ("name", "onnx", "checkpoint", "module", "generator", "variant")
+    texts: dict[str, Any] = {key: str(group.get(key) or "").strip() or None for key in keys}
+    return model_name(ModelSettings(**texts))
 
 
 def scheme_of(model: ModelSettings) -> str:
@@ -45,6 +54,9 @@ def fetch(model: ModelSettings, store: Store, progress: Progress) -> tuple[Path,
     """Returns the model's graph file and its sha256, after downloading or generating it if necessary."""
     if model.onnx is None:
         return _generated(model, store, progress)
+    if (checked := store.checked.get(Path(model.onnx))) and not model.sha256:  # a checkpoint's conversion
+        return Path(model.onnx), checked
+    refuse_checkpoint(model.onnx)
     if (scheme := scheme_of(model)) in DOWNLOADERS:
         return DOWNLOADERS[scheme](model.onnx, model.sha256, store, progress)
     if scheme:
@@ -69,7 +81,10 @@ def local(text: str) -> Path:
 def _generated(model: ModelSettings, store: Store, progress: Progress) -> tuple[Path, str]:
     generator = model.generator
     if generator is None:
-        raise InputError("no model was given.", "add model.onnx=FILE, or a built-in model such as model=yolov5.")
+        raise InputError(
+            "no model was given.",
+            "add model.onnx=FILE, model.checkpoint=hf://owner/repo, or a built-in model such as model=yolov5.",
+        )
     if model.sha256:
         raise InputError(
             f"model.sha256 is set, but {generator} is generated, so there is no file to check.",

@@ -11,7 +11,7 @@ from pipeline.config.lowering import LoweringSettings
 from pipeline.config.model import ModelSettings
 from pipeline.config.settings import Settings
 from pipeline.core import files
-from pipeline.core.record.parse import LoweredNode, ParseFacts
+from pipeline.core.record.parse import LoweredNode, ParseFacts, ProcessorFacts
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Step
 from pipeline.core.signature import shapes
@@ -25,6 +25,7 @@ from pipeline.sources import (
     lowered_model,
     model_file,
     pre_post_processing,
+    processor_source,
     profile_resolution,
     supplied_engine,
 )
@@ -75,6 +76,8 @@ class ParseResult(StageResult[ParseFacts]):
 
 def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
     """Runs the parse stage."""
+    named = spec.model.processor
+    processor = processor_source.fetch(named, context.store, context.progress) if named else None
     path, sha256 = model_file.fetch(spec.model, context.store, context.progress)
     file, parser = OnnxFile.at(path, sha256, {}), _parser(spec, context)
     inspected = inspection.inspect(inspection.InspectionSpec(file, spec.interface, parser), context)
@@ -91,6 +94,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
     else:
         source, changes = _lowered(spec, file, inspected.info, parser, context)
     peak_bytes, info = inspection.peak_bytes(source, context), source.info
+    source = dataclasses.replace(source, processor=processor)
     freed_batch.check(source, context, spec.data)
     source = branches.resolve(source, peak_bytes, context)
     source = pre_post_processing.resolve(source, spec.model.postprocess, context)
@@ -114,6 +118,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
         lowered=changes,
         remainder=inspection.REMAINDER if rest else None,
         framing=source.framing or None,
+        processor=ProcessorFacts(str(processor.folder), processor.digest) if processor else None,
     )
     return ParseResult(Step("passed", facts), source, peak_bytes, files=rest)
 

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.cli.compose.config_source import GROUPS_SUFFIX, TextConfigSource
@@ -70,11 +71,22 @@ def search_path(config_dir: str | None, config_name: str = "config") -> ConfigSe
 def plain_values(config: DictConfig) -> dict[str, Any]:
     """Returns the resolved config, without Hydra's own part."""
     with open_dict(config), hydra_errors():
+        _keep_typed_defaults(config)
         config.pop("hydra", None)
         _name_the_model(config)
         values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     assert isinstance(values, dict)
     return {str(key): value for key, value in values.items()}
+
+
+def _keep_typed_defaults(config: DictConfig) -> None:
+    """Adds to `model.keep_defaults` the keys that were typed, which a checkpoint could not tell from defaults."""
+    if OmegaConf.select(config, "model.checkpoint", default=None):
+        overrides: Any = OmegaConf.to_container(OmegaConf.select(config, "hydra.overrides.task") or ListConfig([]))
+        typed = [override.partition("=")[0].lstrip("+") for override in overrides]
+        if kept := [key for key in typed if key.startswith(("model.preprocess.", "verify.task"))]:
+            listed = config.model.keep_defaults or []
+            config.model.keep_defaults = sorted({*kept, *([listed] if isinstance(listed, str) else listed)})
 
 
 def _name_the_model(config: DictConfig) -> None:
@@ -107,6 +119,17 @@ def hydra_errors() -> Iterator[None]:
         raise _reworded(error) from error
 
 
+def _checkpoint_hint(missing: str) -> str | None:
+    """Returns the right override where `model=` was given a hub's name or a checkpoint's path."""
+    group, _, name = missing.partition("/")
+    name = re.sub(r"^(hf:/+|https:/+huggingface\.co/)", "", name)
+    if group != "model":
+        return None
+    if name.lower().endswith((".pt", ".pt2")) or os.path.isfile(os.path.join(name, "config.json")):
+        return f"give a checkpoint as {shell_quote(f'model.checkpoint={name}')}."
+    return f"give a hub's model as model.checkpoint=hf://{name}." if name.count("/") == 1 else None
+
+
 def _reworded(error: BaseException) -> InputError:
     causes = [error]
     while cause := causes[-1].__cause__ or causes[-1].__context__:
@@ -127,6 +150,8 @@ def _reworded(error: BaseException) -> InputError:
         fix = choices(name, error.options) if error.options else "check the name and --config-dir."
         if name.lower().endswith(".onnx"):
             fix = "give a file as model.onnx=FILE."
+        elif hint := _checkpoint_hint(error.missing_cfg_file or ""):
+            kind, name, fix = "model", (error.missing_cfg_file or "").removeprefix("model/"), hint
         elif kind == "hydra/launcher":
             fix = f"pip install hydra-{name.partition('_')[0]}-launcher, or {fix}"
         return InputError(f"there is no {kind or 'config'} '{name}'.", fix)

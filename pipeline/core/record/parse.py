@@ -44,6 +44,8 @@ class CheckpointFacts(Struct, frozen=True, omit_defaults=True):
     limit: float
     settings: dict[str, Any]  # those that the checkpoint filled in, by dotted key
     reused: bool = False
+    commit: str | None = None  # of a hub's repository
+    dependencies: dict[str, str] = {}  # the sha256 of each further file that `model.module` read, from its folder
 
 
 class ParseFacts(Struct, frozen=True, omit_defaults=True):

@@ -1,0 +1,182 @@
+"""Turns a checkpoint into a stored ONNX graph that was compared with it, and into ordinary settings.
+
+The export and the comparison are stored apart, so that another batch size is compared without exporting again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from pipeline.cache import keys
+from pipeline.config.resolved import Config
+from pipeline.config.settings import Settings
+from pipeline.core import time_limits
+from pipeline.core.errors import InputError
+from pipeline.core.process import ChildProcess
+from pipeline.core.record.parse import CheckpointFacts, ParseFacts
+from pipeline.core.record.stage_result import StageResult
+from pipeline.core.record.step import Step
+from pipeline.core.signature import shapes
+from pipeline.core.signature.shapes import NamedSizes, Point, ProfileSetting
+from pipeline.job_context import JobContext
+from pipeline.sources import model_file
+from pipeline.sources.checkpoints import checkpoint as checkpoints
+from pipeline.sources.checkpoints import hub, known_settings, worker
+from pipeline.sources.checkpoints.worker import ComparedGraph, ExportedGraph, ExportSpec
+from pipeline.sources.model_storage import MODEL_FILE
+
+_KIND = "checkpoints"
+_PACKAGES = {
+    "transformers": ("transformers",),
+    "sentence_transformers": ("transformers", "sentence-transformers"),
+    "timm": ("timm",),
+    "ultralytics": ("ultralytics",),
+}
+
+
+@dataclass(frozen=True)
+class ConvertedModel(StageResult[ParseFacts]):
+    """Holds a job's config once its checkpoint is an ONNX file.
+
+    The config's values still name the checkpoint, and its settings name the ONNX file and the processor's folder.
+    """
+
+    config: Config
+    checkpoint: CheckpointFacts
+
+    def described_in(self, parsed: Step[ParseFacts]) -> Step[ParseFacts]:
+        """Adds the conversion to the record of the parse stage."""
+        facts = parsed.facts and replace(parsed.facts, converted=parsed.facts.source, checkpoint=self.checkpoint)
+        return replace(parsed, facts=facts)
+
+
+@dataclass(frozen=True)
+class _ComparisonSpec:
+    export: ExportSpec
+    graph_digest: str
+    points: tuple[Point, ...]
+
+
+class _TorchProcess(contextlib.AbstractContextManager["_TorchProcess"]):
+    """Calls `worker` in a child, which starts only if the store lacks something."""
+
+    def __init__(self, spec: ExportSpec, context: JobContext) -> None:
+        self._spec, self._context, self._child = spec, context, ChildProcess("PyTorch")
+
+    def call(self, activity: str, function: Any, *arguments: object) -> Any:
+        progress = self._context.progress
+        if self._spec.checkpoint.path is None:
+            self._spec = dataclasses.replace(self._spec, checkpoint=hub.with_files(self._spec.checkpoint, progress))
+        progress(activity, 0, None)
+        return self._child.call(function, self._spec, *arguments, timeout_s=time_limits.in_force(time_limits.HOUR_S))
+
+    def __exit__(self, *error: object) -> None:
+        self._child.retire()
+
+
+def convert(config: Config, context: JobContext) -> ConvertedModel:
+    """Finds or makes the checked ONNX graph of `model.checkpoint` or `model.module`."""
+    spec = _export_spec(config.settings, context)
+    with _TorchProcess(spec, context) as process:
+        exported = _exported(spec, process, context)
+        graph, path = exported.value, exported.entry.folder / MODEL_FILE
+        filled = known_settings.left_to_checkpoint(graph.settings, config.settings)
+        config = config.changed(filled)
+        profiles, _ = shapes.resolve(graph.inputs, _requested(config.settings), config.settings.batch)
+        points = tuple(shapes.all_corners(profiles))
+        compared = keys.get_or_create(
+            context.store,
+            "checkpoint_comparisons",
+            _ComparisonSpec(spec, exported.entry.digest, points),
+            ComparedGraph,
+            lambda _: process.call("comparing the ONNX graph with the checkpoint", worker.compare, path, points),
+        )
+    for note in graph.notes:
+        context.note(note)
+    model, processor = config.settings.model, exported.entry.folder / worker.PROCESSOR
+    as_onnx = dataclasses.replace(
+        model,
+        name=model_file.model_name(model),
+        onnx=str(path),
+        checkpoint=None,
+        module=None,
+        weights=None,
+        processor=model.processor or (str(processor) if processor.is_dir() else None),
+    )
+    config.settings = dataclasses.replace(config.settings, model=as_onnx)
+    facts = CheckpointFacts(
+        name=spec.checkpoint.name,
+        digest=spec.checkpoint.digest,
+        library=spec.checkpoint.library,
+        versions=spec.versions,
+        comparisons=compared.value.comparisons,
+        limit=compared.value.limit,
+        settings=filled,
+        reused=exported.reused,
+        commit=spec.checkpoint.commit,
+        dependencies=graph.dependencies,
+    )
+    return ConvertedModel(Step("passed"), config, facts)
+
+
+def _requested(settings: Settings) -> tuple[ProfileSetting, ...]:
+    return (settings.shapes,) if settings.shapes else settings.model.profiles
+
+
+def _export_spec(settings: Settings, context: JobContext) -> ExportSpec:
+    model, requested = settings.model, _requested(settings)
+    if checkpoints.is_on_hub(model):
+        checkpoint = hub.find(str(model.checkpoint), context.store, context.progress, _versions)
+    else:
+        checkpoint = checkpoints.find_local(model)
+    names_batch = any(isinstance(profile, NamedSizes) and "batch" in profile.dims.sizes for profile in requested)
+    return ExportSpec(
+        checkpoint=checkpoint,
+        versions=_versions(checkpoint.library),
+        profiles=tuple(profile.inputs if isinstance(profile, NamedSizes) else profile for profile in requested),
+        dynamic_batch=bool(model.module and (settings.batch or names_batch)),
+        token_vectors=bool(model.postprocess.pooling),
+    )
+
+
+@functools.cache
+def _versions(library: str) -> dict[str, str]:
+    """Returns the versions of the packages that convert a library's checkpoints, without importing them."""
+    from importlib import metadata
+
+    versions = {}
+    for package in ("torch", "onnxscript", *_PACKAGES.get(library, ())):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            requirement = package if package == "ultralytics" else '"onnx-trt-pipeline[torch]"'
+            raise InputError(
+                f"converting this checkpoint needs {package}, which is not installed.", f"pip install {requirement}"
+            ) from None
+    return versions
+
+
+def _exported(spec: ExportSpec, process: _TorchProcess, context: JobContext) -> keys.StoredValue[ExportedGraph]:
+    """Returns the stored export, or makes it.
+
+    Only running a user's function shows which other files it reads. So an entry's key starts with what is known
+    beforehand, and the entry lists those files.
+    """
+    prefix, store = f"{keys.key_of(spec)}-", context.store
+    stored = (msgspec.convert(entry.data, ExportedGraph).dependencies for entry in store.entries(_KIND, prefix))
+    dependencies = next((old for old in stored if not checkpoints.changed_dependencies(spec.checkpoint, old)), None)
+    if dependencies is None:
+        dependencies = process.call("loading the checkpoint", worker.dependencies)
+
+    def make(folder: Path) -> ExportedGraph:
+        return process.call("exporting the checkpoint to ONNX", worker.export, folder)
+
+    return keys.get_or_create(store, _KIND, dependencies, ExportedGraph, make, prefix)

@@ -1,0 +1,29 @@
+"""Decides which of the settings that a checkpoint knows apply. The user's own always win."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+
+from pipeline.config import options
+from pipeline.config.postprocess import PostprocessSettings
+from pipeline.config.settings import Settings
+from pipeline.core.overrides import Overrides
+
+
+def left_to_checkpoint(known: Overrides, settings: Settings) -> Overrides:
+    """Returns the known settings that the user left at their defaults, and that suit those that the user gave."""
+    model, fields = settings.model, dict(options.walk(Settings))
+    filled = {
+        key: value
+        for key, value in known.items()
+        if key in fields and attrgetter(key)(settings) == fields[key].default and key not in model.keep_defaults
+    }
+    if filled.get("model.preprocess.resize", model.preprocess.resize) != "center_crop":
+        filled.pop("model.preprocess.crop_fraction", None)
+    if model.preprocess.frame:  # the engine resizes, which it does bilinearly
+        filled.pop("model.preprocess.interpolation", None)
+    if settings.shapes:
+        filled.pop("model.profiles", None)
+    if model.outputs or model.postprocess != PostprocessSettings():  # the task was that of other outputs
+        filled.pop("verify.task", None)
+    return filled
