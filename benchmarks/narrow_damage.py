@@ -1,7 +1,7 @@
 """Damages one small part of an output and leaves its average sound, as low precision does.
 
 Each function makes seeded outputs of a source model, a healthy copy that has only a precision's rounding error, and a
-damaged copy. The healthy one must pass and the damaged one must fail. No task is declared, so each is guessed.
+damaged copy. The healthy one must pass and the damaged one must fail. The task is guessed unless it is given.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ class Scenario:
     ending: OutputOrigin
     name: str = "output"
     feeds: Arrays = field(default_factory=dict)
+    task: str | None = None
 
     def check(self, actual: np.ndarray, precision: str) -> Check:
         """Returns the verdict on these outputs, under a precision's limits."""
@@ -52,7 +53,7 @@ class Scenario:
         expected, results = (
             [{self.name: side[at].astype(np.float32)} for at in batches] for side in (self.expected, actual)
         )
-        measures = verdict_rules.choose_metrics(cases, expected, {self.name: self.ending})
+        measures = verdict_rules.choose_metrics(cases, expected, {self.name: self.ending}, self.task)
         return verdict_rules.VerdictRules(measures, TOLERANCES[precision]).check(
             cases, expected, ({0: batch} for batch in results)
         )
@@ -171,6 +172,54 @@ def answer_beside_minus_infinity(error: float, rng: Rng) -> Scenario:
     return Scenario(logits + forbidden, healthy + forbidden, damaged + forbidden, OutputOrigin("Gemm"), "logits")
 
 
+def rare_entity_type(error: float, rng: Rng) -> Scenario:
+    """Makes a tagger that loses every entity of a rare type."""
+    labels = np.zeros((128, 16), int)
+    labels[:, 2:4], labels[:, 8] = 1, 2
+    labels[rng.choice(128, 6, replace=False), 12] = 3
+    logits = 8 * np.eye(4)[labels] + rng.standard_normal((*labels.shape, 4))
+    logits[labels == 3, 0] = logits[labels == 3, 3] - 1
+    damaged = logits - 1.2 * (labels == 3)[..., None] * np.eye(4)[3]
+    return Scenario(logits, _rounded(logits, error, rng), damaged, OutputOrigin("MatMul"), "logits", task="entities")
+
+
+def one_transcript(error: float, rng: Rng) -> Scenario:
+    """Makes a CTC recogniser that hears nothing in one clip."""
+    labels = np.zeros((64, 60), int)
+    labels[:, ::3] = rng.integers(1, 30, (64, 20))
+    logits = 12 * np.eye(30)[labels] + rng.standard_normal((*labels.shape, 30))
+    logits[..., 0] = np.maximum(logits[..., 0], logits.max(axis=-1) - 1)
+    damaged = logits.copy()
+    damaged[rng.integers(64), :, 0] += 1.2
+    return Scenario(logits, _rounded(logits, error, rng), damaged, OutputOrigin("MatMul"), "logits", task="transcripts")
+
+
+def best_passage(error: float, rng: Rng) -> Scenario:
+    """Makes a reranker that scores its best passage as low as most others."""
+    scores = rng.normal(0, 4, (128, 1))
+    damaged = np.where(scores == scores.max(), np.median(scores) - 1, scores)
+    return Scenario(scores, _rounded(scores, error, rng), damaged, OutputOrigin("Gemm"), "logits", task="rankings")
+
+
+def one_near_scene(error: float, rng: Rng) -> Scenario:
+    """Makes a depth model that is wrong by half in one indoor scene, among scenes that are far deeper."""
+    depths = np.linspace(10, 80, 32)[:, None] * rng.uniform(0.8, 1.2, (16, 1, 32))
+    depths[scene := rng.integers(16)] /= 30
+    damaged = depths.copy()
+    damaged[scene] *= 1.5
+    healthy = depths * (1 + error * rng.standard_normal(depths.shape))
+    return Scenario(depths, healthy, damaged, OutputOrigin("Relu"), task="depth")
+
+
+def gap_in_a_clip(error: float, rng: Rng) -> Scenario:
+    """Makes a vocoder that falls silent for a hundredth of one clip."""
+    time = np.arange(48000)
+    clips = np.sin(time * rng.uniform(0.05, 0.3, (8, 1))) * np.sin(time / 2000) ** 4
+    damaged = clips.copy()
+    damaged[rng.integers(8), 2900:3380] = 0
+    return Scenario(clips, _rounded(clips, error, rng), damaged, OutputOrigin("Tanh"), task="waveforms")
+
+
 SCENARIOS: tuple[Callable[[float, Rng], Scenario], ...] = (
     rare_class,
     rare_flag,
@@ -180,4 +229,9 @@ SCENARIOS: tuple[Callable[[float, Rng], Scenario], ...] = (
     rare_object,
     answer_beside_padding,
     answer_beside_minus_infinity,
+    rare_entity_type,
+    one_transcript,
+    best_passage,
+    one_near_scene,
+    gap_in_a_clip,
 )

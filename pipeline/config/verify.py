@@ -11,7 +11,21 @@ from typing import Any
 from pipeline.config.options import existing_path, number, one_of, option, text, whole
 from pipeline.core.errors import InputError
 
-TASKS = ("classes", "tokens", "detections", "masks", "images", "embeddings", "tensors")
+TASKS = (
+    "classes",
+    "tokens",
+    "detections",
+    "masks",
+    "images",
+    "embeddings",
+    "spans",
+    "entities",
+    "transcripts",
+    "rankings",
+    "depth",
+    "waveforms",
+    "tensors",
+)
 
 
 def _task(value: Any) -> str | dict[str, str] | None:
@@ -52,10 +66,8 @@ class VerifySettings:
     )
     max_error: float | None = option(None, number(0), "Largest error allowed, relative to scale; by precision if null")
     rms_error: float | None = option(None, number(0), "The same for the root mean square error")
-    min_agreement: float | None = option(
-        None, number(0, 1), "Least share of classes, tokens or objects kept, or least IoU or cosine"
-    )
-    min_psnr_db: float | None = option(None, number(0), "Least PSNR of any image")
+    min_agreement: float | None = option(None, number(0, 1), "Least share of answers kept, or least IoU, F1 or cosine")
+    min_psnr_db: float | None = option(None, number(0), "Least PSNR of any image or audio clip")
     labels: Path | None = option(None, existing_path, "Ground truth: a folder for each class, a .npy file or COCO JSON")
     metric: str | None = option(None, _callable_name, "Your own measure, as `FILE.py:FUNCTION` or `MODULE:FUNCTION`")
     max_drop: float | None = option(None, number(0), "Most accuracy, mAP or metric to lose; 0.01 is one point")

@@ -16,7 +16,6 @@ import numpy as np
 from pipeline.core.record.verify import OutputCheck
 from pipeline.data.input_cases import Case
 from pipeline.graph.execution.synthetic import Arrays
-from pipeline.verify.metrics import padding
 from pipeline.verify.metrics.base import Metric, MetricState, ignored_key
 from pipeline.verify.metrics.groups import worst_group
 from pipeline.verify.metrics.tensor_errors import Tolerance, comparison_problem, shared_gaps
@@ -140,8 +139,7 @@ class MetricAccumulator:
             if problem := comparison_problem(*pair, any_length=metric.any_length):
                 self._fail(LimitViolation(name, problem, index), label)
                 return None
-            axis = metric.sequence_axes.get(name)
-            if axis and (padded := padding.padded_elements(pair[0], axis, case.feeds)) is not None:
+            if (padded := metric.padded_elements(name, pair[0], case.feeds)) is not None:
                 pair, ignored = _zeroed(pair, padded), padded if ignored is None else padded | ignored
             expected[name], actual[name] = pair
             if ignored is not None:
@@ -220,6 +218,7 @@ class MetricAccumulator:
             self.broken = True
             return
         if SampleGroup.COUNTED in self.worst:
+            self.metric.count_across_batches(self.counted, self.tolerance)
             self._check_answers(self.counted, self.tolerance, self.worst[SampleGroup.COUNTED][1])
             self._check_groups()
             self._check_total_errors(SampleGroup.COUNTED)

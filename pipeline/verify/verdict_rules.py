@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -44,12 +45,14 @@ def choose_metrics(
     endings: Mapping[str, OutputOrigin],
     task: str | Mapping[str, str] | None = None,
     asked: Collection[str] = (),
+    *,
     known: Metric | None = None,
+    processor_folder: Path | None = None,
 ) -> tuple[Metric, ...]:
     """Chooses the metrics for a model, from what is declared, how its graph ends, and what it gave on the first cases.
 
     `asked` are the keys of `verify` that the user set, each of which some metric must honour. `known` is the metric
-    for outputs that the pipeline itself added.
+    for outputs that the pipeline itself added. `processor_folder` has the model's class names and vocabulary.
     """
     if known:
         _refuse_unused_limits(asked, [known])
@@ -59,7 +62,7 @@ def choose_metrics(
         name: OutputSamples(name, [arrays[name] for arrays in seen], endings.get(name, OutputOrigin()))
         for name in seen[0]
     }
-    chosen = assign_metrics(list(outputs.values()), feeds[0], task)
+    chosen = assign_metrics(list(outputs.values()), feeds[0], task, processor_folder)
     tables = [
         name
         for name, output in outputs.items()
@@ -118,6 +121,7 @@ def _completed(metric: Metric, outputs: Mapping[str, OutputSamples], feeds: Sequ
     """Tells the metric where padding is. If its task is a guess, its outputs are held as plain tensors as well."""
     candidates = {name: padding.sequence_axis(name, outputs[name].values, feeds) for name in metric.outputs}
     axes = {name: axis for name, axis in candidates.items() if axis and not metric.any_length}
+    axes |= metric.sequence_axes
     plain = [TensorMetric.of(outputs[name]) for name in metric.outputs if metric.guessed and metric.replaces_limits]
     backstops = tuple(dataclasses.replace(backstop, sequence_axes=axes) for backstop in plain)
     return dataclasses.replace(metric, sequence_axes=axes, backstops=backstops)

@@ -10,7 +10,7 @@ from pipeline.verify.metrics.output_origins import OutputOrigin
 from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 
-def judge(expected, actual, precision="fp16", op="", task=None, feeds=None, ending=None, **limits):
+def judge(expected, actual, precision="fp16", op="", task=None, feeds=None, ending=None, processor=None, **limits):
     """Each side is one case, as an array or as arrays by name, or a list of cases."""
 
     def listed(side):
@@ -21,7 +21,7 @@ def judge(expected, actual, precision="fp16", op="", task=None, feeds=None, endi
     cases = [Case(f"case {index}", {}, feeds or {}, True, size, size) for index, size in enumerate(sizes)]
     endings = dict.fromkeys(expected[0], ending or OutputOrigin(op))
     tolerance = dataclasses.replace(TOLERANCES[precision], **limits, asked=tuple(limits))
-    chosen = verdict_rules.choose_metrics(cases, expected, endings, task, limits)
+    chosen = verdict_rules.choose_metrics(cases, expected, endings, task, limits, processor_folder=processor)
     return verdict_rules.VerdictRules(chosen, tolerance).check(cases, expected, [{0: outputs} for outputs in actual])
 
 

@@ -280,10 +280,12 @@ def test_one_embedding_that_points_another_way_fails(precision):
     ("spoil", "words"), [(lambda x: x[:, :-1], "has shape"), (lambda x: x * np.nan, "NaN"), (lambda x: 0 * x, "")]
 )
 def test_no_task_passes_nonsense(task, spoil, words):
-    expected = {"detections": yolo(), "classes": normal(4, 9), "masks": normal(1, 2, 32, 32)}.get(
-        task, normal(2, 8, 32)
-    )
-    assert words in judge(expected, spoil(expected), "int8", task=task).reason
+    forms = {"detections": yolo(), "classes": normal(4, 9), "masks": normal(1, 2, 32, 32), "rankings": normal(4, 2)}
+    expected = {"y": forms.get(task, normal(2, 8, 32))}
+    if task == "spans":
+        expected = {"starts": normal(4, 9), "ends": normal(4, 9, seed=1)}
+    actual = {name: spoil(array) for name, array in expected.items()}
+    assert words in judge(expected, actual, "int8", task=task).reason
 
 
 def test_boxes_in_fp16_or_with_their_corners_out_of_order_still_match():

@@ -55,6 +55,13 @@ class OutputCheck(Struct, frozen=True, omit_defaults=True):
     task: str | None = None
     summary: str | None = None
     guessed: bool = False  # the task is a guess, so the output was held to the limits of a plain tensor as well
+    # These are against the source model's answers, with no near tie excused.
+    span_agreement: float | None = None
+    entity_f1: float | None = None
+    word_error_rate: float | None = None
+    label_error_rate: float | None = None  # where no vocabulary says what a word is
+    pair_agreement: float | None = None  # share of the pairs of samples that keep their order
+    relative_depth_error: float | None = None  # the mean over pixels and maps
 
 
 class Score(Struct, frozen=True):

@@ -7,18 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from pipeline.core.errors import InputError, choices
 from pipeline.core.units import format_shape
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.verify.metrics.base import Metric, OutputContext, OutputSamples
 from pipeline.verify.metrics.classes import ClassificationMetric
+from pipeline.verify.metrics.depth import DepthMetric
 from pipeline.verify.metrics.detections import DetectionMetric
 from pipeline.verify.metrics.embeddings import EmbeddingMetric
+from pipeline.verify.metrics.entities import EntityMetric
 from pipeline.verify.metrics.images import ImageMetric
 from pipeline.verify.metrics.masks import MaskMetric
+from pipeline.verify.metrics.rankings import RankingMetric
+from pipeline.verify.metrics.spans import SpanMetric
 from pipeline.verify.metrics.tensors import TensorMetric
 from pipeline.verify.metrics.tokens import TokenMetric
+from pipeline.verify.metrics.transcripts import TranscriptMetric
+from pipeline.verify.metrics.waveforms import WaveformMetric
 
 # The first to recognise an output takes it, and the last takes anything.
 METRICS: dict[str, type[Metric]] = {
@@ -30,6 +37,12 @@ METRICS: dict[str, type[Metric]] = {
         ClassificationMetric,
         MaskMetric,
         ImageMetric,
+        SpanMetric,
+        EntityMetric,
+        TranscriptMetric,
+        RankingMetric,
+        DepthMetric,
+        WaveformMetric,
         TensorMetric,
     )
 }
@@ -37,7 +50,10 @@ _STATE_NAMES = r"(^|[\W_])(present|past|cache)"  # a decoder's state answers not
 
 
 def assign_metrics(
-    outputs: Sequence[OutputSamples], feeds: Arrays, task: str | Mapping[str, str] | None = None
+    outputs: Sequence[OutputSamples],
+    feeds: Arrays,
+    task: str | Mapping[str, str] | None = None,
+    processor_folder: Path | None = None,
 ) -> list[Metric]:
     """Gives every output a metric: by `verify.task`, then by the file's metadata, then by what it looks like.
 
@@ -54,7 +70,8 @@ def assign_metrics(
                 for output in unassigned.values()
                 if output.name != name and named.get(output.name) in (None, kind.task)
             ]
-            if name in unassigned and (metric := kind.find(unassigned[name], OutputContext(others, feeds, any_form))):
+            context = OutputContext(others, feeds, any_form, processor_folder)
+            if name in unassigned and (metric := kind.find(unassigned[name], context)):
                 chosen.append(dataclasses.replace(metric, guessed=False) if declared else metric)
                 for taken in metric.outputs:
                     del unassigned[taken]
@@ -70,7 +87,7 @@ def assign_metrics(
     for output in outputs:
         if declaration := output.ending.declared:
             take(METRICS[declaration.task], [output.name], any_form=True)
-    for kind in METRICS.values():
+    for kind in (kind for kind in METRICS.values() if kind.inferred):
         take(
             kind,
             [name for name, output in unassigned.items() if kind is TensorMetric or not output.named(_STATE_NAMES)],

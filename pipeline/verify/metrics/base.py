@@ -8,17 +8,20 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from pipeline.graph.execution.synthetic import Arrays
+from pipeline.verify.metrics import padding
 from pipeline.verify.metrics.channels import ChannelSums, channel_sums
 from pipeline.verify.metrics.output_origins import OutputOrigin
 from pipeline.verify.metrics.tensor_errors import Comparison, SquaredErrors, Tolerance
 
 DECIDING_OPS = frozenset({"ArgMax", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 LEAST_ANSWERS = 20  # with fewer, one lost answer is more than the whole budget of a quantized model
+LEAST_SIGNALS = 8  # depth maps or clips, each of which holds thousands of values
 # Some classes are harder than others, so one class may lose this multiple of what all together may.
 _GROUP_LOSS_FACTOR = 3.0
 
@@ -70,6 +73,7 @@ class OutputContext:
     others: Sequence[OutputSamples]  # the outputs that no metric has taken yet
     feeds: Arrays  # of the first case
     declared: bool = False  # the user named this task, so any shape that can be read that way will do
+    processor_folder: Path | None = None  # has the model's class names and vocabulary
 
 
 @dataclass
@@ -84,6 +88,7 @@ class MetricState:
     lowest: dict[str, float] = field(default_factory=dict)
     groups: dict[str, tuple[int, int]] = field(default_factory=dict)  # answers kept, of how many, by class or flag
     channels: dict[tuple[str, int, int], ChannelSums] = field(default_factory=dict)  # by output, axis and its size
+    sample_scores: list[np.ndarray] = field(default_factory=list)  # each batch's [2, samples]: expected, then actual
 
     @staticmethod
     def of(*differences: Comparison) -> MetricState:
@@ -96,6 +101,7 @@ class MetricState:
     def add(self, other: MetricState) -> None:
         """Adds the other counts to these."""
         self.differences += other.differences
+        self.sample_scores += other.sample_scores
         for part, squares in other.squares.items():
             self.squares[part] = self.squares.get(part, SquaredErrors()) + squares
         for kind, (agreed, total) in other.answers.items():
@@ -136,6 +142,11 @@ class MetricState:
         self.answers[kind] = before[0] + agreed, before[1] + total
 
     @property
+    def max_error(self) -> float:
+        """Returns the largest error of any element."""
+        return max((comparison.max_error or 0.0 for comparison in self.differences), default=0.0)
+
+    @property
     def agreement(self) -> float | None:
         """Returns the lowest share of agreeing answers over all kinds, or None if there are no answers."""
         return min((agreed / total for agreed, total in self.answers.values() if total), default=None)
@@ -152,6 +163,7 @@ class Metric(abc.ABC):
     sequence_axes: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of outputs that may hold padding
 
     task: ClassVar[str]
+    inferred: ClassVar[bool] = True  # whether it may take an output when no task is declared
     replaces_limits: ClassVar[bool] = True  # whether any of its error limits can be looser than a plain tensor's
     answers_are_areas: ClassVar[bool] = False  # each answer is a share of many pixels, so a few of them are evidence
     limits: ClassVar[tuple[str, ...]] = ()  # the keys of `verify` that it honours, besides the two error limits
@@ -165,6 +177,14 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def count_batch(self, expected: Arrays, actual: Arrays, feeds: Arrays, tolerance: Tolerance) -> MetricState:
         """Counts one batch, whose outputs are finite and of the right shapes."""
+
+    def count_across_batches(self, state: MetricState, tolerance: Tolerance) -> None:  # noqa: B027
+        """Adds to the totals the answers that only all samples together give, such as their order."""
+
+    def padded_elements(self, name: str, output: np.ndarray, feeds: Arrays) -> np.ndarray | None:
+        """Returns which elements of an output belong to padding, or None if none do."""
+        axis = self.sequence_axes.get(name)
+        return padding.padded_elements(output, axis, feeds) if axis else None
 
     @abc.abstractmethod
     def summary(self, state: MetricState) -> str:

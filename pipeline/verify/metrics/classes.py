@@ -36,6 +36,7 @@ class ClassificationMetric(Metric):
     usual_lead: float = 0.0
     flags: bool = False  # each score comes from a Sigmoid, so it is also a yes or a no of its own
     like_regression: bool = False  # the columns look more like quantities than like the scores of classes
+    lone_number: bool = False  # there is one column, and it is no probability
 
     task = "classes"
     limits = ("min_agreement", "labels")
@@ -82,6 +83,7 @@ class ClassificationMetric(Metric):
         flags = chances and op == "Sigmoid" and max(scores.shape[1:], default=1) > 1
         metric = replace(metric, scale=magnitude(*scores.values), flags=flags, guessed=not is_known)
         metric = replace(metric, like_regression=not chances and _is_like_regression(scores, context))
+        metric = replace(metric, lone_number=not chances and scores.shape[1:] == (1,))
         if width > _FEW_CLASSES:
             return metric
         leads = np.concatenate([_lead(metric._logits(metric.rows(array))) for array in scores.values])
@@ -149,10 +151,8 @@ class ClassificationMetric(Metric):
 
     def _tied(self, rows: np.ndarray, picked: np.ndarray, tolerance: Tolerance) -> np.ndarray:
         logits = self._logits(rows)
-        best = logits.max(axis=1, initial=-np.inf)
-        size = np.abs(best) + self.probabilities
-        width = tolerance.tie * (np.maximum(_lead(logits), self.usual_lead) + _ROUNDING * size)
-        return best - logits[np.arange(len(rows)), picked] <= width
+        widths = tie_widths(logits, tolerance, self.usual_lead, of_probabilities=self.probabilities)
+        return logits.max(axis=1, initial=-np.inf) - logits[np.arange(len(rows)), picked] <= widths
 
     def _ranks_hold(self, expected: Arrays, actual: Arrays, tolerance: Tolerance) -> np.ndarray:
         """Returns whether each row of a TopK keeps its ranking.
@@ -184,8 +184,11 @@ class ClassificationMetric(Metric):
 
     def summary(self, state: MetricState) -> str:
         (agreed, total), same = state.answers.get("top-1", (0, 0)), state.counts["same"]
-        ties = f" ({agreed - same:.0f} more {'is a near tie' if agreed - same == 1 else 'are near ties'})"
-        text = self.answer.format(same=int(same), total=int(total)) + (ties if agreed > same else "")
+        if self.guessed and (self.like_regression or self.lone_number):
+            # These may well be quantities, which have no top-1. It is only mentioned where it can fail the check.
+            change = f", and another {'sign' if self.lone_number else 'largest column'} on {total - agreed:.0f}"
+            return f"max error {state.max_error:.2g} on {total:.0f} rows{change if agreed < total else ''}"
+        text = self.answer.format(same=int(same), total=int(total)) + near_ties_note(agreed - same)
         kept, flags = state.answers.get("flags", (0, 0))
         return f"{text}, and {kept:.0f} of {flags:.0f} flags" if kept < flags else text
 
@@ -209,6 +212,19 @@ class ClassificationMetric(Metric):
         total = state.answers.get("top-1", (0, 0))[1]
         count_names = {"top1_agreement": "same"} | ({"top5_agreement": "top5"} if "top5" in state.counts else {})
         return {name: state.counts[count] / total for name, count in count_names.items() if total}
+
+
+def tie_widths(
+    logits: np.ndarray, tolerance: Tolerance, usual_lead: float = 0.0, *, of_probabilities: bool = False
+) -> np.ndarray:
+    """Returns how far under each row's best logit another may be, and still be a near tie."""
+    size = np.abs(logits.max(axis=1, initial=-np.inf)) + of_probabilities
+    return tolerance.tie * (np.maximum(_lead(logits), usual_lead) + _ROUNDING * size)
+
+
+def near_ties_note(count: float) -> str:
+    """Returns the end of a summary that says how many changed answers were excused, or nothing if none were."""
+    return f" ({count:.0f} more {'is a near tie' if count == 1 else 'are near ties'})" if count > 0 else ""
 
 
 def _is_like_regression(scores: OutputSamples, context: OutputContext) -> bool:

@@ -13,7 +13,7 @@ from pipeline.verify.metrics.base import Metric, MetricState, OutputContext, Out
 from pipeline.verify.metrics.tensor_errors import Tolerance, difference, is_discrete, sum_of_squares
 
 LEAST_SIDE = 16
-_EXACT_DB = 200.0
+EXACT_DB = 200.0
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,16 @@ class ImageMetric(Metric):
         )
         ratios = [psnr_db(first, second, self.peak) for first, second in pairs]
         state.counts.update(pictures=len(ratios), total_db=sum(ratios))
-        state.lowest["psnr_db"] = min(ratios, default=_EXACT_DB)
+        state.lowest["psnr_db"] = min(ratios, default=EXACT_DB)
         return state
 
     def problem(self, state: MetricState, tolerance: Tolerance) -> str | None:
-        least, lowest = tolerance.min_psnr_db, state.lowest.get("psnr_db", _EXACT_DB)
+        least, lowest = tolerance.min_psnr_db, state.lowest.get("psnr_db", EXACT_DB)
         return None if not least or lowest >= least else f"has a PSNR of {lowest:.1f} dB, limit {least:g}"
 
     def summary(self, state: MetricState) -> str:
-        count, lowest = int(state.counts["pictures"]), state.lowest.get("psnr_db", _EXACT_DB)
-        ratio = "no difference" if lowest == _EXACT_DB else f"PSNR {lowest:.1f} dB or more"
+        count, lowest = int(state.counts["pictures"]), state.lowest.get("psnr_db", EXACT_DB)
+        ratio = "no difference" if lowest == EXACT_DB else f"PSNR {lowest:.1f} dB or more"
         return f"{ratio} on {count} image{'s' if count != 1 else ''}"
 
     def figures(self, state: MetricState) -> Mapping[str, float]:
@@ -80,4 +80,4 @@ class ImageMetric(Metric):
 def psnr_db(expected: np.ndarray, actual: np.ndarray, peak: float) -> float:
     """Returns the peak signal-to-noise ratio in decibels, which is capped for equal images."""
     error = sum_of_squares(actual - expected) / max(1, expected.size)
-    return min(_EXACT_DB, 10 * math.log10(peak**2 / error)) if 0 < error < math.inf else _EXACT_DB * (not error)
+    return min(EXACT_DB, 10 * math.log10(peak**2 / error)) if 0 < error < math.inf else EXACT_DB * (not error)

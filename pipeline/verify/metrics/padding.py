@@ -39,6 +39,28 @@ def padded_elements(output: np.ndarray, axis: int, feeds: Arrays) -> np.ndarray 
     return np.broadcast_to((mask == 0).reshape(shape), output.shape)
 
 
+def padded_frames(output: np.ndarray, axis: int, feeds: Arrays) -> np.ndarray | None:
+    """Returns the padding of an output that has one frame for every so many positions of its input.
+
+    Without an attention mask, the zeros at the end of a waveform are its padding.
+    """
+    tables = {name: array for name, array in feeds.items() if array.ndim == 2 and len(array) == len(output)}
+    masks = [array for name, array in tables.items() if "attention_mask" in name.lower()]
+    signals = masks or [array for array in tables.values() if array.dtype.kind == "f"]
+    if len(signals) != 1 or not 0 < output.shape[axis] <= signals[0].shape[1]:
+        return None
+    frames, positions = output.shape[axis], signals[0].shape[1]
+    lengths = positions - (signals[0][:, ::-1] != 0).argmax(axis=1)
+    is_signal = np.arange(frames) * positions < lengths[:, None] * frames
+    return padded_elements(output, axis, {"attention_mask": is_signal})
+
+
+def token_table(feeds: Arrays, name_pattern: str, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Returns the input of this shape whose name matches a regular expression, if there is one."""
+    named = (array for name, array in feeds.items() if re.search(name_pattern, name, re.IGNORECASE))
+    return next((array for array in named if array.shape == shape), None)
+
+
 def _mask_for(output: np.ndarray, axis: int, feeds: Arrays) -> np.ndarray | None:
     """Returns the mask of the output's positions. Masks of other names can have the opposite sense."""
     tables = {name.lower(): array for name, array in feeds.items() if array.ndim == 2}

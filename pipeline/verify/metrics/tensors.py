@@ -77,7 +77,7 @@ class TensorMetric(Metric):
         return 0.5 if tolerance.budget else 0.15
 
     def summary(self, state: MetricState) -> str:
-        worst = max((comparison.max_error or 0.0 for comparison in state.differences), default=0.0)
+        worst = state.max_error
         return f"max error {worst:.2g}" if state.squares else f"{1 - worst:.2%} of elements equal"
 
 
