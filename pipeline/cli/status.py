@@ -11,6 +11,8 @@ from pipeline.cli.sweep import plan
 from pipeline.config import options
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
+from pipeline.core.overrides import override
+from pipeline.core.system import shell_quote
 from pipeline.deploy.staleness import ExportPaths, StalenessChecker
 from pipeline.report import terminal
 from pipeline.sources.model_file import model_name
@@ -41,9 +43,21 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _refuse_folders(overrides: Sequence[str]) -> None:
+    """Refuses a bare path, since an export is current or stale only against the settings that ask for it."""
+    for word in overrides:
+        if "=" not in word and (not word.startswith("~") or word.startswith("~/")):
+            raise InputError(
+                f"status takes the settings that make an export, and '{word}' is not one.",
+                "repeat the arguments of the command that made it, as in `python -m pipeline status model.onnx=FILE "
+                f"precision=fp16 {shell_quote(override('export.to', word))}`.",
+            )
+
+
 def main(words: Sequence[str]) -> int:
     """Runs the `status` command, and returns the exit code."""
     arguments = _parser().parse_intermixed_args(words)
+    _refuse_folders(arguments.overrides)
     jobs = plan.all_jobs(
         clean_overrides(arguments.overrides, sweep=arguments.multirun), arguments.config_dir, arguments.config_name
     )

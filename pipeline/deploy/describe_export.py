@@ -17,6 +17,7 @@ from pipeline.core.errors import VerificationError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import (
     FORMAT,
+    PROCESSOR,
     ExportManifest,
     ExportRuntime,
     ExportVerification,
@@ -27,6 +28,7 @@ from pipeline.core.record.export_manifest import (
 from pipeline.core.record.figures import figures_of
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.verify import MORE_EVIDENCE, Check, VerifyFacts
+from pipeline.deploy.task_facts import TaskFacts, output_tasks
 from pipeline.graph.execution.synthetic import channel_axis
 from pipeline.sources.model_storage import combined_sha256
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
@@ -99,13 +101,14 @@ def _preprocessing(record: RunRecord) -> dict[str, Preprocessing]:
     return by_input
 
 
-def _carried(config: Values) -> Values:
+def carried_settings(config: Values) -> Values:
+    """Returns the settings that describe the model and differ from their defaults, by dotted key."""
     values = dict(options.flatten(Settings, config))
     carried = ((key, field) for key, field in options.walk(Settings) if key in values and is_carried(key, field))
     return {key: values[key] for key, field in carried if values[key] != files.plain(field.default)}
 
 
-def manifest_of(record: RunRecord, plan: Path) -> ExportManifest:
+def manifest_of(record: RunRecord, plan: Path, task_facts: TaskFacts) -> ExportManifest:
     """Returns the manifest for a run's engine, and refuses one that failed verification."""
     parsed, build, runtime, runs_on = record.parse.facts, record.build.facts, record.runtime, _runs_on(record)
     assert parsed and build and build.engine_sha256 and runtime
@@ -126,8 +129,14 @@ def manifest_of(record: RunRecord, plan: Path) -> ExportManifest:
         verified=_verification(record, entries.read_entry(plan.parent) if build.onnx else None),
         preprocessing=_preprocessing(record),
         meaning=describe_outputs(record),
+        tasks=task_facts.tasks,
+        class_names=task_facts.class_names,
+        processor=PROCESSOR if task_facts.processor else None,
+        processing=parsed.framing,
+        output_origins=task_facts.output_origins,
+        checkpoint=parsed.checkpoint,
         figures=figures_of(record),
-        config=_carried(record.config),
+        config=carried_settings(record.config),
         untuned=record.tuning.reason if record.tuning and record.tuning.status == "skipped" else None,
         runs_on=msgspec.structs.replace(runs_on, packages=_packages(record)),
         runtime=ExportRuntime(
@@ -148,14 +157,20 @@ _BY_TASK = {
     "masks": "a segmentation, with values for each pixel",
     "images": "images",
     "embeddings": "vectors, to be compared by cosine similarity",
+    "spans": "for each token, a score that the answer starts there, or that it ends there",
+    "entities": "a score for each tag, at each token; the largest names the token's tag",
+    "transcripts": "a score for each token, at each frame; take the largest, merge repeats and drop CTC's blank",
+    "rankings": "a score for each pair of query and passage; the higher, the more relevant",
+    "depth": "a depth, or its inverse, for each pixel",
+    "waveforms": "audio samples",
 }
 
 
 def describe_outputs(record: RunRecord) -> dict[str, str]:
     """Describes each of the engine's outputs, by its name."""
-    parsed, built, verified = record.parse.facts, record.build.facts, record.verify.facts
+    parsed, built = record.parse.facts, record.build.facts
     assert parsed and built
-    tasks = {row.name: row.task for row in (*verified.graph.outputs, *verified.engine.outputs)} if verified else {}
+    tasks = output_tasks(record)
     declared = (record.config.get("verify") or {}).get("task") not in (None, "auto")
 
     def words(name: str) -> str:

@@ -16,10 +16,10 @@ from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export import ExportFacts
-from pipeline.core.record.export_manifest import MANIFEST, ExportManifest, altered_files, write_manifest
+from pipeline.core.record.export_manifest import MANIFEST, PROCESSOR, ExportManifest, altered_files, write_manifest
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.stored import engine_of
-from pipeline.deploy import consumers, describe_export, export_folder, moved_files, triton, ultralytics
+from pipeline.deploy import consumers, describe_export, export_folder, moved_files, task_facts, triton, ultralytics
 from pipeline.deploy.export_candidate import ExportCandidate
 
 
@@ -36,13 +36,18 @@ def write(run_folder: Path, record: RunRecord, target: Path, layout: str, made_f
     if record.export and record.export.facts and record.export.facts.was == "current":
         return _copy_current(run_folder, record.export.facts, target, layout)
     plan, plugins = _plan(run_folder, record), _plugins(run_folder, record)
-    manifest = replace(describe_export.manifest_of(record, plan), layout=layout, made_from=made_from)
+    facts = task_facts.collect(record, run_folder)
+    manifest = replace(describe_export.manifest_of(record, plan, facts), layout=layout, made_from=made_from)
     run = _Run(run_folder, record, plan, consumers.built_candidate(record, manifest, plugins))
     consumers.check_backend(layout, run.candidate.backend)
     with export_folder.replacing(target) as staged:
         manifest, warnings = _LAYOUTS[layout](staged, target.name, run, manifest)
         for plugin in plugins:
             shutil.copyfile(plugin, staged / plugin.name)
+        if processor := facts.processor:
+            (staged / PROCESSOR).mkdir()
+            for file in processor.files:
+                shutil.copyfile(file, staged / PROCESSOR / file.name)
         if record.parse.facts and (remainder := record.parse.facts.remainder):
             for part in run_folder.glob(f"{remainder}*"):  # with its weights
                 shutil.copyfile(part, staged / part.name)

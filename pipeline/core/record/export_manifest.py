@@ -13,14 +13,18 @@ from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.gate import GateFigures
+from pipeline.core.record.parse import CheckpointFacts
 from pipeline.core.record.run import RuntimeOptions
 from pipeline.core.record.verify import Limits, VerifyFacts
 from pipeline.core.signature.info import TensorInfo
+from pipeline.core.signature.processing import PrePostProcessing
 from pipeline.core.signature.shapes import Profile
 
 FORMAT = 1
 MANIFEST = "export.json"
+PROCESSOR = "processor"
 _CHECKSUM = "checksum"
+_CODE_OR_PLACES = ("onnx", "sha256", "checkpoint", "module", "weights", "processor", "metric")
 _SIGNATURE_KEYS = ("shapes", "batch", "casting.io", "casting.uint8_inputs")
 
 
@@ -101,6 +105,12 @@ class ExportManifest(Struct, frozen=True):
     weights_sha256: dict[str, str] = {}
     preprocessing: dict[str, Preprocessing] = {}  # for each input that can hold images
     meaning: dict[str, str] = {}  # of each output
+    tasks: dict[str, str] = {}  # of each output whose task is known, as `verify.task` names them
+    class_names: tuple[str, ...] = ()  # by index
+    processor: str | None = None  # the folder with the tokenizer's or the feature extractor's files
+    processing: PrePostProcessing | None = None  # what the engine does around the model
+    output_origins: dict[str, Values] = {}  # how the source model computes each output, such as by a softmax
+    checkpoint: CheckpointFacts | None = None
     figures: GateFigures | None = None
     config: Values = {}  # what a later verification needs of the run's settings, as they were given
     made_from: Values | None = None  # what decides whether it is current; None for an export made by hand
@@ -117,7 +127,7 @@ def is_carried(key: str, field: dataclasses.Field[Any]) -> bool:
     return (
         describes_the_model
         and "Path" not in str(field.type)
-        and key.rpartition(".")[2] not in ("onnx", "sha256", "metric", "max_drop")
+        and key.rpartition(".")[2] not in (*_CODE_OR_PLACES, "max_drop")
     )
 
 
