@@ -157,7 +157,8 @@ def conditions_of(source: SourceModel) -> Values:
     }
     constants = {"model.constants": source.interface.constants} if source.interface.constants else {}
     sizes = {f"the size of a sample of {name}": shape[1:] for name, shape in source.opt.items() if shape[1:]}
-    return files.plain(preprocess | constants | sizes)
+    processor = {"the digest of model.processor": source.processor.digest} if source.processor else {}
+    return files.plain(preprocess | constants | sizes | processor)
 
 
 def read(path: Path) -> CalibrationRanges:
@@ -252,6 +253,7 @@ def _from_store(
 
 def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _RangesMetadata:
     from pipeline.data import batching
+    from pipeline.data.padding import SequencePadding
     from pipeline.graph.precision import calibrate, quantize
     from pipeline.sources import inspection, source_model
 
@@ -265,9 +267,19 @@ def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _Ran
 
     def batches() -> Iterator[Arrays]:
         fed = pixel_inputs.with_frame_inputs(source)
-        reader = batching.DataLoader(spec.data.listing, fed.info.inputs, fed.opt, fed.preprocess, warn=warn)
+        reader = batching.DataLoader(
+            spec.data.listing,
+            fed.info.inputs,
+            fed.opt,
+            fed.preprocess,
+            warn=warn,
+            processor=fed.processor,
+            profiles=fed.profiles,
+        )
+        padding = SequencePadding(fed.info.inputs, fed.processor)
         taken = itertools.islice(batching.calibration_batches(reader, hold_out=spec.hold_out), spec.batches)
-        return (pixel_inputs.source_feeds(source, feeds) for feeds in taken)
+        fitted = (padding.in_a_profile(feeds, fed.profiles) or feeds for feeds in taken) if fed.processor else taken
+        return (pixel_inputs.source_feeds(source, feeds) for feeds in fitted)
 
     calibrated = (
         calibrate.calibrate(model, names, batches, spec.method, spec.percentile)

@@ -1,4 +1,4 @@
-"""Defines the settings for what the engine does with a detector's or a classifier's output."""
+"""Defines the settings for what the engine does with a detector's, a classifier's or an encoder's output."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ MOST_CANDIDATES = 16384
 TASKS = ("detect", "obb", "pose", "segment")  # as Ultralytics names them
 _LONGEST_SIDE = 16384
 _FOR_CLASSIFIERS = ("top_k", "softmax")
+_FOR_EMBEDDINGS = ("pooling", "normalize")
 
 
 def frame_size(value: Any) -> tuple[int, ...]:
@@ -69,6 +70,10 @@ class PostprocessSettings:
     box_units: str = option("pixels", one_of("pixels", "fractions"), "The head's boxes: `pixels` or `fractions`")
     top_k: int | None = option(None, whole(1, MOST_RANKED), "For a classifier: outputs are the best `scores`, `labels`")
     softmax: bool = option(False, flag, "With `top_k`, turn logits into probabilities")
+    pooling: str | None = option(
+        None, one_of("mean", "cls", "last"), "Pool the tokens by `mean`, `cls` or `last`: the output is `embedding`"
+    )
+    normalize: bool = option(False, flag, "Scale `embedding` to unit length")
 
     def __post_init__(self) -> None:
         if self.nms and self.top_k:
@@ -76,7 +81,13 @@ class PostprocessSettings:
                 "model.postprocess.nms and model.postprocess.top_k exclude each other.",
                 "use top_k for a classifier, and nms with max_detections for a detector.",
             )
-        for field in dataclasses.fields(self):
+        if (self.nms or self.top_k) and (self.pooling or self.normalize):
+            raise InputError(
+                f"model.postprocess.{'pooling' if self.pooling else 'normalize'} and "
+                f"model.postprocess.{'nms' if self.nms else 'top_k'} exclude each other.",
+                "use pooling and normalize only for a model that gives embeddings.",
+            )
+        for field in (field for field in dataclasses.fields(self) if field.name not in _FOR_EMBEDDINGS):
             on, switch = (self.top_k, "top_k=5") if field.name in _FOR_CLASSIFIERS else (self.nms, "nms=true")
             # Without suppression there are no limits to report, whichever way `report_limits` is set.
             if not on and getattr(self, field.name) != field.default and field.name != "report_limits":

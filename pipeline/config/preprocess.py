@@ -31,6 +31,9 @@ class PreprocessSettings:
         None, frame_size, "`720x1280`: the engine takes uint8 NHWC frames of that size"
     )
     frame_channels: str | None = option(None, one_of("rgb", "bgr"), "The frames' channel order; as `channels` if null")
+    interpolation: str = option(
+        "bilinear", one_of("bilinear", "bicubic"), "How image files are resized: `bilinear` or `bicubic`"
+    )
 
     @property
     def declares_range(self) -> bool:
@@ -38,6 +41,11 @@ class PreprocessSettings:
         return self.scale is not None or any(self.mean) or set(self.std) != {1}
 
     def __post_init__(self) -> None:
+        if self.frame and self.interpolation != "bilinear":
+            raise InputError(
+                f"model.preprocess.interpolation={self.interpolation} cannot apply to frames that the engine resizes.",
+                "set model.preprocess.interpolation=bilinear, or leave model.preprocess.frame out.",
+            )
         if self.crop_fraction != 1 and self.resize != "center_crop":
             raise InputError(
                 f"model.preprocess.crop_fraction cannot apply with resize={self.resize}.",

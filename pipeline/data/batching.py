@@ -15,10 +15,13 @@ import numpy as np
 from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.signature.info import TensorInfo
-from pipeline.core.signature.shapes import Point
+from pipeline.core.signature.shapes import Point, Profile
 from pipeline.core.units import format_shape
-from pipeline.data import data_files, prompts
+from pipeline.data import data_files, prompts, text_files
 from pipeline.data.json_lines import JsonLines
+from pipeline.data.padding import SequencePadding, mask_of
+from pipeline.data.processor import Processor
+from pipeline.data.sample_encoder import EncodedSample, SampleEncoder
 from pipeline.graph.execution import synthetic
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.graph.vision import images
@@ -30,11 +33,12 @@ Half = Literal["calibration", "held_out"]
 _HALVES: tuple[Half, Half] = ("calibration", "held_out")
 _LEAST_BATCHES_TO_KEEP_WHOLE = 16
 _STACK_BYTES = 1 << 23
+_STACK_TEXTS = 1024
 
 
 @dataclass(frozen=True)
 class SampleOrigin:
-    """Locates a sample: a row of an array, a line of a .jsonl, or row 0 of an image file."""
+    """Locates a sample: a row of an array, a sample of a file of lines, or row 0 of an image or audio file."""
 
     file: Path
     row: int
@@ -55,7 +59,7 @@ class SampleFile:
 
     count: int
     read: Callable[[int], Arrays]  # one sample, with a batch axis
-    # All samples, as row numbers and arrays with a sample for each. An image has none, as decoding it is slow.
+    # All samples, as row numbers and arrays with a sample for each. Images and audio have none, as decoding is slow.
     stacks: Callable[[], Iterable[tuple[np.ndarray, Arrays]]] = tuple
 
 
@@ -71,6 +75,8 @@ class DataLoader:
     seed: int = 0
     half: Half | None = None
     excluded: frozenset[SampleOrigin] = frozenset()
+    processor: Processor | None = None
+    profiles: Sequence[Profile] = ()  # text and audio are truncated to fit them
     # The file that was opened last, since a .npz is loaded whole and a .jsonl is indexed.
     _last_opened: dict[Path, SampleFile] = field(default_factory=dict, compare=False, repr=False)
 
@@ -84,6 +90,18 @@ class DataLoader:
         """Returns the first dimension that all inputs share. Without one, samples cannot be regrouped."""
         sizes = {self.point[tensor.name][0] if tensor.shape else None for tensor in self.fed_inputs}
         return sizes.pop() if len(sizes) == 1 else None
+
+    @functools.cached_property
+    def padding(self) -> SequencePadding:
+        """Returns what pads this data's sequences."""
+        return SequencePadding(self.fed_inputs, self.processor)
+
+    @functools.cached_property
+    def max_length(self) -> int | None:
+        """Returns the most tokens or audio samples that the profiles allow in a batch of the first opt's size."""
+        if not (self.processor and self.profiles and (measured := self.padding.measured_input)):
+            return None
+        return self.padding.max_length(self.profiles, self.profiles[0][measured.name].opt[0])
 
     @functools.cached_property
     def _turns(self) -> dict[Path, int]:
@@ -112,19 +130,71 @@ class DataLoader:
     def open(self, file: Path) -> SampleFile:
         """Opens a file without decoding its samples."""
         fed = self.fed_inputs
-        if is_image(file):
+        if file.suffix.lower() in data_files.AUDIO:
+            encoder = self._encoder(file, "audio")
+            return SampleFile(1, lambda row: self._with_warning(encoder.audio(file), "recordings"))
+        if is_single_sample(file):
             image = images.ImageInput(fed[0], self.point[fed[0].name], self.preprocess)
-            return SampleFile(1, lambda row: _fitted({"": image.read(file)}, fed, self.point, file))
+            return SampleFile(1, lambda row: _fitted({"": image.read(file)}, fed, self.point, _place_of(file)))
         if file not in self._last_opened:
             self._last_opened.clear()
-            self._last_opened[file] = _open_arrays(file, fed, self.point, by_row=self.batch_size is not None)
+            self._last_opened[file] = self._open_samples(file)
         return self._last_opened[file]
+
+    def _open_samples(self, file: Path) -> SampleFile:
+        fed = self.fed_inputs
+        if file.suffix.lower() in data_files.ARRAYS:
+            return _open_arrays(file, fed, self.point, by_row=self.batch_size is not None)
+        if file.suffix.lower() == data_files.LINES:
+            names = [tensor.name for tensor in fed]
+            lines = JsonLines(file, names, prompts.optional_inputs(fed))
+            has_tokenizer = self.processor is not None and self.processor.has_tokenizer
+            if not text_files.is_text_record(lines.first_record(), names, has_tokenizer=has_tokenizer):
+                return SampleFile(
+                    len(lines), lambda row: _fitted(lines[row], fed, self.point, lambda: lines.place(row)), lines.stacks
+                )
+        return self._open_texts(file)
+
+    def _open_texts(self, file: Path) -> SampleFile:
+        encoder, texts = self._encoder(file, "text"), text_files.read_texts(file)
+
+        def encode(row: int) -> EncodedSample:
+            return encoder.text(texts[row].text, texts[row].pair, f"line {texts[row].line} of '{file}'")
+
+        def stacks() -> Iterator[tuple[np.ndarray, Arrays]]:
+            for start in range(0, len(texts), _STACK_TEXTS):
+                by_length: dict[int, dict[int, Arrays]] = {}
+                for row in range(start, min(start + _STACK_TEXTS, len(texts))):
+                    feeds = encode(row).feeds
+                    by_length.setdefault(self.padding.length(feeds), {})[row] = feeds
+                for group in by_length.values():
+                    yield np.array(list(group)), self.padding.stacked(list(group.values()))
+
+        return SampleFile(len(texts), lambda row: self._with_warning(encode(row), "texts"), stacks)
+
+    def _encoder(self, file: Path, kind: str) -> SampleEncoder:
+        if self.processor is None:
+            raise InputError(
+                f"'{file}' holds {kind}, and the model has no processor to turn that into its inputs.",
+                "set model.processor to the model's hub name, as hf://owner/repo, or to the folder with its "
+                f"{'tokenizer.json' if kind == 'text' else 'preprocessor_config.json'}.",
+            )
+        return SampleEncoder(self.processor, self.fed_inputs, self.point, self.max_length)
+
+    def _with_warning(self, sample: EncodedSample, kind: str) -> Arrays:
+        """Returns a sample's arrays, and warns if it was truncated, in the same words for every sample."""
+        if sample.truncated_to:
+            self.warn(
+                f"some {kind} in '{self.listing.path}' are truncated to {sample.truncated_to}, which is the most that "
+                "the model and its profiles take."
+            )
+        return sample.feeds
 
     def batches(self, origins: Iterable[SampleOrigin] | None = None) -> Iterator[Batch]:
         """Yields the given samples, or else all of them, in batches of the point's size.
 
         Arrays keep their other dimensions, so samples go together if they are alike in shape, or if an attention mask
-        lets the shorter ones be padded.
+        or a processor lets the shorter ones be padded.
         """
         fed, size = self.fed_inputs, self.batch_size
         fixed = synthetic.feeds([tensor for tensor in self.inputs if tensor.is_shape_tensor], self.point, 0)
@@ -134,16 +204,12 @@ class DataLoader:
             return
 
         def stack(group: list[tuple[SampleOrigin, Arrays]]) -> Batch:
-            longest = max(_length(sample, fed) for _, sample in group)
-            filled = list(
-                itertools.islice(itertools.cycle([padded(sample, fed, longest) for _, sample in group]), size)
-            )
-            feeds = {tensor.name: np.concatenate([sample[tensor.name] for sample in filled]) for tensor in fed}
+            feeds = self.padding.stacked(list(itertools.islice(itertools.cycle(sample for _, sample in group), size)))
             return Batch(_typed(feeds, fed) | fixed, tuple(origin for origin, _ in group), size)
 
         waiting: dict[object, list[tuple[SampleOrigin, Arrays]]] = {}
         for origin, arrays in samples:
-            ragged = _ragged(arrays, fed)
+            ragged = self.padding.sequences(arrays)
             kind = tuple(array.shape[2 if name in ragged else 1 :] for name, array in arrays.items())
             for row in range(_count(arrays, origin.file)):  # a line may hold a whole batch
                 waiting.setdefault(kind, []).append(
@@ -183,7 +249,9 @@ class DataLoader:
         groups = self.listing.by_folder(self.seed)
         if self.half:
             side = _HALVES.index(self.half)
-            groups = [[file for file in group if not is_image(file) or self._turns[file] == side] for group in groups]
+            groups = [
+                [file for file in group if not is_single_sample(file) or self._turns[file] == side] for group in groups
+            ]
         size, left, done = self.batch_size or 1, data_files.interleave(groups), 0
         while left:
             unfinished, share = [], 1 + 3 * done
@@ -226,16 +294,17 @@ def calibration_batches(reader: DataLoader, *, hold_out: bool) -> Iterator[Array
     return (batch.feeds for batch in (itertools.chain([first], drawn) if first else reader.batches()))
 
 
-def is_image(file: Path) -> bool:
-    """Tells whether a data file is read as an image, which is any file but arrays and JSON lines."""
-    return file.suffix.lower() not in (*data_files.ARRAYS, data_files.LINES)
+def is_single_sample(file: Path) -> bool:
+    """Tells whether a data file is an image or a recording, which is any file but arrays and lines."""
+    return file.suffix.lower() not in (*data_files.ARRAYS, data_files.LINES, *data_files.TEXT)
+
+
+def _place_of(file: Path) -> Callable[[], str]:
+    return lambda: f"'{file}'"
 
 
 def _open_arrays(file: Path, inputs: Sequence[TensorInfo], point: Point, *, by_row: bool) -> SampleFile:
-    if file.suffix.lower() == data_files.LINES:
-        lines = JsonLines(file, [tensor.name for tensor in inputs], prompts.optional_inputs(inputs))
-        return SampleFile(len(lines), lambda row: _fitted(lines[row], inputs, point, file), lines.stacks)
-    arrays = _fitted(data_files.load_arrays(file), inputs, point, file)
+    arrays = _fitted(data_files.load_arrays(file), inputs, point, _place_of(file))
     if not by_row:
         return SampleFile(
             1, lambda row: arrays, lambda: [(np.arange(1), {name: array[None] for name, array in arrays.items()})]
@@ -255,39 +324,15 @@ def _open_arrays(file: Path, inputs: Sequence[TensorInfo], point: Point, *, by_r
 
 def sample_count(file: Path, inputs: Sequence[TensorInfo]) -> int:
     """Counts the samples in a file, without decoding them."""
+    if is_single_sample(file):
+        return 1
+    if file.suffix.lower() in data_files.TEXT:
+        return len(text_files.read_texts(file))
     fed = [tensor for tensor in inputs if not tensor.is_shape_tensor]
+    if file.suffix.lower() == data_files.LINES:
+        return len(JsonLines(file, [tensor.name for tensor in fed]))
     any_point = {tensor.name: tuple(1 if isinstance(size, str) else size for size in tensor.shape) for tensor in fed}
-    return 1 if is_image(file) else _open_arrays(file, fed, any_point, by_row=True).count
-
-
-def mask_of(inputs: Sequence[TensorInfo]) -> TensorInfo | None:
-    """Returns the input whose zeros make a model pass over padding."""
-    masks = [tensor for tensor in inputs if "attention_mask" in tensor.name.lower() and len(tensor.shape) == 2]
-    return masks[0] if len(masks) == 1 else None
-
-
-def _length(arrays: Arrays, inputs: Sequence[TensorInfo]) -> int:
-    mask = mask_of(inputs)
-    return arrays[mask.name].shape[1] if mask and arrays[mask.name].ndim == 2 else 0
-
-
-def _ragged(arrays: Arrays, inputs: Sequence[TensorInfo]) -> list[str]:
-    """Returns the inputs that are as long as the mask."""
-    mask, length = mask_of(inputs), _length(arrays, inputs)
-    alike = [
-        tensor.name
-        for tensor in inputs
-        if mask and tensor.shape[1:] and (isinstance(tensor.shape[1], str) or tensor.shape[1] == mask.shape[1])
-    ]
-    return [name for name in alike if arrays[name].shape[1:2] == (length,)]
-
-
-def padded(arrays: Arrays, inputs: Sequence[TensorInfo], length: int) -> Arrays:
-    """Adds zeros at the end of each sequence, up to this length."""
-    more = length - _length(arrays, inputs)
-    names = _ragged(arrays, inputs) if more > 0 else []
-    widths = {name: [(0, more if axis == 1 else 0) for axis in range(arrays[name].ndim)] for name in names}
-    return arrays | {name: np.pad(arrays[name], widths[name]) for name in names}
+    return _open_arrays(file, fed, any_point, by_row=True).count
 
 
 def _count(arrays: Arrays, file: Path) -> int:
@@ -316,8 +361,8 @@ def _typed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
     return typed
 
 
-def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], point: Point, file: Path) -> Arrays:
-    """Returns what a file or a line holds as an array for each input, with a batch axis."""
+def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], point: Point, place: Callable[[], str]) -> Arrays:
+    """Returns what a file or a line holds as an array for each input, with a batch axis. `place` names it in errors."""
     optional = prompts.optional_inputs(inputs)
     needed = [tensor.name for tensor in inputs if tensor.name not in optional]
     if len(needed) == len(saved) == 1:
@@ -329,11 +374,11 @@ def _fitted(saved: Arrays, inputs: Sequence[TensorInfo], point: Point, file: Pat
     )
     if missing := [tensor.name for tensor in inputs if tensor.name not in arrays]:
         keys = ", ".join(dict.fromkeys([*needed, *missing]))
-        raise InputError(f"'{file}' has no data for: {', '.join(missing)}.", f"save a .npz with the keys {keys}.")
+        raise InputError(f"{place()} has no data for: {', '.join(missing)}.", f"save a .npz with the keys {keys}.")
     if (mask := mask_of(inputs)) and isinstance(mask.shape[1], int):
-        arrays = padded(arrays, inputs, mask.shape[1])
+        arrays = SequencePadding(inputs).to_length(arrays, mask.shape[1])
     return {
-        tensor.name: _checked(arrays[tensor.name], saved.get(tensor.name, arrays[tensor.name]).shape, tensor, file)
+        tensor.name: _checked(arrays[tensor.name], saved.get(tensor.name, arrays[tensor.name]).shape, tensor, place)
         for tensor in inputs
     }
 
@@ -345,16 +390,17 @@ def _batched(array: np.ndarray, rank: int) -> np.ndarray:
     return array.reshape(len(array) * array.shape[1], *array.shape[2:]) if array.ndim == rank + 1 and rank else array
 
 
-def _checked(array: np.ndarray, saved: tuple[int, ...], tensor: TensorInfo, file: Path) -> np.ndarray:
+def _checked(array: np.ndarray, saved: tuple[int, ...], tensor: TensorInfo, place: Callable[[], str]) -> np.ndarray:
     rank = len(tensor.shape)
     pairs = zip(array.shape[1:], tensor.shape[1:], strict=False)
     if array.ndim != rank or any(isinstance(declared, int) and declared != size for size, declared in pairs):
         raise InputError(
-            f"'{file}' holds {format_shape(saved)}, but input '{tensor.name}' is {format_shape(tensor.shape)}.",
+            f"{place()} holds {format_shape(saved)}, but input '{tensor.name}' is {format_shape(tensor.shape)}.",
             "save the data in the model's layout, with samples along the first axis.",
         )
     if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and "float" not in tensor.dtype):
         raise InputError(
-            f"'{file}' holds {array.dtype}, but input '{tensor.name}' is {tensor.dtype}.", f"save it as {tensor.dtype}."
+            f"{place()} holds {array.dtype}, but input '{tensor.name}' is {tensor.dtype}.",
+            f"save it as {tensor.dtype}.",
         )
     return array

@@ -26,13 +26,16 @@ from pipeline.graph.vision.images import UnreadableError
 T = TypeVar("T")
 ARRAYS = (".npy", ".npz")
 LINES = ".jsonl"  # only when named, since folders of images often keep their captions in one
+TEXT = (".txt", ".csv", ".tsv")  # only when named, for the same reason
+AUDIO = (".wav", ".flac")
+_OTHER_AUDIO = (".aac", ".aif", ".aiff", ".m4a", ".mp3", ".ogg", ".opus", ".wma")
 # Images and arrays that cannot be read here. A run names them, since the user may think that they were checked.
 _UNSUPPORTED = re.compile(
     r"\.(arw|cr2|cr3|dcm|dng|eps|exr|hdr|heic|heif|jxl|nef|nii|nii\.gz|svg"
     r"|bin|h5|hdf5?|mat|parquet|pb|pickle|pkl|pth?|raw|safetensors|tfrecords?)$",
     re.IGNORECASE,
 )
-_CONVERT = "Save images as PNG or JPEG, and arrays as .npy or .npz."
+_CONVERT = "Save images as PNG or JPEG, audio as WAV or FLAC, and arrays as .npy or .npz."
 # What numpy and zipfile raise for a damaged file depends on where the damage is.
 _DAMAGE = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
@@ -93,11 +96,12 @@ def find(path: Path, without: Path | None = None) -> DataListing:
     """Lists the data at a path, but for the file `without`.
 
     Links are followed, and each folder is read once. Hidden files and folders are passed over, as are files that
-    are neither images nor arrays.
+    are not images, arrays or audio. A folder is one of audio if most of its data files are, and then holds nothing
+    else: a cover is no sample among recordings, nor is a sound track among images.
     """
     suffixes, seen = ARRAYS + images.SUFFIXES, set(path.resolve().parents)
-    readable = ["."] if path.is_file() and path.suffix.lower() in (*suffixes, LINES) else []
-    unsupported = []
+    readable = ["."] if path.is_file() and path.suffix.lower() in (*suffixes, LINES, *TEXT, *AUDIO) else []
+    unsupported, audio, other_audio, texts = [], [], [], []
     for folder, inner, names in os.walk(path, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             inner.clear()
@@ -113,11 +117,21 @@ def find(path: Path, without: Path | None = None) -> DataListing:
                 readable.append(prefix + name)
             elif _UNSUPPORTED.search(name):
                 unsupported.append(prefix + name)
+            elif name.lower().endswith(AUDIO) and os.path.isfile(os.path.join(folder, name)):
+                audio.append(prefix + name)
+            elif name.lower().endswith(_OTHER_AUDIO):
+                other_audio.append(prefix + name)
+            elif name.lower().endswith((LINES, *TEXT)):
+                texts.append(prefix + name)
+    if len(audio) + len(other_audio) > len(readable) + len(unsupported) and (audio or not readable):
+        readable, unsupported = audio, other_audio
     if not readable:
         detail = f" in a format that can be read: '{min(unsupported)}' is not" if unsupported else ""
+        named = f" Text is read only from a file that is named, such as '{path / min(texts)}'." if texts else ""
         raise InputError(
             f"'{path}' holds no data{detail}.",
-            "give a .npy, .npz or .jsonl file, or a folder of such arrays or of images such as PNG and JPEG.",
+            "give a .npy, .npz or .jsonl file, text as .txt or .csv, or a folder of arrays, of images such as PNG and "
+            f"JPEG, or of WAV or FLAC audio.{named}",
         )
     return DataListing(path, sorted(readable), sorted(unsupported))
 

@@ -15,6 +15,7 @@ from pipeline.core.signature.info import UNNAMED, ModelInfo, TensorInfo
 from pipeline.core.signature.shapes import Point, Profile
 from pipeline.core.units import GIB, MIB
 from pipeline.data import batching, contrast
+from pipeline.data.padding import SequencePadding
 from pipeline.graph.execution import synthetic
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.graph.vision.images import ImageInput
@@ -78,7 +79,7 @@ def drawn_cases(reader: batching.DataLoader, profiles: Sequence[Profile], draw: 
     """Returns a fair sample of the data."""
     cases, samples, size_bytes = list[Case](), 0, 0
     for batch in reader.batches():
-        cases.append(_real_case(f"data batch {len(cases)}", batch, reader.inputs, profiles))
+        cases.append(_real_case(f"data batch {len(cases)}", batch, reader, profiles))
         samples += len(batch.origins)
         size_bytes += draw.output_bytes + sum(array.nbytes for array in batch.feeds.values())
         needs_more = len(cases) < draw.batches or (samples < draw.least_samples and size_bytes <= _MOST_EXTRA_BYTES)
@@ -98,11 +99,13 @@ def picked_cases(
     for batch in reader.batches(sorted(origins, key=lambda origin: (origin.file, origin.row))):
         first = batch.origins[0]
         place = (
-            f"'{first.file.name}'" if batching.is_image(first.file) else f"sample {first.row} of '{first.file.name}'"
+            f"'{first.file.name}'"
+            if batching.is_single_sample(first.file)
+            else f"sample {first.row} of '{first.file.name}'"
         )
         label = f"the extreme or rare {place}" + (f" and {len(batch.origins) - 1} more" if batch.origins[1:] else "")
         try:
-            cases.append(replace(_real_case(label, batch, reader.inputs, profiles), picked=True))
+            cases.append(replace(_real_case(label, batch, reader, profiles), picked=True))
         except OutsideProfilesError as error:
             reader.warn(f"{error.message} The engine cannot take such samples, so they are left out.")
     return cases
@@ -167,24 +170,16 @@ def output_bytes(info: ModelInfo, point: Point) -> int:
     return sum(tensor.item_bytes * math.prod(count) for tensor, count in zip(info.outputs, counts, strict=True))
 
 
-def _real_case(label: str, batch: batching.Batch, inputs: Sequence[TensorInfo], profiles: Sequence[Profile]) -> Case:
-    feeds = _in_a_profile(batch, inputs, profiles)
+def _real_case(label: str, batch: batching.Batch, reader: batching.DataLoader, profiles: Sequence[Profile]) -> Case:
+    inputs = reader.inputs
+    if (feeds := SequencePadding(inputs, reader.processor).in_a_profile(batch.feeds, profiles)) is None:
+        shape = shapes.describe(synthetic.shapes_of(inputs, batch.feeds))
+        raise OutsideProfilesError(
+            f"the data in '{batch.origins[0].file}' is {shape}, which no profile allows.",
+            "widen the profile, or resize the data.",
+        )
     point = synthetic.shapes_of(inputs, feeds)
     return Case(label, point, feeds, real=True, samples=batch.size, fresh=len(batch.origins), origins=batch.origins)
-
-
-def _in_a_profile(batch: batching.Batch, inputs: Sequence[TensorInfo], profiles: Sequence[Profile]) -> Arrays:
-    """Returns the batch as it is, or else with its sequences padded to a profile's least length."""
-    mask = batching.mask_of(inputs)
-    for length in [0, *sorted(profile[mask.name].min[1] for profile in profiles if mask)]:
-        feeds = batching.padded(batch.feeds, inputs, length)
-        if any(shapes.holds(profile, synthetic.shapes_of(inputs, feeds)) for profile in profiles):
-            return feeds
-    shape = shapes.describe(synthetic.shapes_of(inputs, batch.feeds))
-    raise OutsideProfilesError(
-        f"the data in '{batch.origins[0].file}' is {shape}, which no profile allows.",
-        "widen the profile, or resize the data.",
-    )
 
 
 def samples_for_ranges(inputs: Sequence[TensorInfo], cases: Sequence[Case]) -> Iterator[Arrays]:

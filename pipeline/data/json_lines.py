@@ -43,7 +43,7 @@ class JsonLines:
             try:
                 return {name: np.array(value) for name, value in self._parse(stream, row).items()}
             except _BAD_LINE as error:
-                raise self._bad_line(stream, row, error) from error
+                raise self._bad_line(row, error) from error
 
     def stacks(self) -> Iterator[tuple[np.ndarray, Arrays]]:
         """Yields every line once, as row numbers and arrays in which lines of one shape are stacked."""
@@ -55,7 +55,7 @@ class JsonLines:
                     try:
                         values = self._parse(stream, row)
                     except _BAD_LINE as error:
-                        raise self._bad_line(stream, row, error) from error
+                        raise self._bad_line(row, error) from error
                     lengths = tuple(
                         (name, len(value) if isinstance(value, list) else -1) for name, value in values.items()
                     )
@@ -89,28 +89,43 @@ class JsonLines:
         spans = np.stack([np.concatenate([[0], ends[:-1] + step]), ends], axis=1)
         return spans[np.unique(np.searchsorted(ends, np.concatenate([*nonblank, []])))]
 
-    def _parse(self, stream: BinaryIO, row: int) -> dict[str, Any]:
+    def first_record(self) -> object:
+        """Returns the first line's JSON value, whatever it holds."""
+        with self._file.open("rb") as stream:
+            try:
+                return self._record(stream, 0)
+            except _BAD_LINE as error:
+                raise self._bad_line(0, error) from error
+
+    def place(self, row: int) -> str:
+        """Names a sample's line for a message. It reads the file up to there."""
+        number, left = 1, int(self._spans[row, 0])
+        with self._file.open("rb") as stream:
+            while left and (block := stream.read(min(left, _BLOCK_BYTES))):
+                number += int(np.count_nonzero(np.frombuffer(block, self._unit) == _NEWLINE))
+                left -= len(block)
+        return f"line {number} of '{self._file}'"
+
+    def _record(self, stream: BinaryIO, row: int) -> object:
         start, end = self._spans[row].tolist()
         stream.seek(start)
         line = stream.read(end - start)
         text = line.decode(self._encoding, errors="replace").removeprefix("\ufeff")
         try:
-            record = msgspec.json.decode(text)
+            return msgspec.json.decode(text)
         except msgspec.DecodeError:  # Python's slower parser also takes the NaN that Python writes
-            record = json.loads(text)
+            return json.loads(text)
+
+    def _parse(self, stream: BinaryIO, row: int) -> dict[str, Any]:
+        record = self._record(stream, row)
         if not isinstance(record, dict):
             raise ValueError("it is not a JSON object")
         if missing := [name for name in self._names if name not in record and name not in self._optional]:
             raise ValueError(f"it has no key {' and no key '.join(map(repr, missing))}")
         return {name: record[name] for name in self._names if name in record}
 
-    def _bad_line(self, stream: BinaryIO, row: int, error: Exception) -> InputError:
-        stream.seek(0)
-        number, left = 1, int(self._spans[row, 0])
-        while left and (block := stream.read(min(left, _BLOCK_BYTES))):
-            number += int(np.count_nonzero(np.frombuffer(block, self._unit) == _NEWLINE))
-            left -= len(block)
-        message = f"line {number} of '{self._file}' is not a sample: {str(error).rstrip('.')}."
+    def _bad_line(self, row: int, error: Exception) -> InputError:
+        message = f"{self.place(row)} is not a sample: {str(error).rstrip('.')}."
         return InputError(message, self._expected_form())
 
     def _expected_form(self) -> str:

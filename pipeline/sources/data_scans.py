@@ -15,9 +15,10 @@ import numpy as np
 from pipeline.cache import keys
 from pipeline.core.signature.info import TensorInfo
 from pipeline.data import rare_classes
-from pipeline.data.batching import DataLoader, SampleOrigin, is_image
+from pipeline.data.batching import DataLoader, SampleOrigin, is_single_sample
 from pipeline.data.data_files import interleave
 from pipeline.data.extremes import Extremes
+from pipeline.data.processor import Processor
 from pipeline.data.user_data import UserData
 from pipeline.graph.vision.images import UnreadableError
 from pipeline.job_context import JobContext
@@ -37,8 +38,8 @@ class DataScan:
     """Holds how many samples the data has, and which of them are extreme or damaged."""
 
     samples: int
-    scanned: int  # all but the images
-    image_bytes: int  # of all image files together
+    scanned: int  # all but images and recordings
+    image_bytes: int  # of all image and audio files together
     extremes: tuple[Place, ...]  # the most telling first
     damaged: tuple[Place, ...]
 
@@ -56,6 +57,8 @@ class _ScanSpec:
     data: UserData
     inputs: tuple[TensorInfo, ...]
     by_row: bool
+    processor: Processor | None
+    max_length: int | None
 
 
 @dataclass(frozen=True)
@@ -95,20 +98,20 @@ def _places(data: UserData, samples: Iterable[SampleOrigin]) -> tuple[Place, ...
 
 
 def _scan_spec(data: UserData, reader: DataLoader) -> _ScanSpec:
-    return _ScanSpec(data, tuple(reader.fed_inputs), reader.batch_size is not None)
+    return _ScanSpec(data, tuple(reader.fed_inputs), reader.batch_size is not None, reader.processor, reader.max_length)
 
 
 def scan(data: UserData, reader: DataLoader, context: JobContext) -> DataScan:
     """Counts the samples, and finds those with extreme values.
 
     Images are not decoded, since their values cannot leave 0 to 255. The smallest and the largest file stand for the
-    flattest and the busiest image.
+    flattest and the busiest image. Nor are recordings, where those files are the shortest and the longest.
     """
 
     def make(folder: Path) -> DataScan:
         extremes, image_sizes, damaged, scanned = Extremes[int](), {}, [], 0
         for number, file in enumerate(data.listing.files):
-            if is_image(file):
+            if is_single_sample(file):
                 image_sizes[number] = file.stat().st_size
                 continue
             context.progress("scanning the data", number, len(data.listing.files))

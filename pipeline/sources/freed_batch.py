@@ -68,7 +68,15 @@ def _test(spec: _FreedBatchSpec, context: JobContext) -> _Finding:
     source, info = spec.source, spec.source.info
     if spec.data:
         point = sample_mixing.single_sample_point(info, source.profiles)
-        loader = DataLoader(spec.data.listing, info.inputs, point, source.preprocess, context.warn)
+        loader = DataLoader(
+            spec.data.listing,
+            info.inputs,
+            point,
+            source.preprocess,
+            context.warn,
+            processor=source.processor,
+            profiles=source.profiles,
+        )
         samples = sample_mixing.distinct_samples(info, (batch.feeds for batch in loader.batches()))
     else:
         samples = sample_mixing.synthetic_samples(info, source.profiles)

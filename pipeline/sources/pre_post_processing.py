@@ -14,7 +14,7 @@ from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.signature import shapes
 from pipeline.core.signature.info import Shape, TensorInfo
-from pipeline.core.signature.processing import PROTOTYPES, Frame, PrePostProcessing
+from pipeline.core.signature.processing import PROTOTYPES, Frame, Pooling, PrePostProcessing
 from pipeline.core.signature.shapes import Profile, ShapeRange
 from pipeline.core.units import format_shape
 from pipeline.job_context import JobContext
@@ -40,7 +40,9 @@ def resolve(source: SourceModel, postprocess: PostprocessSettings, context: JobC
             "model.preprocess.frame_channels cannot apply without model.preprocess.frame.",
             "add model.preprocess.frame=720x1280, or leave frame_channels out.",
         )
-    if not (source.preprocess.frame or postprocess.nms or postprocess.top_k):
+    if not (
+        source.preprocess.frame or postprocess.nms or postprocess.top_k or postprocess.pooling or postprocess.normalize
+    ):
         return source
     spec = FramingSpec(source, postprocess)
 
@@ -83,12 +85,19 @@ def _resolve(spec: FramingSpec) -> PrePostProcessing:
         if settings.nms
         else None,
         layout.find_ranking(_output_shapes(source), settings) if settings.top_k else None,
+        _pooling(source, settings) if settings.pooling or settings.normalize else None,
     )
     if framing.detector and framing.boxes_frame:
         layout.check_rotation_survives(framing.detector, framing.boxes_frame)
     if taken := [tensor.name for tensor in source.info.inputs if tensor.name in framing.outputs]:
         raise InputError(f"model.postprocess names an output '{taken[0]}', as is an input.", "rename that input.")
     return framing
+
+
+def _pooling(source: SourceModel, settings: PostprocessSettings) -> Pooling:
+    from pipeline.sources.pooled_output import find_pooling
+
+    return find_pooling(source, {name: corners[0] for name, corners in _output_shapes(source).items()}, settings)
 
 
 def _check_head(source: SourceModel, context: JobContext) -> None:
@@ -165,13 +174,18 @@ def _output_shapes(source: SourceModel) -> dict[str, list[Shape]]:
     return by_output
 
 
-def finished(source: SourceModel, outputs: Arrays) -> Arrays:
-    """Returns what the engine should give where the source model gives `outputs`, and the output it comes from."""
+def finished(source: SourceModel, outputs: Arrays, feeds: Arrays) -> Arrays:
+    """Returns what the engine should give where the source model gives `outputs` for `feeds`.
+
+    Objects and best classes come with the output that they were chosen from.
+    """
     framing = source.framing
     if not framing.outputs:
         return outputs
     from pipeline.graph.vision import host_processing
 
+    if framing.pooling:
+        return host_processing.embeddings(outputs[framing.pooling.output], framing.pooling, feeds)
     if head := framing.detector:
         raw = outputs[head.output]
         prototypes = {PROTOTYPES: outputs[head.prototypes].astype("float32")} if head.prototypes else {}

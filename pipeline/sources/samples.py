@@ -146,6 +146,8 @@ class Samples:
                 warnings.append,
                 seed=self.seed,
                 excluded=taken,
+                processor=model.processor,
+                profiles=model.profiles,
             )
             real, coverage = self._from_data(self.data, reader)
             if self.half:

@@ -61,7 +61,7 @@ class Reference:
         """Returns the outputs that an engine should give for one case, after any postprocessing."""
         names = enumerate(_outputs(self.spec.samples))
         source_outputs = {name: np.load(self.folder / f"{case}-{index}.npy") for index, name in names}
-        return pre_post_processing.finished(self.spec.samples.source, source_outputs)
+        return pre_post_processing.finished(self.spec.samples.source, source_outputs, self.cases[case].feeds)
 
 
 def _outputs(samples: Samples) -> list[str]:

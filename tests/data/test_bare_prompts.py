@@ -41,7 +41,7 @@ def test_synthetic_positions_follow_the_caches_length(cache):
 
 
 @pytest.mark.parametrize(
-    ("line", "words"), [('{"text": "hello"}', "it has no key 'input_ids'"), ("[1, 2]", "it is not a JSON object")]
+    ("line", "words"), [('{"tokens": [1, 2]}', "it has no key 'input_ids'"), ("[1, 2]", "it is not a JSON object")]
 )
 def test_a_line_without_the_tokens_says_so(line, words):
     with pytest.raises(InputError, match=f"line 1 of 'p.jsonl' is not a sample: {words}"):

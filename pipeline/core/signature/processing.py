@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 BOXES, SCORES, LABELS, COUNT, LIMITED = "boxes", "scores", "labels", "count", "limited"
 EXTRAS, PROTOTYPES = "extras", "prototypes"
+EMBEDDING = "embedding"
 NO_LABEL = -1  # in the rows after `count`
 # The bits of `limited`.
 TOO_MANY_CANDIDATES, TOO_FEW_ROUNDS, TOO_MANY_DETECTIONS = 1, 2, 4
@@ -123,12 +124,31 @@ class Ranking:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """Describes how an output becomes one vector for each sample."""
+
+    output: str
+    width: int
+    method: str | None  # mean, cls or last; None where the output has a vector for each sample already
+    mask: str | None  # the input that is 0 for padding
+    normalize: bool
+
+    def describe(self) -> str:
+        """Says what the embedding is."""
+        parts = {"mean": "the mean of the tokens of ", "cls": "the first token of ", "last": "the last token of "}
+        masked = f" that '{self.mask}' keeps" if self.mask else ""
+        scaled = ", scaled to unit length" if self.normalize else ""
+        return f"{parts.get(self.method or '', '')}'{self.output}'{masked}{scaled}"
+
+
+@dataclass(frozen=True)
 class PrePostProcessing:
     """Holds all the preprocessing and postprocessing that is in the engine."""
 
     frames: tuple[Frame, ...] = ()
     detector: Detector | None = None
     ranking: Ranking | None = None
+    pooling: Pooling | None = None
 
     def __bool__(self) -> bool:
         return bool(self.frames or self.outputs)
@@ -144,10 +164,14 @@ class PrePostProcessing:
         if head := self.detector:
             optional = {LIMITED: head.report_limits, EXTRAS: head.extras, PROTOTYPES: head.prototypes}
             return (BOXES, SCORES, LABELS, COUNT, *(name for name, present in optional.items() if present))
+        if self.pooling:
+            return (EMBEDDING,)
         return (SCORES, LABELS) if self.ranking else ()
 
     def meaning(self) -> dict[str, str]:
         """Says in words what each of `outputs` holds."""
+        if self.pooling:
+            return {EMBEDDING: self.pooling.describe()}
         if self.ranking:
             kind = "probabilities" if self.ranking.softmax else "scores, as the model gives them"
             return {SCORES: f"the best classes' {kind}, in falling order", LABELS: "those classes"}
@@ -200,4 +224,6 @@ class PrePostProcessing:
                 f"`labels` and `scores` are the best {ranking.top_k} of the {ranking.classes} classes in "
                 f"'{ranking.output}'{softmax}, best first."
             )
+        if self.pooling:
+            lines.append(f"`embedding` is {self.pooling.describe()}.")
         return lines

@@ -1,4 +1,4 @@
-"""Puts the work around a model into its graph: frames in, detections or best classes out.
+"""Puts the work around a model into its graph: frames in, detections, best classes or embeddings out.
 
 Only plain operators with fixed output shapes are used, so the engine needs no plugin and fits a CUDA graph.
 """
@@ -15,6 +15,7 @@ from pipeline.graph.files.normalize import at_opset
 from pipeline.graph.vision.detections import detect
 from pipeline.graph.vision.images import ImageInput
 from pipeline.graph.vision.inputs import take_frames
+from pipeline.graph.vision.pooling import pool
 from pipeline.graph.vision.ranking import rank
 
 _OPSET = 11  # Resize has sizes, and GatherElements exists
@@ -29,5 +30,7 @@ def wrap(model: ir.Model, framing: PrePostProcessing, images: Mapping[str, Image
         detect(model, framing.detector, framing.boxes_frame)
     if framing.ranking:
         rank(model, framing.ranking)
+    if framing.pooling:
+        pool(model, framing.pooling)
     prune(model)
     return model

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.core.signature import processing
-from pipeline.core.signature.processing import Detector, Frame, Ranking
+from pipeline.core.signature.processing import Detector, Frame, Pooling, Ranking
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.graph.vision.boxes import from_centres, overlap
 from pipeline.graph.vision.images import ImageInput
 
 SOURCE_OUTPUT = "source output"  # the reference holds it beside the finished ones
+LEAST_NORM = 1e-12  # as in torch.nn.functional.normalize
 
 
 def model_input(frames: np.ndarray, frame: Frame, image: ImageInput) -> np.ndarray:
@@ -189,3 +190,18 @@ def best_classes(output: np.ndarray, ranking: Ranking) -> Arrays:
     rows = class_scores(output, ranking)
     labels = np.argsort(-rows, axis=1, kind="stable")[:, : ranking.top_k]
     return {processing.SCORES: np.take_along_axis(rows, labels, axis=1), processing.LABELS: labels.astype(np.int32)}
+
+
+def embeddings(output: np.ndarray, pooling: Pooling, feeds: Arrays) -> Arrays:
+    """Returns what an engine with `pooling` or `normalize` should give. A sample of padding alone pools to zeros."""
+    vectors = np.zeros((len(output), pooling.width), np.float64)
+    for index, sample in enumerate(output):
+        tokens = sample[feeds[pooling.mask][index] > 0] if pooling.mask else sample
+        if pooling.method is None:
+            vectors[index] = sample
+        elif len(tokens):
+            chosen = {"mean": tokens, "cls": tokens[:1], "last": tokens[-1:]}[pooling.method]
+            vectors[index] = chosen.mean(axis=0, dtype=np.float64)
+    if pooling.normalize:
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), LEAST_NORM)
+    return {processing.EMBEDDING: vectors.astype(np.float32)}

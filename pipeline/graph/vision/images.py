@@ -83,7 +83,7 @@ class ImageInput:
         from PIL import Image, ImageOps
 
         image = _open(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
-        size, smooth = (self.width, self.height), Image.Resampling.BILINEAR
+        size, smooth = (self.width, self.height), Image.Resampling[self._settings.interpolation.upper()]
         if self.letterboxed:
             image = ImageOps.pad(image, size, smooth, color=(LETTERBOX_GREY,) * self.channels)
         else:

@@ -53,6 +53,10 @@ class NodeWriter:
         """Returns the sum along an axis, which stays with size 1."""
         return self._reduce("ReduceSum", value, axis)
 
+    def mean(self, value: ir.Value, axis: int) -> ir.Value:
+        """Returns the mean along an axis, which stays with size 1."""
+        return self._reduce("ReduceMean", value, axis)
+
     def _reduce(self, op: str, value: ir.Value, axis: int) -> ir.Value:
         inputs, attributes = self.editor.axes(op, [axis], f"{self._prefix}/constant")
         return self(op, value, *inputs, **attributes, keepdims=1)

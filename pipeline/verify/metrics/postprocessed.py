@@ -35,6 +35,7 @@ from pipeline.verify.metrics.base import Metric, MetricState
 from pipeline.verify.metrics.classes import ClassificationMetric
 from pipeline.verify.metrics.detections import DetectionMetric
 from pipeline.verify.metrics.detector_heads import NmsOutputHead
+from pipeline.verify.metrics.embeddings import EmbeddingMetric
 from pipeline.verify.metrics.output_origins import OutputOrigin
 from pipeline.verify.metrics.tensor_errors import Comparison, Tolerance, difference, magnitude
 
@@ -45,12 +46,14 @@ def measure_for(around: PrePostProcessing, task: str | Mapping[str, str] | None 
     """Returns the metric for the outputs of `model.postprocess`, or None without it. `task` is `verify.task`."""
     if not around.outputs:
         return None
-    implied = DetectionMetric.task if around.detector else ClassificationMetric.task
+    implied = (DetectionMetric if around.detector else EmbeddingMetric if around.pooling else ClassificationMetric).task
     if others := set(task.values() if isinstance(task, Mapping) else [task or implied]) - {implied}:
         raise InputError(
             f"verify.task={min(others)} cannot apply: model.postprocess makes the outputs {implied}.",
             "set verify.task=auto.",
         )
+    if around.pooling:
+        return EmbeddingMetric(around.outputs)
     if head := around.detector:
         listed = NmsOutputHead(around.outputs, False, SCORES, LABELS, COUNT)
         return NmsMetric(around.outputs, listed, OutputOrigin(), head.score, {}, head, around.boxes_frame)
