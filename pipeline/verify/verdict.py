@@ -102,9 +102,15 @@ class Comparator:
         """Returns the metrics, limits and scorers for this model's outputs."""
         reference, purpose = self.reference, self.purpose
         asked = (*self.tolerance.asked, "labels") if purpose.labels and not purpose.metric else self.tolerance.asked
-        known = measure_for(reference.spec.samples.source.framing, purpose.task)
+        source = reference.spec.samples.source
         metrics = choose_metrics(
-            reference.cases, self._expected(), reference.findings.endings, purpose.task, asked=asked, known=known
+            reference.cases,
+            self._expected(),
+            reference.findings.endings,
+            purpose.task,
+            asked=asked,
+            known=measure_for(source.framing, purpose.task),
+            processor_folder=source.processor.folder if source.processor else None,
         )
         truth, scorer = self._ground_truth(purpose.labels.path, metrics) if purpose.labels else (None, None)
         user_metric = UserMetric.load(purpose.metric, truth) if purpose.metric else None

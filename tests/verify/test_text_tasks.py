@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from pipeline.verify.metrics.entities import decode_entities
 from pipeline.verify.metrics.spans import answer_positions, best_span
 from pipeline.verify.metrics.transcripts import ctc_labels, ctc_text
 from pipeline.verify.metrics.vocabulary import TaskVocabulary
+from tests import support
 from tests.verify.judging import judge, normal, rounded, softmax
 
 ROUNDING = [("fp16", 0.002), ("int8", 0.03)]
@@ -263,3 +265,14 @@ def test_a_quantized_check_of_a_ranking_needs_scores_that_differ():
     few, alike = normal(8, 1), 10 + normal(64, 1) / 1000
     assert "only 8 of the 20 scores" in judge(few, few, "int8", task="rankings").shortfalls[0]
     assert "only 0 of the 100 pairs" in judge(alike, alike, "int8", task="rankings").shortfalls[0]
+
+
+def test_a_run_names_entities_as_its_processor_does_and_notices_a_change_to_it(cli, processor):
+    graph = "g (int64[8,12] input_ids) => (float[8,12,3] logits) { logits = Gather(table, input_ids) }"
+    support.save(Path("m.onnx"), graph, table=np.eye(3, dtype=np.float32))
+    np.save("tokens.npy", np.tile([0, 1, 2], (8, 4)))
+    for last_tag, entities in (("I-PER", 32), ("B-PER", 64)):
+        folder = processor(config={"id2label": dict(enumerate(["O", "B-PER", last_tag]))})
+        settings = (f"model.processor={folder}", "verify.task=entities", "verify.data=tokens.npy", "stages=[verify]")
+        summary = cli("model.onnx=m.onnx", *settings).ok()["verify"]["graph"]["summary"]
+        assert summary == f"F1 1.000, with {entities} of {entities} entities the same"

@@ -236,4 +236,4 @@ def test_an_engine_whose_answers_are_flipped_fails_at_the_limits_of_int8(cli, gp
         support.save(Path(f"{name}.onnx"), text, w=columns, level=np.float32(50))
     plan = cli("model.onnx=flipped.onnx", "stages=[build]", env=gpu_host).ok()["build"]["engine"]
     run = cli("model.onnx=right.onnx", f"engine={plan}", "precision=int8", "stages=[verify]", env=gpu_host)
-    run.refused("the engine does not match", "same top-1 on 0 of 32", code=4)
+    run.refused("the engine does not match", "another largest column on 32", code=4)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import InputError
+from pipeline.data.processor import Processor
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,13 @@ class TaskVocabulary:
         """Returns the vocabulary of the processor in this folder, or an empty one if there is no processor."""
         if folder is None:
             return TaskVocabulary()
+        processor = Processor.load(folder)
+        config = processor.config("config.json")
+        settings = processor.config("special_tokens_map.json") | processor.config("tokenizer_config.json")
         try:
-            config, settings = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")
-            numbers = _token_numbers(folder, settings)
+            numbers = _token_numbers(processor, settings)
             return TaskVocabulary(
-                class_names={int(number): str(name) for number, name in (config.get("id2label") or {}).items()},
+                class_names=processor.class_names,
                 tokens={number: token for token, number in numbers.items()},
                 blank=_special_number(numbers, settings.get("pad_token"), default=config.get("pad_token_id")),
                 word_delimiter=_content(settings.get("word_delimiter_token")) or "|",
@@ -47,13 +49,9 @@ class TaskVocabulary:
             ) from error
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
-
-
-def _token_numbers(folder: Path, settings: Mapping[str, Any]) -> dict[str, int]:
-    tokenizer = _read(folder / "tokenizer.json")
-    table = tokenizer.get("model", {}).get("vocab") or _read(folder / "vocab.json")
+def _token_numbers(processor: Processor, settings: Mapping[str, Any]) -> dict[str, int]:
+    tokenizer = processor.config("tokenizer.json")
+    table = tokenizer.get("model", {}).get("vocab") or processor.config("vocab.json")
     if isinstance(table, list):  # a Unigram model lists each token with its score
         table = {entry[0]: number for number, entry in enumerate(table)}
     if isinstance(table.get(settings.get("target_lang")), dict):  # a multilingual model has one for each language
