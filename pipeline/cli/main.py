@@ -20,6 +20,7 @@ COMMANDS = {
     "import-trtexec": "import_trtexec",
     "export": "export",
     "status": "status",
+    "infer": "infer",
 }
 
 HELP = """\
@@ -27,17 +28,20 @@ Parse an ONNX model, build a TensorRT engine, verify it against onnxruntime and 
 
   python -m pipeline model=yolov5 precision=fp16
   python -m pipeline model.onnx=my.onnx shapes=input:8x3x224x224
+  python -m pipeline model.checkpoint=hf://timm/resnet18.a1_in1k verify.data=photos
   python -m pipeline -m model=yolov5,superres precision=fp32,fp16 batch=1,8
 
 Main keys (--cfg job prints them all):
   model          a YAML in conf/model/: {models}
   model.onnx     a path, hf://owner/repo/file, or an https URL with model.sha256
+  model.checkpoint
+                 hf://owner/repo or a checkpoint's folder, to convert to ONNX first
   precision      native (default), fp32, tf32, fp16, bf16, int8, fp8
   shapes         name:1x3x8x8, or '[ids:1x128,mask:1x128]'
   batch          8, or [min,opt,max]
   workspace      3GiB, 512MiB; a bare number is MiB
   timing_cache   a trtexec cache file, a folder that hosts share, or null
-  verify.data    real inputs: .npy, .npz or a folder of images
+  verify.data    real inputs: .npy, .npz, a folder of images or audio, or a file of sentences
   export.to      where each job that passes exports itself
   tune           true searches for a faster engine that still verifies
   stages         [parse,build,verify,benchmark]
@@ -53,6 +57,7 @@ Commands (each has --help):
   explain FILE...    advice from trtexec's logs and exports, or from a run
   import-trtexec     the config that does what a trtexec command does
   export DIR --to    a run's or a sweep's engines to deploy: plain, for Triton or for Ultralytics
+  infer DIR INPUT... an export's or a run's answers for images, text or audio
   status [KEY=...]   whether each export is current, and if not, why
 
 Exit codes: 0 passed, 1 our bug, 2 bad input, 3 build failed, 4 verification failed, 5 regression,

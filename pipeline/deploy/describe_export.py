@@ -97,6 +97,7 @@ def _preprocessing(record: RunRecord) -> dict[str, Preprocessing]:
                 std=steps.std,
                 layout="nchw" if axis == 1 and not as_pixels else "nhwc",
                 in_engine=("scale", "mean", "std") if as_pixels else (),
+                interpolation=steps.interpolation,
             )
     return by_input
 

@@ -122,6 +122,8 @@ def _source_outputs(candidate: ExportCandidate) -> list[str]:
         return [detector.output, detector.prototypes] if detector.prototypes else [detector.output]
     if framing and framing.ranking:
         return [framing.ranking.output]
+    if framing and framing.pooling:
+        return [framing.pooling.output]
     return [tensor.name for tensor in candidate.outputs]
 
 

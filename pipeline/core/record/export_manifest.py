@@ -74,7 +74,7 @@ class Preprocessing(Struct, frozen=True):
     """Says what the caller does to an image: resize, order the channels, then (pixel * scale - mean) / std."""
 
     declared: bool  # False where model.preprocess was not set, so that these are only its defaults
-    resize: str  # bilinear; a letterbox is centred, and padded with 114
+    resize: str  # a letterbox is centred, and padded with 114
     crop_fraction: float
     channels: str
     scale: float
@@ -82,6 +82,7 @@ class Preprocessing(Struct, frozen=True):
     std: tuple[float, ...]
     layout: str
     in_engine: tuple[str, ...]  # the steps that the engine has taken over
+    interpolation: str = "bilinear"
 
 
 class ExportManifest(Struct, frozen=True):
