@@ -12,9 +12,9 @@ from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.process import Progress
 from pipeline.data.processor import FILE_NAMES, Processor
+from pipeline.sources.checkpoints import hub
 from pipeline.sources.model_storage import is_disk_error
 
-_REPOSITORY = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(.+?))?/?", re.IGNORECASE)
 _FOLDER = "processor"
 
 
@@ -22,7 +22,7 @@ def fetch(source: str, store: Store, progress: Progress) -> Processor:
     """Returns the processor in a folder or in a hub repository, of which no weights are downloaded."""
     if "://" not in source:
         return _local(source)
-    if not (match := _REPOSITORY.fullmatch(source)):
+    if not (match := hub.REPOSITORY.fullmatch(source)):
         raise InputError(
             f"model.processor='{source}' is not a Hugging Face repository.",
             "write hf://owner/repo or hf://owner/repo@revision, or give a folder.",
@@ -31,7 +31,7 @@ def fetch(source: str, store: Store, progress: Progress) -> Processor:
 
     def make(folder: Path) -> dict[str, str]:
         progress(f"downloading the processor of {repository}", 0, None)
-        _download(repository, revision, folder / _FOLDER)
+        _download(source, repository, revision, folder / _FOLDER)
         return {"model": source}
 
     entry, _ = store.get_or_create("sources", files.fingerprint(["processor", repository.lower(), revision]), make)
@@ -56,26 +56,24 @@ def _local(source: str) -> Processor:
     )
 
 
-def _download(repository: str, revision: str, folder: Path) -> None:
+def _download(source: str, repository: str, revision: str, folder: Path) -> None:
+    """Lists the repository first, since a mirror's answer for a missing file looks like a failed connection."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    for name in FILE_NAMES:
+    if not (names := sorted(set(hub.list_files(source)[1]) & set(FILE_NAMES))):
+        raise InputError(
+            f"'{source}' has no tokenizer.json, preprocessor_config.json or config.json.",
+            "set model.processor to the repository that the model was exported from.",
+        )
+    for name in names:
         try:
             hf_hub_download(repository, name, revision=revision, local_dir=folder)
         except Exception as error:  # the client's errors come from whichever HTTP library it uses
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-                continue  # no repository has all of these files
             if is_disk_error(error):
                 raise
             reason = re.sub(r"\?\S+", "", " ".join(str(error).split()))[:300]
             raise InputError(
-                f"cannot download the processor of {repository}@{revision}: {reason}",
-                "check model.processor and the network; private repositories need HF_TOKEN.",
+                f"cannot download '{name}' from '{source}': {reason}",
+                "check the network; gated and private repositories need HF_TOKEN.",
             ) from error
     shutil.rmtree(folder / ".cache", ignore_errors=True)
-    if not any((folder / name).is_file() for name in FILE_NAMES):
-        raise InputError(
-            f"{repository}@{revision} has no tokenizer.json, preprocessor_config.json or config.json.",
-            "set model.processor to the repository that the model was exported from.",
-        )

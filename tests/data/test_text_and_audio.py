@@ -1,9 +1,12 @@
 """Text and audio become a model's inputs through its processor."""
 
+import shutil
+
 import numpy as np
 import pytest
 import soundfile
 
+from pipeline.cache.entries import Store
 from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.signature import shapes
@@ -75,6 +78,21 @@ def test_the_digest_follows_the_processors_files_alone(processor):
     assert processor_source.identity(str(processor.folder)) != before
     changed = Processor.load(processor.folder)
     assert (changed.class_names, changed.architecture) == ({0: "bad", 1: "good"}, "Tiny")
+
+
+def test_only_a_hub_repositorys_small_files_are_downloaded_and_only_once(tmp_path, processor, monkeypatch):
+    names, downloads = ["model.safetensors", "tokenizer.json", "tokenizer_config.json"], []
+
+    def download(repository, name, revision, local_dir):
+        downloads.append((repository, revision, name))
+        local_dir.mkdir(exist_ok=True)
+        shutil.copy(processor.folder / name, local_dir)
+
+    monkeypatch.setattr("pipeline.sources.checkpoints.hub.list_files", lambda address: ("commit", names))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    for _ in range(2):
+        assert processor_source.fetch("hf://owner/tiny@v1", Store(tmp_path / "store"), lambda *_: None) == processor
+    assert downloads == [("owner/tiny", "v1", name) for name in names[1:]]
 
 
 def test_a_hub_name_without_its_scheme_gets_the_right_setting():
