@@ -63,6 +63,13 @@ def test_one_quiet_channel_that_is_lost_fails(precision):
     assert "dB in one clip" in judge(expected, actual, precision, task="waveforms").reason
 
 
+def test_a_short_gap_fails_however_long_the_clip_is():
+    expected = np.tile(clips(), 50)
+    actual = expected.copy()
+    actual[2, 600:1000] = 0
+    assert "in a stretch of 512 audio samples" in judge(expected, actual, "int8", task="waveforms").reason
+
+
 def test_the_padding_of_a_waveform_does_not_count():
     expected = clips()
     mask = np.int64(np.arange(8000) < np.linspace(1000, 8000, 8)[:, None])

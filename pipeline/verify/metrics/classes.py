@@ -39,7 +39,7 @@ class ClassificationMetric(Metric):
     lone_number: bool = False  # there is one column, and it is no probability
 
     task = "classes"
-    limits = ("min_agreement", "labels")
+    limits: ClassVar[tuple[str, ...]] = ("min_agreement", "labels")
     answer: ClassVar[str] = "same top-1 on {same} of {total}"
 
     @classmethod

@@ -84,7 +84,7 @@ class SequenceMetric(TokenMetric):
         changed, untied = best != picked, picked.copy()
         tied = self._tied(expected_scores[changed], picked[changed], tolerance)
         untied[changed] = np.where(tied, best[changed], picked[changed])
-        return state, PositionLabels(best, picked, untied, ~ignored.all(axis=-1))
+        return state, PositionLabels(best, picked, untied, np.logical_not(ignored.all(axis=-1)))
 
 
 def commonest_label(scores: OutputSamples, first_feeds: Arrays) -> int:

@@ -54,7 +54,7 @@ def _token_numbers(processor: Processor, settings: Mapping[str, Any]) -> dict[st
     table = tokenizer.get("model", {}).get("vocab") or processor.config("vocab.json")
     if isinstance(table, list):  # a Unigram model lists each token with its score
         table = {entry[0]: number for number, entry in enumerate(table)}
-    if isinstance(table.get(settings.get("target_lang")), dict):  # a multilingual model has one for each language
+    if isinstance(table.get(settings.get("target_lang", "")), dict):  # a multilingual model has one for each language
         table = table[settings["target_lang"]]
     added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
     declared = {token["content"]: number for number, token in settings.get("added_tokens_decoder", {}).items()}
@@ -66,4 +66,4 @@ def _content(token: str | Mapping[str, str] | None) -> str | None:
 
 
 def _special_number(numbers: Mapping[str, int], declared: Any, *usual: str, default: int | None = None) -> int | None:
-    return next((numbers[token] for token in (_content(declared), *usual) if token in numbers), default)
+    return next((numbers[token] for token in (_content(declared), *usual) if token and token in numbers), default)
