@@ -4,8 +4,7 @@ import numpy as np
 
 from pipeline.config.postprocess import PostprocessSettings
 from pipeline.core.signature.processing import PrePostProcessing
-from pipeline.graph import vision
-from pipeline.graph.vision import layout
+from pipeline.graph.vision import layout, wrapping
 from tests import support
 
 CLASSES = 3
@@ -61,7 +60,7 @@ def suppressing(head, output, opset=17):
     """A graph that is given the head's output itself."""
     kind, sizes = {"float32": "float", "float16": "float16"}[output.dtype.name], ", ".join(map(str, output.shape[1:]))
     model = support.graph(f"g ({kind}[n, {sizes}] x) => ({kind}[n, {sizes}] y) {{ y = Identity(x) }}", opset=opset)
-    return vision.wrap(model, PrePostProcessing(detector=head), {})
+    return wrapping.wrap(model, PrePostProcessing(detector=head), {})
 
 
 def detector_file(path, *, in_rows=True, batch="n", opset=17):

@@ -71,6 +71,18 @@ def test_help_and_a_store_hit_load_neither_tensorrt_nor_onnx(cli, conv, tmp_path
         assert support.finish(support.start(["-c", script, *arguments], tmp_path)).out.endswith("0 set()\n")
 
 
+@pytest.mark.parametrize("postprocess", [[], ["model.postprocess.top_k=2"]])
+def test_a_repeated_verification_loads_neither_tensorrt_nor_onnx(cli, tmp_path, postprocess):
+    model = support.save(tmp_path / "m.onnx", "g (float[n, 8] x) => (float[n, 5] y) { y = MatMul(x, w) }", w=(8, 5))
+    arguments = [f"model.onnx={model}", "precision=fp16", *postprocess]
+    assert cli(*arguments).ok()["verify"]["graph"]["status"] == "passed"
+    script = (
+        "import sys; from pipeline.cli.main import main; code = main(sys.argv[1:]);"
+        "print(code, {'tensorrt_rtx', 'onnx', 'onnx_ir', 'onnxruntime'} & set(sys.modules))"
+    )
+    assert support.finish(support.start(["-c", script, *arguments], tmp_path)).out.endswith("0 set()\n")
+
+
 @pytest.mark.parametrize(
     ("change", "why"),
     [

@@ -56,8 +56,7 @@ def adapt(model: ir.Model, source: SourceModel, io: str | None, context: JobCont
 
     `io` is `casting.io`.
     """
-    from pipeline.graph import vision
-    from pipeline.graph.vision import inputs
+    from pipeline.graph.vision import inputs, wrapping
 
     for name, image in images(source, source.pixel_inputs).items():
         inputs.take_pixels(model, name, image)
@@ -65,7 +64,7 @@ def adapt(model: ir.Model, source: SourceModel, io: str | None, context: JobCont
         context.note(
             f"casting.io={io} does not apply to the outputs of model.postprocess, which are few and stay fp32."
         )
-    return vision.wrap(model, source.framing, _framed(source)) if source.framing else model
+    return wrapping.wrap(model, source.framing, _framed(source)) if source.framing else model
 
 
 def engine_point(source: SourceModel, point: Point) -> Point:

@@ -7,8 +7,7 @@ import pytest
 import soundfile
 
 from pipeline.core.signature.processing import Pooling, PrePostProcessing
-from pipeline.graph import vision
-from pipeline.graph.vision import host_processing
+from pipeline.graph.vision import host_processing, wrapping
 from tests import support
 from tests.processors import WORDS, audio_processor, ids, text_processor
 
@@ -50,7 +49,7 @@ def test_the_graph_and_the_reference_pool_only_what_the_mask_keeps(method, mask,
     tokens = np.array([[[1, 2], [3, 4], [np.nan, 6]], [[np.nan, 7], [8, 9], [10, 11]], [[1, 1]] * 3], np.float32)
     feeds = {"x": tokens, "attention_mask": np.array([[1, 1, 0], [0, 1, 1], [0, 0, 0]], np.int64)}
     pooling = Pooling("y", 2, method, mask, normalize=False)
-    model = vision.wrap(support.graph(HIDDEN, opset=opset), PrePostProcessing(pooling=pooling), {})
+    model = wrapping.wrap(support.graph(HIDDEN, opset=opset), PrePostProcessing(pooling=pooling), {})
     support.assert_valid(model)
     np.testing.assert_allclose(support.evaluate(model, **feeds)["embedding"], expected)
     np.testing.assert_allclose(host_processing.embeddings(tokens, pooling, feeds)["embedding"], expected)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import attribute
+from pipeline.graph.execution.box_overlap import iou
 
 _MOST_CANDIDATES = 4096  # the plugin looks at about this many, by score
 
@@ -23,17 +24,6 @@ def _decoded(box: np.ndarray, anchor: np.ndarray | None, *, is_centred: bool) ->
     if anchor is not None:
         centre, size = centre * anchor[2:] + anchor[:2], np.exp(size) * anchor[2:]
     return np.concatenate([centre - size / 2, centre + size / 2])
-
-
-def iou(box: np.ndarray, boxes: np.ndarray, margin: np.ndarray | float = 0.0) -> np.ndarray:
-    """Returns the intersection over union of one box with each of the others, all given as corners.
-
-    The intersection's sides are taken to be longer by `margin`, which may be negative.
-    """
-    sides = np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2]) + margin
-    shared = np.clip(sides, 0, None).prod(1)
-    areas = np.clip(box[2:] - box[:2], 0, None).prod(), np.clip(boxes[:, 2:] - boxes[:, :2], 0, None).prod(1)
-    return shared / np.maximum(np.maximum(areas[0] + areas[1] - shared, shared), 1e-30)
 
 
 def _efficient_nms(node: ir.Node, inputs: list[np.ndarray]) -> list[np.ndarray]:

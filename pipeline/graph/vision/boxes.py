@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph.execution.numpy_operators import iou
+from pipeline.graph.execution.box_overlap import iou
 
 _MOST_CANDIDATES = 3000
 

@@ -5,8 +5,7 @@ from PIL import Image
 from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.processing import PrePostProcessing, Region
-from pipeline.graph import vision
-from pipeline.graph.vision import host_processing, layout
+from pipeline.graph.vision import host_processing, layout, wrapping
 from pipeline.graph.vision.images import ImageInput
 from tests import scenes, support
 
@@ -42,7 +41,7 @@ def test_the_graph_prepares_a_frame_as_the_host_does(shape, opset, settings):
     frame, image = placed(shape, **settings)
     kind = f"float[n, {', '.join(map(str, shape[1:]))}]"
     model = support.graph(f"g ({kind} x) => ({kind} y) {{ y = Neg(x) }}", opset=opset)
-    support.assert_valid(model := vision.wrap(model, PrePostProcessing((frame,)), {"x": image}))
+    support.assert_valid(model := wrapping.wrap(model, PrePostProcessing((frame,)), {"x": image}))
     pixels = np.random.default_rng(0).integers(0, 256, (2, *frame.shape), np.uint8)
     wanted = host_processing.model_input(pixels, frame, image)
     np.testing.assert_allclose(-support.evaluate(model, x=pixels)["y"], wanted, atol=1e-4, strict=True)
@@ -73,7 +72,7 @@ def test_boxes_come_back_in_frame_pixels_and_inside_the_frame(resize, wanted, un
         placed((1, 3, 640, 640), frame=(720, 1280), resize=resize),
     )
     model = support.graph("g (float[1, 3, 640, 640] x, float[1, 40, 8] h) => (float[1, 40, 8] y) { y = Identity(h) }")
-    model = vision.wrap(model, PrePostProcessing((frame,), head), {"x": image})
+    model = wrapping.wrap(model, PrePostProcessing((frame,), head), {"x": image})
     found = support.evaluate(model, x=np.zeros((1, 720, 1280, 3), np.uint8), h=output)
     for outputs in (found, host_processing.detections(output, head, frame)):
         assert outputs["boxes"][0, 0] == pytest.approx(wanted, abs=1e-3)
@@ -85,7 +84,7 @@ def in_a_letterboxed_frame(output, **settings):
     frame, image = placed((1, 3, 640, 640), frame=(720, 1280), resize="letterbox")
     sizes = f"float[1, 40, {head.width}]"
     model = support.graph(f"g (float[1, 3, 640, 640] x, {sizes} h) => ({sizes} y) {{ y = Identity(h) }}")
-    model = vision.wrap(model, PrePostProcessing((frame,), head), {"x": image})
+    model = wrapping.wrap(model, PrePostProcessing((frame,), head), {"x": image})
     return support.evaluate(model, x=np.zeros((1, 720, 1280, 3), np.uint8), h=output), host_processing.detections(
         output, head, frame
     )
