@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import soundfile
 from PIL import Image
 
 from tests import scenes, support
@@ -223,6 +222,7 @@ def test_an_embedding_leaves_the_padding_out(export, infer):
 
 
 def test_speech_is_transcribed(export, infer):
+    soundfile, _ = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
     save_json("preprocessor_config.json", {"sampling_rate": 16000, "do_normalize": False})
     save_json("vocab.json", {"<pad>": 0, "|": 1, "A": 2, "B": 3})
     save_json("tokenizer_config.json", {"pad_token": "<pad>"})
