@@ -159,6 +159,21 @@ def test_boxes_are_in_the_pixels_of_the_file(export, infer, overrides):
     assert cat["box"] == pytest.approx([80, 40, 240, 120], abs=6 if "frame" in str(overrides) else 0.1)
 
 
+@pytest.mark.parametrize(
+    ("setting", "extras", "key", "expected"),
+    [
+        ("task=obb", [np.pi / 2], "corners", [[200, 80], [200, 240], [120, 240], [120, 80]]),
+        ("kpt_shape=[1,3]", [12, 14, 0.5], "keypoints", [[120, 140, 0.5]]),
+    ],
+    ids=["rotated", "pose"],
+)
+def test_angles_and_keypoints_are_in_the_pixels_of_the_file(export, infer, setting, extras, key, expected):
+    constant_head(head=scenes.with_extras(scenes.head_of([(16, 16, 16, 8, 0.9, 2)]), extras))
+    export("model.postprocess.nms=true", "model.postprocess.classes=3", f"model.postprocess.{setting}")
+    ((cat,),) = (result["objects"] for result in infer(picture("square.png", (320, 320))))
+    np.testing.assert_allclose(cat[key], expected, atol=0.2)
+
+
 def test_the_queries_of_a_detr_become_boxes(export, infer):
     logits, boxes = np.tile(np.float32([0, 0, 6]), (1, 10, 1)), np.tile(np.float32([0.5, 0.5, 0.5, 0.2]), (1, 10, 1))
     logits[0, 3] = 0, 9, 0
@@ -180,6 +195,7 @@ def test_sentences_are_classified_in_order_and_stay_text(export, infer, cli, gpu
     assert [result["labels"][0]["index"] for result in results[1:]] == [0, 1, 0]
     assert results[2]["labels"][0]["score"] == pytest.approx(1 / (1 + np.exp(-4)), abs=0.001)
     assert [result["truncated_to"] for result in results[2:]] == [None, "16 tokens"]
+    assert cli("infer", "ship", "--", "-good", env=gpu_host).ok().out.startswith("-good\n  0.881")
     printed = cli("infer", "ship", hostile, env=gpu_host).ok().out
     assert printed.splitlines()[0] == r"[bold]good\x1b[31m\nfilm" and "\x1b" not in printed
 
@@ -239,6 +255,11 @@ def test_speech_is_transcribed(export, infer):
     soundfile.write("long.wav", np.array([2, 2, 0, 2, 3, 1, 1, 3]) / 4, 16000)
     soundfile.write("short.flac", np.array([3, 2]) / 4, 16000)
     assert [result["transcript"] for result in infer("long.wav", "short.flac")] == ["AAB B", "BA"]
+
+
+def test_the_task_that_verification_recognised_is_exported(cli):
+    cli(f"model.onnx={scenes.classifier_file(Path('net.onnx'))}", "batch=2", "precision=fp16", "export.to=ship").ok()
+    assert support.read_json("ship/export.json")["tasks"] == {"scores": "classes"}
 
 
 def test_other_outputs_are_described_by_their_shapes(cli, gpu_host, conv):
