@@ -121,8 +121,14 @@ def _table(stream: TextIO, path: Path) -> Iterator[TextSample]:
 
 def _rows(stream: TextIO, path: Path, delimiter: str, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Yields the rows that are not blank, each with the line on which it starts."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader, start = csv.reader(stream, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True), 1
+    reader = csv.reader(
+        stream,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    start = 1
     try:
         for row in reader:
             if any(map(str.strip, row)):
@@ -164,4 +170,4 @@ def _texts_of(record: object, keys: Sequence[str]) -> list[str]:
     if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
         raise ValueError("it is neither a text nor a pair of texts")
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return [text.encode("utf-8", "replace").decode("utf-8") for text in texts]
+    return [str(text).encode("utf-8", "replace").decode("utf-8") for text in texts]

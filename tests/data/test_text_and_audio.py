@@ -14,6 +14,7 @@ from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import ShapeRange
 from pipeline.data import batching, data_files, input_cases
 from pipeline.data.processor import Processor
+from pipeline.data.sample_encoder import SampleEncoder
 from pipeline.data.text_files import read_texts
 from pipeline.sources import processor_source
 from tests.processors import CLS, PAD, SEP, audio_processor, ids, text_processor
@@ -154,6 +155,23 @@ def test_text_is_fitted_to_a_fixed_length_and_truncation_is_said(tmp_path, proce
     assert feeds["tokens"].tolist() == [[CLS, *ids("cat"), SEP, PAD], [CLS, *ids("the dog"), SEP]]
     assert feeds["tokens"].dtype == np.int32
     assert "truncated to 4 tokens" in warnings[0]
+
+
+def test_a_decoders_prompt_gets_positions_and_an_empty_cache(processor):
+    inputs = [TensorInfo(name, "int64", ("n", "t")) for name in ("input_ids", "attention_mask", "position_ids")]
+    inputs.append(TensorInfo("past_key_values.0.key", "float32", ("n", 2, "past", 4)))
+    feeds = SampleEncoder(processor, inputs, {"past_key_values.0.key": (1, 2, 5, 4)}).text("the cat").feeds
+    assert feeds["position_ids"].tolist() == [[0, 1, 2, 3]]
+    assert feeds["past_key_values.0.key"].shape == (1, 2, 0, 4)
+
+
+def test_whispers_encoder_gets_a_spectrogram_of_its_fixed_length(tmp_path):
+    folder = audio_processor(tmp_path / "processor", feature_extractor_type="WhisperFeatureExtractor", chunk_length=1)
+    encoder = SampleEncoder(Processor.load(folder), [TensorInfo("mel", "float32", ("n", 80, 100))], {})
+    short, long = (encoder.audio(tone(tmp_path / "a.wav", seconds)) for seconds in (0.5, 2))
+    assert (short.truncated_to, long.truncated_to) == (None, "1 s")
+    assert short.feeds["mel"][0, :, 25].argmax() == 11  # the band around 440 Hz
+    assert np.ptp(short.feeds["mel"][0, :, 55:]) == 0
 
 
 def test_another_models_tokenizer_is_refused(tmp_path, processor):

@@ -1,4 +1,4 @@
-"""`model.postprocess.pooling` and `normalize` make an encoder's engine give embeddings."""
+"""Engines are checked on text and audio, and `model.postprocess.pooling` makes an encoder's give embeddings."""
 
 import numpy as np
 import onnx
@@ -71,6 +71,29 @@ def test_sentences_verify_an_fp16_engine_that_pools_in_fp32(cli, tmp_path, encod
     expected = tokens[:2].mean(axis=0) if method == "mean" else tokens[1]
     (actual,) = support.evaluate(built, **feeds)["embedding"]
     np.testing.assert_allclose(actual, expected / np.linalg.norm(expected), atol=2e-3)
+
+
+def test_sentences_are_scored_against_their_labels(cli, tmp_path):
+    text = """
+    g (int64[n, t] input_ids, int64[n, t] attention_mask) => (float[n, 2] logits) {
+        votes = Gather(table, input_ids)
+        logits = ReduceMean<axes=[1], keepdims=0>(votes)
+    }"""
+    table = np.zeros((len(WORDS), 2), np.float32)
+    table[ids("cat dog")] = 9 * np.eye(2)
+    labels = np.random.default_rng(0).integers(0, 2, 40)
+    rows = [f"{number},the {('cat', 'dog')[label]}" for number, label in enumerate(labels)]
+    (tmp_path / "pets.csv").write_text("\n".join(["id,text", "", *rows]), encoding="utf-8")
+    np.save(tmp_path / "labels.npy", labels)
+    run = cli(
+        f"model.onnx={support.save(tmp_path / 'pets.onnx', text, table=table)}",
+        PROFILES,
+        f"model.processor={text_processor(tmp_path / 'processor')}",
+        f"verify.data={tmp_path / 'pets.csv'}",
+        f"verify.labels={tmp_path / 'labels.npy'}",
+        "precision=fp16",
+    ).ok()
+    assert run["verify"]["graph"]["scores"] == [{"name": "accuracy", "source": 1, "found": 1, "samples": 40}]
 
 
 def test_a_folder_of_recordings_calibrates_and_verifies(cli, tmp_path):
