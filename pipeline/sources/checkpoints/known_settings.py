@@ -16,7 +16,7 @@ def left_to_checkpoint(known: Overrides, settings: Settings) -> Overrides:
     filled = {
         key: value
         for key, value in known.items()
-        if key in fields and attrgetter(key)(settings) == fields[key].default and key not in model.keep_defaults
+        if attrgetter(key)(settings) == fields[key].default and key not in model.keep_defaults
     }
     if filled.get("model.preprocess.resize", model.preprocess.resize) != "center_crop":
         filled.pop("model.preprocess.crop_fraction", None)
