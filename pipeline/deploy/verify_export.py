@@ -43,6 +43,8 @@ def with_export_settings(config: Config) -> Config:
     }
     if manifest.config.get("model.postprocess.nms"):
         stored["model.postprocess.report_limits"] = any(output.name == LIMITED for output in manifest.outputs)
+    if manifest.processor and not config.settings.model.needs_converting:
+        stored["model.processor"] = str(folder / manifest.processor)
     current = dict(options.flatten(Settings, config.values))
     defaults = {key: files.plain(field.default) for key, field in options.walk(Settings)}
     return config.changed(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +13,7 @@ from pipeline.core import files
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import InputError
 from pipeline.core.process import Progress
+from pipeline.sources.checkpoints.checkpoint import checkpoint_name
 from pipeline.sources.checkpoints.mistaken_for_onnx import refuse_checkpoint
 from pipeline.sources.https_source import fetch_url
 from pipeline.sources.hub_source import fetch_hub_file
@@ -27,12 +26,8 @@ DOWNLOADERS = {"hf": fetch_hub_file, "https": fetch_url}
 
 def model_name(model: ModelSettings) -> str:
     """Returns the name that reports show: `model.name`, or else that of the file or the generator."""
-    if model.needs_converting and not model.name:
-        source = model.checkpoint or str(model.module).rpartition(":")[0]
-        if source.lower().startswith("hf://"):
-            return source.partition("@")[0].rstrip("/").rpartition("/")[2]
-        name = Path(os.path.abspath(source.replace("\\", "/"))).name
-        return re.sub(r"(?i)\.(pt2?|py)$", "", name)
+    if model.needs_converting:
+        return model.name or checkpoint_name(model)
     if model.name or not model.onnx:
         return model.name or "-".join(filter(None, (model.generator, model.variant)))
     return PurePosixPath(unquote(without_credentials(model.onnx).replace("\\", "/").partition("?")[0])).stem

@@ -110,11 +110,13 @@ NOT_TRIED_ON_THE_STORE = (
     "builder.platform",
     "builder.plugins",
 )
+# These need torch, so `tests/sources/test_checkpoints.py` tries them.
+FOR_CHECKPOINTS = ("model.checkpoint", "model.module", "model.weights", "model.keep_defaults")
 FIELDS = dict(options.walk(Settings))
 
 
 def keys_with(*effects):
-    return [key for key in FIELDS if effect_of(key) in effects]
+    return [key for key in FIELDS if effect_of(key) in effects and key not in FOR_CHECKPOINTS]
 
 
 def write_model(path, seed=0):

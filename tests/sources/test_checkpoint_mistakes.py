@@ -84,5 +84,12 @@ def test_the_extra_is_named_when_torch_is_missing(monkeypatch):
 def test_code_in_a_checkpoint_is_refused_and_never_downloaded():
     Path("saved/modules.json").write_text('[{"type": "custom.Pooling"}]', encoding="utf-8")
     assert "never run" in refusal("model.checkpoint=saved")
-    names = ["config.json", "model.safetensors", "pytorch_model.bin", "custom.py", "1_Pooling/config.json", "onnx/a.json"]
+    names = [
+        "config.json",
+        "model.safetensors",
+        "pytorch_model.bin",
+        "custom.py",
+        "1_Pooling/config.json",
+        "onnx/a.json",
+    ]
     assert checkpoint.needed_files(names, "x") == ["1_Pooling/config.json", "config.json", "model.safetensors"]

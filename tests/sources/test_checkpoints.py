@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -115,6 +116,9 @@ def test_a_classifier_brings_its_task_and_class_names_and_a_head_without_weights
     expected = model(**tokenizer("old ferry", "calm water", return_tensors="pt")).logits.detach()
     actual = answers(record, **processor.encode_text("old ferry", "calm water"))
     np.testing.assert_allclose(actual["logits"], expected, atol=1e-4)
+    weights = onnx.load(record.parse.facts.converted).graph.initializer
+    floats = [onnx.numpy_helper.to_array(tensor) for tensor in weights if tensor.data_type == tensor.FLOAT]
+    assert max(np.abs(values).max() for values in floats) < np.finfo(np.float16).max  # the mask's value too
     assert (record.config["verify"]["task"], processor.class_names) == ("classes", {0: "no", 1: "yes"})
     config = support.read_json("bert/config.json") | {"architectures": ["BertForQuestionAnswering"]}
     Path("bert/config.json").write_text(json.dumps(config), encoding="utf-8")
@@ -133,7 +137,9 @@ def test_timm_brings_its_preprocessing_and_typed_defaults_override_it(torch):
     steps, images = record.config["model"]["preprocess"], torch.rand(3, *known["input_size"])
     assert (steps["resize"], steps["crop_fraction"]) == ("center_crop", known["crop_pct"])
     assert (tuple(steps["mean"]), tuple(steps["std"])) == (known["mean"], known["std"])
-    np.testing.assert_allclose(answers(record, pixel_values=images.numpy())["logits"], model(images).detach(), atol=1e-4)
+    np.testing.assert_allclose(
+        answers(record, pixel_values=images.numpy())["logits"], model(images).detach(), atol=1e-4
+    )
     stretched = run("model.checkpoint=net", "model.preprocess.resize=stretch")
     assert stretched.config["model"]["preprocess"] == steps | {"resize": "stretch", "crop_fraction": 1}
     assert stretched.parse.facts.checkpoint.reused
@@ -161,7 +167,7 @@ def test_a_module_takes_its_weights_and_status_sees_retraining_and_edits(torch):
         "ChildProcess.start = lambda child: sys.exit(9) if child._name == 'PyTorch' else start(child)\n"
         f"sys.exit(main({[*overrides, 'export.to=null']}) or 'torch' in sys.modules)"
     )
-    assert support.python("-c", again).code == 0
+    assert support.finish(support.start(["-c", again], Path.cwd())).code == 0
     Path("gains.py").write_text("GAIN = 3\n", encoding="utf-8")
     assert state() == "stale"
     assert (answers(run(*overrides), x=x)["output"] == 3).all()

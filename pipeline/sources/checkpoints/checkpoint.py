@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -35,6 +36,14 @@ class Checkpoint:
 def is_on_hub(model: ModelSettings) -> bool:
     """Tells whether `model.checkpoint` is an hf:// address."""
     return (model.checkpoint or "").lower().startswith("hf://")
+
+
+def checkpoint_name(model: ModelSettings) -> str:
+    """Returns the name of the checkpoint's repository, folder or file."""
+    source = model.checkpoint or str(model.module).rpartition(":")[0]
+    if is_on_hub(model):
+        return source.partition("@")[0].rstrip("/").rpartition("/")[2]
+    return re.sub(r"(?i)\.(pt2?|py)$", "", Path(os.path.abspath(source.replace("\\", "/"))).name)
 
 
 def find_local(model: ModelSettings, digest: Digest = files.sha256_of) -> Checkpoint:

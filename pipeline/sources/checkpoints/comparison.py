@@ -15,8 +15,8 @@ from pipeline.core.signature import shapes
 from pipeline.core.signature.shapes import Point
 from pipeline.core.units import format_shape
 from pipeline.graph.execution import cpu
+from pipeline.sources.checkpoints.failures import failing_as
 from pipeline.sources.checkpoints.torch_model import TorchModel
-from pipeline.sources.checkpoints.worker import failing_as
 
 LIMIT = 2e-3  # the two sum in different orders, which deep models amplify to about a tenth of this
 Arrays = dict[str, np.ndarray]

@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,12 +27,11 @@ from pipeline.core.record.parse import CheckpointFacts, ParseFacts
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Step
 from pipeline.core.signature import shapes
-from pipeline.core.signature.shapes import NamedSizes, Point, ProfileSetting
+from pipeline.core.signature.shapes import NamedSizes, Point, Profile, ProfileSetting
 from pipeline.job_context import JobContext
-from pipeline.sources import model_file
 from pipeline.sources.checkpoints import checkpoint as checkpoints
 from pipeline.sources.checkpoints import hub, known_settings, worker
-from pipeline.sources.checkpoints.worker import ComparedGraph, ExportedGraph, ExportSpec
+from pipeline.sources.checkpoints.specs import ComparedGraph, ExportedGraph, ExportSpec
 from pipeline.sources.model_storage import MODEL_FILE
 
 _KIND = "checkpoints"
@@ -91,7 +92,7 @@ def convert(config: Config, context: JobContext) -> ConvertedModel:
         filled = known_settings.left_to_checkpoint(graph.settings, config.settings)
         config = config.changed(filled)
         profiles, _ = shapes.resolve(graph.inputs, _requested(config.settings), config.settings.batch)
-        points = tuple(shapes.all_corners(profiles))
+        points = _points_to_compare(graph, profiles)
         compared = keys.get_or_create(
             context.store,
             "checkpoint_comparisons",
@@ -104,7 +105,7 @@ def convert(config: Config, context: JobContext) -> ConvertedModel:
     model, processor = config.settings.model, exported.entry.folder / worker.PROCESSOR
     as_onnx = dataclasses.replace(
         model,
-        name=model_file.model_name(model),
+        name=model.name or checkpoints.checkpoint_name(model),
         onnx=str(path),
         checkpoint=None,
         module=None,
@@ -125,6 +126,23 @@ def convert(config: Config, context: JobContext) -> ConvertedModel:
         dependencies=graph.dependencies,
     )
     return ConvertedModel(Step("passed"), config, facts)
+
+
+def _points_to_compare(graph: ExportedGraph, profiles: Sequence[Profile]) -> tuple[Point, ...]:
+    """Returns each profile's min, opt and max, and its smallest shapes with each size that tracing left in doubt."""
+    points = shapes.all_corners(profiles)
+    doubts = [(dimension, size) for dimension, sizes in graph.doubtful_sizes.items() for size in sizes]
+    for profile, (dimension, size) in itertools.product(profiles, doubts):
+        point = {
+            tensor.name: tuple(
+                size if name == dimension else least
+                for name, least in zip(tensor.shape, profile[tensor.name].min, strict=True)
+            )
+            for tensor in graph.inputs
+        }
+        if shapes.holds(profile, point) and point not in points:
+            points.append(point)
+    return tuple(points)
 
 
 def _requested(settings: Settings) -> tuple[ProfileSetting, ...]:

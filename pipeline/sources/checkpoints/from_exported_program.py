@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from pipeline.core.errors import InputError
+from pipeline.sources.checkpoints.specs import ExportSpec
 from pipeline.sources.checkpoints.torch_model import BATCH, Tensors, TorchModel, like_examples
-from pipeline.sources.checkpoints.worker import ExportSpec
 
 _UNBOUNDED_MAX = 8  # for a size with no upper bound, unless its example is larger
 
@@ -66,7 +66,7 @@ def load(spec: ExportSpec) -> TorchModel:
 
 def _corners(program: Any, symbolic: dict[str, dict[int, Any]], examples: Tensors) -> dict[str, dict[Any, int]]:
     """Returns the min, opt and max of each symbol. The opt is its size in the examples."""
-    import sympy
+    import sympy  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
     equations = [size - examples[name].shape[axis] for name, axes in symbolic.items() for axis, size in axes.items()]
     corners: dict[str, dict[Any, int]] = {"min": {}, "opt": {}, "max": {}}

@@ -9,9 +9,9 @@ from sentence_transformers import SentenceTransformer
 from pipeline.core.errors import InputError
 from pipeline.sources.checkpoints.checkpoint import USE_MODULE
 from pipeline.sources.checkpoints.from_transformers import LOADING, read_architecture
+from pipeline.sources.checkpoints.specs import ExportSpec
 from pipeline.sources.checkpoints.text_model import text_model
 from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel
-from pipeline.sources.checkpoints.worker import ExportSpec
 
 
 def load(spec: ExportSpec) -> TorchModel:

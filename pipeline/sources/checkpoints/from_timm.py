@@ -10,8 +10,8 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_co
 
 from pipeline.core.errors import InputError
 from pipeline.sources.checkpoints.checkpoint import USE_MODULE, read_config
+from pipeline.sources.checkpoints.specs import ExportSpec
 from pipeline.sources.checkpoints.torch_model import TorchModel, class_names_saver, image_model
-from pipeline.sources.checkpoints.worker import ExportSpec
 
 
 def load(spec: ExportSpec) -> TorchModel:
@@ -26,7 +26,7 @@ def load(spec: ExportSpec) -> TorchModel:
         )
     model = timm.create_model(f"local-dir:{folder}", pretrained=True, exportable=True).eval()
     data = resolve_model_data_config(model)
-    steps = {"mean": list(data["mean"]), "std": list(data["std"])}
+    steps: dict[str, Any] = {"mean": list(data["mean"]), "std": list(data["std"])}
     if data["crop_mode"] == "border":
         steps["resize"] = "letterbox"
     elif data["crop_mode"] != "squash":

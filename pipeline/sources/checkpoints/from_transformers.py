@@ -14,9 +14,9 @@ import transformers
 from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import Point
 from pipeline.sources.checkpoints.checkpoint import USE_MODULE, read_config
+from pipeline.sources.checkpoints.specs import ExportSpec
 from pipeline.sources.checkpoints.text_model import text_model
 from pipeline.sources.checkpoints.torch_model import BATCH, Tensors, TorchModel, default_profile, image_model
-from pipeline.sources.checkpoints.worker import ExportSpec
 
 # Eager attention exports as the plain products and softmax that TensorRT fuses.
 LOADING = {"dtype": torch.float32, "attn_implementation": "eager", "weights_only": True}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import os
 
+from pipeline.sources.checkpoints.specs import ExportSpec
 from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel, class_names_saver, image_model
-from pipeline.sources.checkpoints.worker import ExportSpec
 
 
 def load(spec: ExportSpec) -> TorchModel:

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from pipeline.core.errors import InputError, VerificationError, choices
+from pipeline.core.errors import InputError, choices
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import CORNERS, Point, Profile
 from pipeline.core.units import format_shape
 from pipeline.graph.edit import all_values
 from pipeline.graph.files.load import INLINE_LIMIT_BYTES
+from pipeline.graph.files.tensors import all_tensors
+from pipeline.sources.checkpoints import guards
 from pipeline.sources.checkpoints.comparison import run_checkpoint
+from pipeline.sources.checkpoints.failures import first_line
+from pipeline.sources.checkpoints.specs import ExportedGraph, ExportSpec
 from pipeline.sources.checkpoints.torch_model import TorchModel
-from pipeline.sources.checkpoints.worker import ExportSpec, first_line
 
 OPSET = 18
+_LOWEST = float(np.finfo(np.float32).min)
+_MASKED_SCORE = -4096
 Axes = dict[str, dict[int, str]]
 log = logging.getLogger(__name__)
 
@@ -38,31 +45,52 @@ class _Flattened(torch.nn.Module):
         return tuple(self._run(dict(zip(self._names, inputs, strict=True))).values())
 
 
-def export(model: TorchModel, spec: ExportSpec, path: Path) -> tuple[TensorInfo, ...]:
-    """Writes the graph, and returns its inputs."""
+def export(model: TorchModel, spec: ExportSpec, path: Path) -> ExportedGraph:
+    """Writes the graph, and describes it."""
     point, axes = (model.shapes, model.dynamic_axes) if model.program else _shapes_to_trace(model, spec.profiles)
     output_names = list(run_checkpoint(model, point)[1])
-    try:
+    with _export_errors(spec.checkpoint.name):
         program = model.program or _traced(model, point, axes)
+    doubtful = {} if model.program else guards.doubtful_sizes(program, point, axes)
+    with _export_errors(spec.checkpoint.name):
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False)
-    except Exception as error:
-        log.info("The export failed", exc_info=True)
-        raise _export_error(error, spec.checkpoint.name) from error
     assert exported
     onnx_model = ClearMetadataAndDocStringPass()(exported.model).model  # they hold this host's paths
     _name_tensors(onnx_model, list(point), output_names)
     _name_dimensions(onnx_model, axes)
+    if model.masks_only_padding:
+        _fit_mask_to_fp16(onnx_model.graph)
     onnx_model.metadata_props.update(model.metadata)
-    weights_bytes = sum(value.const_value.nbytes for value in onnx_model.graph.initializers.values())
+    weights_bytes = sum(tensor.nbytes for tensor in all_tensors(onnx_model))
     ir.save(onnx_model, path, external_data=f"{path.name}.data" if weights_bytes > INLINE_LIMIT_BYTES else None)
-    return tuple(
+    inputs = tuple(
         TensorInfo(
-            value.name,
-            value.dtype.numpy().name,
-            tuple(size if isinstance(size, int) else str(size.value) for size in value.shape),
+            str(value.name),
+            (value.dtype or ir.DataType.FLOAT).numpy().name,
+            tuple(size if isinstance(size, int) else str(size.value) for size in value.shape or ()),
         )
         for value in onnx_model.graph.inputs
     )
+    return ExportedGraph(
+        model=spec.checkpoint.name,
+        inputs=inputs,
+        settings=model.settings,
+        notes=model.notes,
+        dependencies=model.dependencies,
+        doubtful_sizes=doubtful,
+    )
+
+
+def _fit_mask_to_fp16(graph: ir.Graph) -> None:
+    """Replaces the lowest float in a padding mask by a value that fp16 holds, which softmax also turns into zero.
+
+    Otherwise every attention would have to stay in fp32, where TensorRT does not fuse it.
+    """
+    for value in graph.initializers.values():
+        constant, users = value.const_value, {node.op_type for node in value.consumers()}
+        is_mask = users <= {"Where", "Mul"}
+        if is_mask and constant is not None and constant.size == 1 and constant.numpy().item() == _LOWEST:
+            value.const_value = ir.tensor(np.full_like(constant.numpy(), _MASKED_SCORE), name=value.name)
 
 
 def _shapes_to_trace(model: TorchModel, profiles: Sequence[Profile]) -> tuple[Point, Axes]:
@@ -110,18 +138,13 @@ def _name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]
 
 
 def _name_dimensions(model: ir.Model, axes: Axes) -> None:
-    """Gives the exporter's symbols the names of their axes, or raises an error for an axis that tracing froze."""
+    """Gives the exporter's symbols the names of their axes."""
     names: dict[str, str] = {}
     for value in model.graph.inputs:
         assert value.shape is not None
         for axis, name in axes.get(str(value.name), {}).items():
-            if isinstance(size := value.shape[axis], int):
-                raise VerificationError(
-                    f"tracing froze axis {axis} ('{name}') of input '{value.name}' at {size}, but it has to vary.",
-                    "in the model's code, look for int(), len(), a loop or a constant that stands for that size. "
-                    "Or give the input one fixed shape with shapes=.",
-                )
-            names.setdefault(str(size.value), name)
+            if not isinstance(size := value.shape[axis], int):
+                names.setdefault(str(size.value), name)
     for value in all_values(model.graph):
         if value.shape is not None:
             value.shape = ir.Shape(
@@ -132,6 +155,15 @@ def _name_dimensions(model: ir.Model, axes: Axes) -> None:
                     for size in value.shape
                 ]
             )
+
+
+@contextlib.contextmanager
+def _export_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.info("The export failed", exc_info=True)
+        raise _export_error(error, name) from error
 
 
 def _export_error(error: BaseException, name: str) -> InputError:

@@ -60,6 +60,8 @@ def text_model(
             tokenizer.model_max_length = max_length
             tokenizer.save_pretrained(folder)
 
+    is_causal = any(getattr(layer, "is_causal", False) for layer in encoder.modules()) or encoder.can_generate()
+    has_window = any(value for key, value in encoder.config.to_dict().items() if "window" in key or "local_att" in key)
     sequence = (2, min(_USUAL_LENGTH, longest // 2), longest)
     return TorchModel(
         module,
@@ -69,6 +71,7 @@ def text_model(
         dynamic_axes={name: {0: BATCH, 1: "sequence"} for name in names},
         settings={"model.profiles": default_profile(names, (1, min(8, largest_batch // 4), largest_batch), sequence)},
         save_processor=save_processor,
+        masks_only_padding=not (is_causal or has_window),
     )
 
 

@@ -32,6 +32,7 @@ class TorchModel:
     metadata: dict[str, str] = field(default_factory=dict)  # for the ONNX file
     program: torch.export.ExportedProgram | None = None  # where it is traced already
     dependencies: dict[str, str] = field(default_factory=dict)
+    masks_only_padding: bool = False  # so that no row of an attention is masked whole
     notes: tuple[str, ...] = ()
 
     def run(self, inputs: Tensors) -> Tensors:

@@ -2,80 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pipeline.core.errors import InputError, PipelineError
-from pipeline.core.record.parse import CheckpointComparison
-from pipeline.core.signature.info import TensorInfo
-from pipeline.core.signature.shapes import Point, Profile
-from pipeline.sources.checkpoints.checkpoint import Checkpoint
-from pipeline.sources.model_storage import MODEL_FILE, is_disk_error
+from pipeline.core.signature.shapes import Point
+from pipeline.sources.checkpoints.failures import failing_as
+from pipeline.sources.checkpoints.specs import ComparedGraph, ExportedGraph, ExportSpec
+from pipeline.sources.model_storage import MODEL_FILE
 
 if TYPE_CHECKING:
     from pipeline.sources.checkpoints.torch_model import TorchModel
 
-REVISION = 1  # raise it when a checkpoint would be converted differently
 PROCESSOR = "processor"
-log = logging.getLogger(__name__)
 _loaded: list[TorchModel] = []  # a process serves one checkpoint
-
-
-@dataclass(frozen=True)
-class ExportSpec:
-    """Holds everything that decides which ONNX graph a checkpoint becomes."""
-
-    checkpoint: Checkpoint
-    versions: dict[str, str]
-    profiles: tuple[Profile, ...]  # the shapes that the user gave for inputs by name
-    dynamic_batch: bool  # for a `model.module`, whose sizes are otherwise those of its examples
-    token_vectors: bool  # leave out the model's own head or pooling, since the user asked for another
-    revision: int = REVISION
-
-
-@dataclass(frozen=True)
-class ExportedGraph:
-    """Describes a stored ONNX graph, and what its checkpoint knows."""
-
-    model: str
-    inputs: tuple[TensorInfo, ...]
-    settings: dict[str, Any]  # by dotted key
-    notes: tuple[str, ...] = ()
-    dependencies: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class ComparedGraph:
-    """Holds a comparison of an ONNX graph with its checkpoint, which it passed."""
-
-    comparisons: tuple[CheckpointComparison, ...]
-    limit: float
-
-
-def first_line(error: BaseException) -> str:
-    """Returns an error's type and the first line of its message."""
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:300]}".rstrip(" .:")
-
-
-@contextlib.contextmanager
-def failing_as(problem: str, fix: str) -> Iterator[None]:
-    """Turns whatever a library or the user's code raises into an input error, and logs its traceback."""
-    try:
-        yield
-    except (PipelineError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, OSError) and is_disk_error(error) and not isinstance(error, FileNotFoundError):
-            raise
-        log.info("%s", problem, exc_info=True)
-        raise InputError(f"{problem}: {first_line(error)}.", fix) from error
 
 
 def _model(spec: ExportSpec) -> TorchModel:
@@ -99,11 +41,11 @@ def export(spec: ExportSpec, folder: Path) -> ExportedGraph:
     from pipeline.sources.checkpoints import onnx_export
 
     model = _model(spec)
-    inputs = onnx_export.export(model, spec, folder / MODEL_FILE)
+    graph = onnx_export.export(model, spec, folder / MODEL_FILE)
     if model.save_processor:
         (folder / PROCESSOR).mkdir()
         model.save_processor(folder / PROCESSOR)
-    return ExportedGraph(spec.checkpoint.name, inputs, model.settings, model.notes, model.dependencies)
+    return graph
 
 
 def compare(spec: ExportSpec, graph: Path, points: Sequence[Point]) -> ComparedGraph:
