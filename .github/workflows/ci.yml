@@ -47,7 +47,9 @@ jobs:
       - run: python -m pip install -e ".[dev]"
       - run: python -m pytest -n auto
       - if: runner.os == 'Linux'
-        run: python -m pytest -n auto -m "(slow or network) and not gpu and not wine"
+        run: python -m pytest -n auto -m "(slow or network) and not gpu and not wine and not torch"
+      - if: runner.os == 'Linux' && matrix.python == '3.12'
+        run: python -m pip install -e ".[torch]" && python -m pytest -n auto -m "torch and not gpu"
       - name: Run the wheel outside the checkout
         run: |
           python -m pip wheel --no-deps -w "$RUNNER_TEMP" .
