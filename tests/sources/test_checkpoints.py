@@ -202,3 +202,15 @@ def test_an_exported_program_keeps_its_range_of_sizes(torch):
     span = record.parse.facts.profiles[0]["input"]
     assert (span.min, span.opt, span.max) == ((1, 4), (3, 4), (12, 4))
     np.testing.assert_allclose(answers(record, input=x.numpy())["output"], model(x).detach(), atol=1e-6)
+
+
+def test_an_ultralytics_model_gives_its_own_head_and_class_names(torch, monkeypatch, tmp_path):
+    for name, value in {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    model = pytest.importorskip("ultralytics.nn.tasks").DetectionModel("yolov8n.yaml", nc=2, verbose=False).eval()
+    model.names = {0: "cat", 1: "dog"}
+    torch.save({"model": model, "train_args": {"imgsz": 64}}, "best.pt")
+    record, images = run("model.checkpoint=best.pt", "model.postprocess.nms=true"), torch.rand(3, 3, 64, 64)
+    np.testing.assert_allclose(answers(record, images=images.numpy())["output0"], model(images)[0].detach(), atol=1e-3)
+    assert Processor.load(Path(record.parse.facts.processor.folder)).class_names == model.names
+    assert record.config["model"]["preprocess"]["resize"] == "letterbox"
