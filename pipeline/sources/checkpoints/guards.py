@@ -43,9 +43,13 @@ def doubtful_sizes(
         for symbol in guard.free_symbols & names.keys():
             bounds = {abs(int(number)) for number in guard.atoms(sympy.Integer)} | {traced[symbol]}
             for size in {bound + step for bound in bounds for step in (-1, 0, 1) if 1 < bound + step < 2**31}:
-                if (
-                    guard.xreplace({key: sympy.Integer(n) for key, n in (traced | {symbol: size}).items()})
-                    is sympy.false
-                ):
+                if _is_broken(guard, traced | {symbol: size}):
                     doubtful.setdefault(names[symbol], set()).add(size)
     return {name: tuple(sorted(sizes)[:_MOST_SIZES]) for name, sizes in doubtful.items()}
+
+
+def _is_broken(guard: Any, sizes: Mapping[Any, int]) -> bool:
+    try:
+        return guard.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()}) is sympy.false
+    except (ArithmeticError, AssertionError, TypeError, ValueError):  # an inner size is zero or less, so nothing runs
+        return False
