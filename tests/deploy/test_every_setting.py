@@ -46,6 +46,8 @@ NEEDS = {
     "builder.opt_profile": {"batch": [1, 2, 4]},
     "model.postprocess": {"model.postprocess.nms": True},
     "model.postprocess.nms": {},
+    "model.postprocess.pooling": {},
+    "model.postprocess.normalize": {"model.outputs": ["f"]},
     "model.postprocess.top_k": {"model.outputs": ["f"]},
     "model.postprocess.softmax": {"model.outputs": ["f"], "model.postprocess.top_k": 2},
     "model.preprocess.crop_fraction": {"model.preprocess.resize": "center_crop"},
@@ -68,6 +70,7 @@ VALUES = {
     "export.to": "./dist",
     "model.precision": "bf16",
     "model.onnx": "other.onnx",
+    "model.processor": "processor",
     "model.generator": "superres",
     "model.variant": "single",
     "model.profiles": [{"x": "2x3x8x8"}],
@@ -134,6 +137,7 @@ def base():
         np.save(f"{folder}/a.npy", np.random.default_rng(seed).random((8, 3, 8, 8), np.float32))
     files.write_json(Path("ranges.json"), {"format": 1, "ranges": {"s": 3.0, "x": 3.0}})
     np.save("labels.npy", np.arange(8) % 2)
+    files.write_json(Path("processor/config.json"), {"id2label": {"0": "cat"}})
     Path("plan").touch()
     return Config(loader.resolve([])[0]).changed(BASE)
 
