@@ -35,6 +35,7 @@ from pipeline.sources.checkpoints.specs import ComparedGraph, ExportedGraph, Exp
 from pipeline.sources.model_storage import MODEL_FILE
 
 _KIND = "checkpoints"
+_INSTALL_EXTRA = 'install the torch extra: in the clone of the pipeline, run pip install ".[torch]"'
 _PACKAGES = {
     "transformers": ("transformers",),
     "sentence_transformers": ("transformers", "sentence-transformers"),
@@ -175,10 +176,8 @@ def _versions(library: str) -> dict[str, str]:
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
-            requirement = package if package == "ultralytics" else '"onnx-trt-pipeline[torch]"'
-            raise InputError(
-                f"converting this checkpoint needs {package}, which is not installed.", f"pip install {requirement}"
-            ) from None
+            fix = "pip install ultralytics" if package == "ultralytics" else _INSTALL_EXTRA
+            raise InputError(f"converting this checkpoint needs {package}, which is not installed.", fix) from None
     return versions
 
 
