@@ -66,7 +66,7 @@ def load(spec: ExportSpec) -> TorchModel:
 
 def _corners(program: Any, symbolic: dict[str, dict[int, Any]], examples: Tensors) -> dict[str, dict[Any, int]]:
     """Returns the min, opt and max of each symbol. The opt is its size in the examples."""
-    import sympy  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    import sympy
 
     equations = [size - examples[name].shape[axis] for name, axes in symbolic.items() for axis, size in axes.items()]
     corners: dict[str, dict[Any, int]] = {"min": {}, "opt": {}, "max": {}}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import sympy  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import sympy
 import torch
 
 from pipeline.core.errors import VerificationError
