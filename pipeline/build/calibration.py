@@ -254,6 +254,7 @@ def _from_store(
 def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _RangesMetadata:
     from pipeline.data import batching
     from pipeline.data.padding import SequencePadding
+    from pipeline.data.recorded_calls import recorded_cases
     from pipeline.graph.precision import calibrate, quantize
     from pipeline.sources import inspection, source_model
 
@@ -266,6 +267,8 @@ def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _Ran
     warn = functools.cache(context.warn)  # the data is read twice
 
     def batches() -> Iterator[Arrays]:
+        if spec.data.listing.is_recording:
+            return (case.feeds for case in recorded_cases(spec.data.listing.path, source.info.inputs))
         fed = pixel_inputs.with_frame_inputs(source)
         reader = batching.DataLoader(
             spec.data.listing,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.options import existing_path, flag, group, many, number, one_of, option, path, text
+from pipeline.config.parts import PartSettings, read_parts
 from pipeline.config.postprocess import PostprocessSettings
 from pipeline.config.precision import PRECISIONS
 from pipeline.config.preprocess import PreprocessSettings
@@ -50,6 +51,9 @@ class ModelSettings:
     module: str | None = option(
         None, _function_in_file, "`FILE.py:FUNCTION`, which returns an `nn.Module` and example inputs"
     )
+    parts: dict[str, PartSettings] | None = option(
+        None, read_parts, "For a [model in several parts](parts.md), each part's own `onnx`, `precision` and `profiles`"
+    )
     weights: Path | None = option(None, existing_path, "A state dict for `model.module`")
     processor: str | None = option(
         None, text, "The folder or `hf://owner/repo[@revision]` of a tokenizer or feature extractor"
@@ -80,8 +84,14 @@ class ModelSettings:
         """Tells whether the model is a PyTorch one, which first has to become ONNX."""
         return bool(self.checkpoint or self.module)
 
+    @property
+    def part_files(self) -> dict[str, PartSettings]:
+        """Returns the entries of `model.parts` that name a file."""
+        return {name: part for name, part in (self.parts or {}).items() if part.onnx}
+
     def __post_init__(self) -> None:
         sources = [f"model.{key}" for key in ("onnx", "checkpoint", "module") if getattr(self, key)]
+        sources += ["model.parts"] if self.part_files else []
         if len(sources) > 1:
             raise InputError(f"{' and '.join(sources)} each name a model.", f"keep one, as with {sources[0]}=null.")
         if self.weights and not self.module:

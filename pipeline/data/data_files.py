@@ -27,6 +27,7 @@ T = TypeVar("T")
 ARRAYS = (".npy", ".npz")
 LINES = ".jsonl"  # only when named, since folders of images often keep their captions in one
 TEXT = (".txt", ".csv", ".tsv")  # only when named, for the same reason
+RECORDED_CALLS = "recorded_calls.json"  # marks a folder that holds the calls of one part of a model
 AUDIO = (".wav", ".flac")
 _OTHER_AUDIO = (".aac", ".aif", ".aiff", ".m4a", ".mp3", ".ogg", ".opus", ".wma")
 # Images and arrays that cannot be read here. A run names them, since the user may think that they were checked.
@@ -59,6 +60,11 @@ class DataListing:
     @functools.cached_property
     def files(self) -> list[Path]:
         return [self.path / name for name in self.names]
+
+    @property
+    def is_recording(self) -> bool:
+        """Tells whether the data is the recorded calls of a part, which are used exactly as they are."""
+        return RECORDED_CALLS in self.names
 
     def digest(self) -> str:
         """Returns a digest of the files.
@@ -99,6 +105,8 @@ def find(path: Path, without: Path | None = None) -> DataListing:
     are not images, arrays or audio. A folder is one of audio if most of its data files are, and then holds nothing
     else: a cover is no sample among recordings, nor is a sound track among images.
     """
+    if (path / RECORDED_CALLS).is_file():
+        return DataListing(path, [*sorted(file.name for file in path.glob("*.npz")), RECORDED_CALLS])
     suffixes, seen = ARRAYS + images.SUFFIXES, set(path.resolve().parents)
     readable = ["."] if path.is_file() and path.suffix.lower() in (*suffixes, LINES, *TEXT, *AUDIO) else []
     unsupported, audio, other_audio, texts = [], [], [], []

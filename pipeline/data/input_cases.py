@@ -45,6 +45,7 @@ class Case:
     frames: Arrays = field(default_factory=dict)  # what the engine takes in place of some feeds
     picked: bool = False  # its real samples were chosen for being extreme or rare, so they are no fair sample
     stretched: bool = False  # its images are the user's, with their contrast stretched over the whole pixel range
+    recorded: bool = False  # a call of one part of a larger model, so its first axis need not be a batch
 
 
 @dataclass(frozen=True)
@@ -186,5 +187,5 @@ def samples_for_ranges(inputs: Sequence[TensorInfo], cases: Sequence[Case]) -> I
     """Yields all that comes from the data, but one sample of a synthetic batch, whose others show nothing new."""
     axes = shapes.batch_axes(inputs)
     for case in cases:
-        cut = {} if case.real or case.stretched else axes
+        cut = {} if case.real or case.stretched or case.recorded else axes
         yield {name: array.take([0], cut[name]) if name in cut else array for name, array in case.feeds.items()}

@@ -1,35 +1,24 @@
-"""Opens a built engine for inference."""
+"""Opens a built model for inference."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pipeline.cache import entries, plans
 from pipeline.cache.runtime_caches import RuntimeCache
 from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.core.record.export_manifest import MANIFEST, read_manifest
 from pipeline.core.record.run import RuntimeOptions
-from pipeline.core.record.stored import RECORD, engine_of, read_run
 from pipeline.core.units import GIB
+from pipeline.runtime import multipart
 from pipeline.runtime.engine import Engine
+from pipeline.runtime.located import LocatedPlan, locate
 from pipeline.trt.environment import find_host
 from pipeline.trt.library import LibrarySpec
 from pipeline.trt.session import LoadedEngine
-
-
-@dataclass(frozen=True)
-class _LocatedPlan:
-    """Holds a plan's path, and what the folder that it came in says of it."""
-
-    plan: Path
-    sha256: str | None = None
-    backend: str | None = None
-    runtime: RuntimeOptions | None = None
-    folder: Path = Path()  # what the runtime's paths are relative to
 
 
 def open_engine(
@@ -43,13 +32,47 @@ def open_engine(
     max_graphs: int = 8,
     pinned_bytes: int = 2 * GIB,
     cuda: str = "cuda-bindings",
-) -> Engine:
-    """Open a run folder, an exported folder, or a plan file. Options left as None follow what the run found.
+) -> Engine | Any:
+    """Opens a run folder, an exported folder, or a plan file. Options left as None follow what the run found.
+
+    The result is an `Engine`, or for a model in several parts the object that runs them together.
 
     `cache` is the folder for TensorRT-RTX's runtime cache. `max_graphs` bounds the shapes that get a CUDA graph on
     each stream. Once returned arrays hold more than `pinned_bytes`, later ones are copied to ordinary memory.
     """
-    located = _find(files.match_case(files.user_path(os.fspath(location))))
+    located = locate(files.match_case(files.user_path(os.fspath(location))))
+    open_plan = functools.partial(
+        _open_plan,
+        device=device,
+        backend=backend,
+        cache=cache,
+        streams=streams,
+        cuda_graphs=cuda_graphs,
+        max_graphs=max_graphs,
+        pinned_bytes=pinned_bytes,
+        cuda=cuda,
+    )
+    if isinstance(located, LocatedPlan):
+        return open_plan(located)
+    with contextlib.ExitStack() as on_error:
+        engines = {name: on_error.enter_context(open_plan(plan)) for name, plan in located.plans.items()}
+        model = multipart.assemble(located, engines)
+        on_error.pop_all()
+    return model
+
+
+def _open_plan(
+    located: LocatedPlan,
+    *,
+    device: int,
+    backend: str | None,
+    cache: str | os.PathLike[str] | None,
+    streams: int | None,
+    cuda_graphs: bool | None,
+    max_graphs: int,
+    pinned_bytes: int,
+    cuda: str,
+) -> Engine:
     runtime = located.runtime or RuntimeOptions(cache=None, plugins=(), cuda_graphs=True, streams=1)
     sha256 = files.sha256_of(located.plan)
     if located.sha256 not in (None, sha256):
@@ -76,23 +99,3 @@ def open_engine(
         pinned_bytes=pinned_bytes,
         on_close=keep_kernels,
     )
-
-
-def _find(location: Path) -> _LocatedPlan:
-    if (location / RECORD).is_file():
-        record = read_run(location)
-        plan, built = engine_of(location, record), record.build.facts
-        return _LocatedPlan(
-            plan, built.engine_sha256 if built else None, record.environment.backend, record.runtime, location
-        )
-    plan = location / plans.PLAN if location.is_dir() else location
-    if not plan.is_file():
-        raise InputError(
-            f"there is no engine at '{location}'.", "give a run folder, an exported folder or a plan file."
-        )
-    if plan.name == plans.PLAN and (plan.parent / MANIFEST).exists():
-        loading = read_manifest(plan.parent).runtime
-        return _LocatedPlan(plan, loading.sha256, loading.backend, loading, plan.parent)
-    if plan.name == plans.PLAN and (entry := entries.read_entry(plan.parent)):
-        return _LocatedPlan(plan, entry.manifest["files"][plan.name]["sha256"], entry.data["recipe"]["backend"])
-    return _LocatedPlan(plan)

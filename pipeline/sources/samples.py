@@ -128,9 +128,12 @@ class Samples:
         from pipeline.data import input_cases
         from pipeline.data.batching import DataLoader
         from pipeline.data.branch_cases import on_every_branch
+        from pipeline.data.recorded_calls import recorded_cases
         from pipeline.graph.vision.images import image_inputs
 
         check_fits("running the model on the CPU at the profile's max", self.peak_bytes)
+        if self.data and self.data.listing.is_recording:
+            return list(recorded_cases(self.data.listing.path, self.source.info.inputs)), None, ()
         model, real, reader, coverage = pixel_inputs.with_frame_inputs(self.source), list["Case"](), None, None
         images = image_inputs(model.info.inputs, model.opt, model.preprocess)
         warnings: list[str] = []

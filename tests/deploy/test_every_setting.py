@@ -115,11 +115,13 @@ NOT_TRIED_ON_THE_STORE = (
 )
 # These need torch, so `tests/sources/test_checkpoints.py` tries them.
 FOR_CHECKPOINTS = ("model.checkpoint", "model.module", "model.weights", "model.keep_defaults")
+# This takes the place of `model.onnx`, so `tests/parts/` tries it.
+FOR_PARTS = ("model.parts",)
 FIELDS = dict(options.walk(Settings))
 
 
 def keys_with(*effects):
-    return [key for key in FIELDS if effect_of(key) in effects and key not in FOR_CHECKPOINTS]
+    return [key for key in FIELDS if effect_of(key) in effects and key not in (*FOR_CHECKPOINTS, *FOR_PARTS)]
 
 
 def write_model(path, seed=0):

@@ -14,6 +14,7 @@ from pipeline.core.record.export import ExportFacts
 from pipeline.core.record.gate import GateFacts
 from pipeline.core.record.gpu import Gpu
 from pipeline.core.record.parse import ParseFacts
+from pipeline.core.record.parts import PartsLayout
 from pipeline.core.record.step import Note, Step
 from pipeline.core.record.tuning import TuningFacts
 from pipeline.core.record.verify import VerifyFacts
@@ -75,3 +76,6 @@ class RunRecord(Struct, frozen=True, omit_defaults=True):
     gate: Step[GateFacts] | None = None
     export: Step[ExportFacts] | None = None
     error: Failure | None = None
+    # A model in several parts has these too. The four stages above are then those of the whole model.
+    layout: PartsLayout | None = None
+    parts: dict[str, RunRecord] = {}  # each part's own record, in the order in which they were built

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
@@ -23,11 +24,12 @@ _OUTCOME = set(Step.__struct_fields__) - {"facts"}
 
 def as_json(record: RunRecord) -> dict[str, Any]:
     """Returns a record in the form of run.json."""
-    data = {"format": FORMAT, "objective": None, "profile": None} | files.plain(record)
+    data = {"format": FORMAT, "objective": None, "profile": None} | files.plain(replace(record, parts={}))
     for name in data.keys() & _STEPS:
         data[name] |= data[name].pop("facts", {})
     stages = {name: data.pop(name) for name in STAGES}
-    return data | {"stages": stages}
+    parts = {name: as_json(part) for name, part in record.parts.items()}
+    return data | {"stages": stages} | ({"parts": parts} if parts else {})
 
 
 def from_json(data: Any, path: Path) -> RunRecord:
@@ -39,7 +41,8 @@ def from_json(data: Any, path: Path) -> RunRecord:
             facts = {key: value for key, value in fields[name].items() if key not in _OUTCOME}
             fields[name] = {key: fields[name].get(key) for key in _OUTCOME if fields[name].get(key) is not None}
             fields[name]["facts"] = facts or None
-        return msgspec.convert(fields, RunRecord)
+        parts = {name: from_json(part, path) for name, part in fields.pop("parts", {}).items()}
+        return replace(msgspec.convert(fields, RunRecord), parts=parts)
     except (msgspec.ValidationError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"'{path}' is not a run record: {error}.", f"give a run folder or its {RECORD}.") from error
 

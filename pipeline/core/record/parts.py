@@ -1,0 +1,44 @@
+"""Defines how the parts of a model are run together."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+PARTS = "parts"  # the folder of a run that holds a run folder for each part
+Runtime = Literal["tensorrt", "onnxruntime"]
+
+
+class StepCondition(Struct, frozen=True):
+    """Says that a step runs only when a tensor of one element is true, or only when it is false."""
+
+    tensor: str  # an input of the model, or an output of an earlier step
+    value: bool
+
+
+class ChainStep(Struct, frozen=True, omit_defaults=True):
+    """Names a part, and the tensors that it reads and writes. These are its graph's own inputs and outputs."""
+
+    part: str
+    runtime: Runtime
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    when: StepCondition | None = None
+
+
+class ChainLayout(Struct, frozen=True):
+    """Lists steps that run in order, joined by the names of their tensors.
+
+    Two steps may write the same tensor if their conditions exclude each other.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: tuple[ChainStep, ...]
+
+
+class PartsLayout(Struct, frozen=True, omit_defaults=True):
+    """Holds all that `open_engine` needs beside the parts' files. Exactly one field is set, for the kind of model."""
+
+    chain: ChainLayout | None = None

@@ -1,0 +1,20 @@
+"""Decides whether a job's model is in several parts, and of which kind."""
+
+from __future__ import annotations
+
+from pipeline.config.settings import Settings
+from pipeline.job_context import JobContext
+from pipeline.parts import part_files
+from pipeline.parts.multipart_model import MultipartModel
+
+
+def parse(settings: Settings, context: JobContext) -> MultipartModel | None:
+    """Reads a model in several parts, or returns None for one that becomes a single engine.
+
+    Any checkpoint is ONNX by now. Every run calls this, so a kind is imported only if the settings ask for it.
+    """
+    if named := part_files.fetch(settings.model, context):
+        from pipeline.parts import named_chain
+
+        return named_chain.parse(named, settings, context)
+    return None

@@ -1,0 +1,77 @@
+"""Finds the files of a built model, in a run folder, an exported folder or the store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.cache import entries, plans
+from pipeline.core.errors import InputError
+from pipeline.core.record.export_manifest import MANIFEST, read_manifest
+from pipeline.core.record.parts import PartsLayout
+from pipeline.core.record.run import RunRecord, RuntimeOptions
+from pipeline.core.record.stored import RECORD, engine_of, read_run
+
+
+@dataclass(frozen=True)
+class LocatedPlan:
+    """Holds a plan's path, and what the folder that it came in says of it."""
+
+    plan: Path
+    sha256: str | None = None
+    backend: str | None = None
+    runtime: RuntimeOptions | None = None
+    folder: Path = Path()  # what the runtime's paths are relative to
+
+
+@dataclass(frozen=True)
+class LocatedParts:
+    """Holds the files of a model in several parts, by the parts' names."""
+
+    layout: PartsLayout
+    plans: dict[str, LocatedPlan]
+    graphs: dict[str, Path]  # of the parts that run on onnxruntime
+    processor: Path | None  # the folder of its tokenizer or feature extractor
+
+
+def locate(location: Path) -> LocatedPlan | LocatedParts:
+    """Returns the files of what was built at a location."""
+    if (location / RECORD).is_file():
+        record = read_run(location)
+        return _parts_of_run(location, record, record.layout) if record.layout else _plan_of_run(location, record)
+    plan = location / plans.PLAN if location.is_dir() else location
+    if not plan.is_file():
+        raise InputError(
+            f"there is no engine at '{location}'.", "give a run folder, an exported folder or a plan file."
+        )
+    if plan.name == plans.PLAN and (plan.parent / MANIFEST).exists():
+        loading = read_manifest(plan.parent).runtime
+        return LocatedPlan(plan, loading.sha256, loading.backend, loading, plan.parent)
+    if plan.name == plans.PLAN and (entry := entries.read_entry(plan.parent)):
+        return LocatedPlan(plan, entry.manifest["files"][plan.name]["sha256"], entry.data["recipe"]["backend"])
+    return LocatedPlan(plan)
+
+
+def _plan_of_run(folder: Path, record: RunRecord) -> LocatedPlan:
+    plan, built = engine_of(folder, record), record.build.facts
+    return LocatedPlan(plan, built.engine_sha256 if built else None, record.environment.backend, record.runtime, folder)
+
+
+def _parts_of_run(folder: Path, record: RunRecord, layout: PartsLayout) -> LocatedParts:
+    if record.build.facts is None:
+        raise InputError(f"the run in '{folder}' did not build all of its parts.", "run the pipeline again.")
+    on_cpu = {step.part for step in layout.chain.steps if step.runtime == "onnxruntime"} if layout.chain else set()
+    processor = record.parse.facts and record.parse.facts.processor
+    return LocatedParts(
+        layout,
+        plans={name: _plan_of_run(folder, part) for name, part in record.parts.items() if name not in on_cpu},
+        graphs={name: _graph_of_run(folder, name, part) for name, part in record.parts.items() if name in on_cpu},
+        processor=Path(processor.folder) if processor else None,
+    )
+
+
+def _graph_of_run(folder: Path, name: str, part: RunRecord) -> Path:
+    path = folder / str(part.build.facts and part.build.facts.onnx)
+    if not path.is_file():
+        raise InputError(f"part '{name}' of '{folder}' is no longer at '{path}'.", "run the pipeline again.")
+    return path
