@@ -194,8 +194,11 @@ def _conclude(spec: VerifySpec, facts: VerifyFacts, comparator: Comparator, cont
 def _run_engine(plan: PlanFile, feeds: list[Arrays], context: JobContext) -> list[ByProfile]:
     from pipeline.runtime import engine_loading, remote
 
-    with context.gpu_alone(), engine_loading.loaded(plan, context):
-        return [context.child.call(remote.run, plan.path, case_feeds) for case_feeds in feeds]
+    with engine_loading.loaded(plan, context):
+        for case_feeds in feeds[:1]:  # the first context compiles the most, and others may use the GPU meanwhile
+            context.child.call(remote.compile_kernels, plan.path, case_feeds)
+        with context.gpu_alone():
+            return [context.child.call(remote.run, plan.path, case_feeds) for case_feeds in feeds]
 
 
 def _fix(spec: VerifySpec, check: Check, comparator: Comparator) -> str:
