@@ -7,6 +7,7 @@ at a smaller batch and size, for checking patterns and verdicts on a CPU.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import multiprocessing
 import warnings
 from collections.abc import Callable, Sequence
@@ -33,7 +34,8 @@ class Network:
     module: Any
     inputs: dict[str, Any]
     output: str = "logits"
-    field: str | None = None  # where the module returns several things, the one to keep
+    field: str | int | None = None  # where the module returns several things, the one to keep
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # further arguments of each call
 
 
 def _images(small: bool, side: int = 224, batch: int = 8) -> dict[str, Any]:
@@ -61,32 +63,48 @@ def _deeplab(small: bool) -> Network:
     return Network(module, _images(small, 512, 1), field="out")
 
 
-def _unet(small: bool) -> Network:
+def _unet_module(channels: int, widths: Sequence[int], *, rank: int) -> Any:
+    """Makes a U-Net for inputs with this many channels and spatial axes."""
     import torch
     from torch import nn
 
+    conv, deconv, norm, pool = (
+        getattr(nn, f"{kind}{rank}d") for kind in ("Conv", "ConvTranspose", "BatchNorm", "MaxPool")
+    )
+
     def block(inputs: int, outputs: int) -> Any:
-        convs = (nn.Conv2d(width, outputs, 3, padding=1, bias=False) for width in (inputs, outputs))
-        return nn.Sequential(*(layer for conv in convs for layer in (conv, nn.BatchNorm2d(outputs), nn.ReLU())))
+        convs = (conv(width, outputs, 3, padding=1, bias=False) for width in (inputs, outputs))
+        return nn.Sequential(*(layer for first in convs for layer in (first, norm(outputs), nn.ReLU())))
 
     class UNet(nn.Module):
-        def __init__(self, widths: Sequence[int]) -> None:
+        def __init__(self) -> None:
             super().__init__()
-            self.down = nn.ModuleList(map(block, (3, *widths), widths))
-            self.up = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
+            self.down = nn.ModuleList(map(block, (channels, *widths), widths))
+            self.up = nn.ModuleList(deconv(2 * width, width, 2, 2) for width in widths[-2::-1])
             self.join = nn.ModuleList(block(2 * width, width) for width in widths[-2::-1])
-            self.head = nn.Conv2d(widths[0], 2, 1)
+            self.pool, self.head = pool(2), conv(widths[0], 2, 1)
 
         def forward(self, x: Any) -> Any:
             skips = [self.down[0](x)]
             for down in self.down[1:]:
-                skips.append(down(nn.functional.max_pool2d(skips[-1], 2)))
+                skips.append(down(self.pool(skips[-1])))
             x = skips.pop()
             for up, join in zip(self.up, self.join, strict=True):
                 x = join(torch.cat([skips.pop(), up(x)], 1))
             return self.head(x)
 
-    return Network(UNet((32, 64, 128, 256, 512)), _images(small))
+    return UNet()
+
+
+def _unet(small: bool) -> Network:
+    return Network(_unet_module(3, (32, 64, 128, 256, 512), rank=2), _images(small))
+
+
+def _unet3d(small: bool) -> Network:
+    import torch
+
+    side = 16 if small else 64
+    return Network(_unet_module(1, (16, 32, 64, 128), rank=3), {"volume": torch.rand(1, 1, side, side, side)})
 
 
 def _tokens(small: bool, vocabulary: int) -> dict[str, Any]:
@@ -107,10 +125,6 @@ def _gpt2(small: bool) -> Network:
     transformers = import_module("transformers")
     config = transformers.GPT2Config(n_layer=2 if small else _LAYERS, use_cache=False)
     return Network(transformers.GPT2LMHeadModel(config), _tokens(small, config.vocab_size), field="logits")
-
-
-def _hrnet(small: bool) -> Network:
-    return Network(import_module("timm").create_model("hrnet_w18"), _images(small))
 
 
 def _lraspp(small: bool) -> Network:
@@ -151,9 +165,97 @@ def _wav2vec2(small: bool) -> Network:
     import torch
 
     transformers = import_module("transformers")
-    module = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(num_hidden_layers=2 if small else _LAYERS))
+    module = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(num_hidden_layers=2 if small else 4))
     inputs = {"audio": torch.rand(1, 8000 if small else 160_000)}
     return Network(module, inputs, "last_hidden_state", "last_hidden_state")
+
+
+def _raft(small: bool) -> Network:
+    import torch
+
+    module = import_module("torchvision.models.optical_flow").raft_small()
+    size = (128, 128) if small else (384, 512)
+    inputs = {name: torch.rand(1, 3, *size) for name in ("image1", "image2")}
+    return Network(module, inputs, "flow", field=-1, options={"num_flow_updates": 2 if small else 4})
+
+
+def _video(name: str) -> Callable[[bool], Network]:
+    def make(small: bool) -> Network:
+        import torch
+
+        clips = torch.rand((1, 3, 4, 32, 32) if small else (2, 3, 16, 112, 112))
+        return Network(import_module("torchvision.models").get_model(name, weights=None), {"clips": clips})
+
+    return make
+
+
+def _timm(name: str, side: int = 224) -> Callable[[bool], Network]:
+    def make(small: bool) -> Network:
+        return Network(import_module("timm").create_model(name), _images(small, side))
+
+    return make
+
+
+def _inception(small: bool) -> Network:
+    import torch
+
+    module = import_module("torchvision.models").inception_v3(aux_logits=False, init_weights=False)
+    return Network(module, {"images": torch.rand((1, 3, 96, 96) if small else (8, 3, 299, 299))})
+
+
+def _hifigan(small: bool) -> Network:
+    import torch
+
+    transformers = import_module("transformers")
+    module = transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig(normalize_before=False))
+    for layer in module.modules():  # the model's own initializer leaves a waveform that ignores the input
+        if isinstance(layer, torch.nn.Conv1d | torch.nn.ConvTranspose1d):
+            layer.reset_parameters()
+    return Network(module, {"spectrogram": torch.rand(1, 16 if small else 256, 80)}, "waveform")
+
+
+def _depth_anything(small: bool) -> Network:
+    import torch
+
+    transformers, side = import_module("transformers"), 70 if small else 518
+    module = transformers.DepthAnythingForDepthEstimation(transformers.DepthAnythingConfig())
+    for layer in module.modules():  # the model's own initializer leaves a depth map of zeros
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.ConvTranspose2d):
+            layer.reset_parameters()
+    torch.nn.init.ones_(module.head.conv3.bias)
+    return Network(module, {"images": torch.rand(1, 3, side, side)}, "depth", "predicted_depth")
+
+
+def _t5_encoder(small: bool) -> Network:
+    transformers = import_module("transformers")
+    config = transformers.T5Config(num_layers=2 if small else _LAYERS, feed_forward_proj="gated-gelu")
+    inputs = _tokens(small, config.vocab_size)
+    return Network(transformers.T5EncoderModel(config), inputs, "last_hidden_state", "last_hidden_state")
+
+
+def _retinanet(small: bool) -> Network:
+    """Makes RetinaNet on ResNet-18, as far as its raw box offsets and class logits."""
+    import torch
+
+    detection = import_module("torchvision.models.detection")
+    backbone = detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet18",
+        weights=None,
+        norm_layer=torch.nn.BatchNorm2d,
+        returned_layers=[2, 3, 4],
+        extra_blocks=import_module("torchvision.ops.feature_pyramid_network").LastLevelP6P7(256, 256),
+    )
+
+    class Heads(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.backbone, self.head = backbone, detection.RetinaNet(backbone, num_classes=20).head
+
+        def forward(self, images: Any) -> Any:
+            heads = self.head(list(self.backbone(images).values()))
+            return torch.cat([heads["bbox_regression"], heads["cls_logits"]], -1)
+
+    return Network(Heads(), _images(small, 640, 1), "heads")
 
 
 _NETWORKS: dict[str, Callable[[bool], Network]] = {
@@ -170,7 +272,7 @@ _NETWORKS: dict[str, Callable[[bool], Network]] = {
     "swin": _classifier("swin_t"),
     "googlenet": _classifier("googlenet"),
     "unet": _unet,
-    "hrnet": _hrnet,
+    "hrnet": _timm("hrnet_w18", 256),
     "sam": _sam,
     "mobilenet_v2": _classifier("mobilenet_v2"),
     "resnext": _classifier("resnext50_32x4d"),
@@ -180,18 +282,36 @@ _NETWORKS: dict[str, Callable[[bool], Network]] = {
     "segformer": _segformer,
     "whisper_encoder": _whisper_encoder,
     "wav2vec2": _wav2vec2,
+    "raft": _raft,
+    "r3d": _video("r3d_18"),
+}
+_HELD_OUT: dict[str, Callable[[bool], Network]] = {
+    "densenet": _classifier("densenet121"),
+    "inception_v3": _inception,
+    "mobilevit": _timm("mobilevit_xs", 256),
+    "repvgg": _timm("repvgg_a1"),
+    "r2plus1d": _video("r2plus1d_18"),
+    "unet3d": _unet3d,
+    "retinanet": _retinanet,
+    "depth_anything": _depth_anything,
+    "hifigan": _hifigan,
+    "t5_encoder": _t5_encoder,
 }
 COMMON = ("resnet50", "vit", "shufflenet_v2", "deeplab_v3", "convnext", "mobilenet_v3", "bert", "gpt2", "yolov5n")
-# These have no target. They show whether the gains carry over.
-OTHERS = ("efficientnet", "regnet", "swin", "googlenet", "unet")
-ALL = (*_NETWORKS, "yolov5n")  # for the verdict benchmark
+# In each of these, a few layers take far longer than their arithmetic and traffic need.
+SLOW_LAYERS = ("wav2vec2", "raft", "r3d", "sam", "hrnet")
+# These show whether the gains carry over. That holds only while nobody changes the search or a form to suit them.
+HELD_OUT = tuple(_HELD_OUT)
+ALL = (*_NETWORKS, "yolov5n")  # for the verdict benchmark, and for work on the search
 
 
 def _like_trained(network: Network) -> None:
     """Makes fresh weights behave like trained ones. The exporter merges zeros, and activations vanish or grow."""
     import torch
 
-    norms = [layer for layer in network.module.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    norms = [
+        layer for layer in network.module.modules() if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.BatchNorm3d)
+    ]
     for parameter in network.module.parameters():
         if parameter.min() == parameter.max():
             parameter.add_(0.05 * torch.randn_like(parameter))
@@ -201,43 +321,53 @@ def _like_trained(network: Network) -> None:
         norm.train()
     if norms:
         (images,) = network.inputs.values()
-        network.module(torch.rand(4, 3, *(min(side, 128) for side in images.shape[2:])))
+        most = 128 if images.ndim == 4 else 32
+        network.module(torch.rand(4, images.shape[1], *(min(side, most) for side in images.shape[2:])))
     for norm in norms:
         norm.running_var.clamp_(min=float(norm.running_var.mean()))
         norm.eval()
 
 
-def _export_torch(name: str, path: Path, small: bool, dynamo: bool) -> None:
+def torch_network(name: str, *, small: bool = False) -> Network:
+    """Returns an architecture as a module that takes its inputs in order and returns one tensor."""
     import torch
 
     torch.manual_seed(0)
-    network = _NETWORKS[name](small)
+    network = (_NETWORKS | _HELD_OUT)[name](small)
 
     class OneOutput(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.net = network.module
 
-        def forward(self, *inputs: Any) -> Any:
-            result = (
-                self.net(*inputs) if len(inputs) == 1 else self.net(**dict(zip(network.inputs, inputs, strict=True)))
-            )
-            return result[network.field] if network.field else result
+        def forward(self, first: Any, *others: Any) -> Any:
+            named = dict(zip(list(network.inputs)[1:], others, strict=True))
+            result = self.net(first, **named, **network.options)
+            return result if network.field is None else result[network.field]
 
     module = OneOutput().eval()
     with torch.no_grad():
         _like_trained(network)
-    torch.onnx.export(
-        module,
-        tuple(network.inputs.values()),
-        path,
-        input_names=list(network.inputs),
-        output_names=[network.output],
-        opset_version=18 if dynamo else _OPSET,
-        dynamo=dynamo,
-        external_data=False,
-        verbose=False,
-    )
+    return Network(module, network.inputs, network.output)
+
+
+def export_network(network: Network, path: Path, *, dynamo: bool = False) -> None:
+    """Writes what `torch_network` returned as an ONNX file."""
+    import torch
+
+    with files.replacing(path) as temporary, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            network.module,
+            tuple(network.inputs.values()),
+            temporary,
+            input_names=list(network.inputs),
+            output_names=[network.output],
+            opset_version=18 if dynamo else _OPSET,
+            dynamo=dynamo,
+            external_data=False,
+            verbose=False,
+        )
 
 
 def _yolov5n() -> onnx.ModelProto:
@@ -254,12 +384,10 @@ def export(name: str, folder: Path, *, small: bool = False, dynamo: bool = False
     path = folder / f"{name}{'_small' if small else ''}{'_dynamo' if dynamo else ''}.onnx"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as temporary, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if name == "yolov5n":
-                temporary.write_bytes(_yolov5n().SerializeToString())
-            else:
-                _export_torch(name, temporary, small, dynamo)
+        if name == "yolov5n":
+            files.write_bytes(path, _yolov5n().SerializeToString())
+        else:
+            export_network(torch_network(name, small=small), path, dynamo=dynamo)
     return path
 
 
@@ -275,7 +403,7 @@ def export_all(
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=ALL, default=ALL)
+    parser.add_argument("--only", nargs="+", choices=(*ALL, *HELD_OUT), default=ALL)
     parser.add_argument("--small", action="store_true", help="batch 2, 64 pixels, 16 tokens, 2 transformer layers")
     parser.add_argument("--dynamo", action="store_true", help="use PyTorch's newer exporter")
     parser.add_argument("--workers", type=int, help="processes to export in; one for each core by default")

@@ -87,8 +87,8 @@ def common(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 def others(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
-    """Tunes the other architectures."""
-    return _exported(architectures.OTHERS, scratch, arguments)
+    """Tunes the architectures that have a few very slow layers."""
+    return _exported(architectures.SLOW_LAYERS, scratch, arguments)
 
 
 def builtin(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -103,7 +103,7 @@ def builtin(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--models", nargs="+", choices=[*architectures.COMMON, *architectures.OTHERS, *builtin_models.GENERATORS]
+        "--models", nargs="+", choices=[*architectures.COMMON, *architectures.SLOW_LAYERS, *builtin_models.GENERATORS]
     )
     parser.add_argument("--jobs", type=int, default=1, help="models to tune at once; the searches then take longer")
     parser.add_argument("--onnx", type=Path, help="a folder that keeps the exported models between runs")
