@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import InputError
+from pipeline.core.units import format_shape
 from pipeline.graph.vision.images import UnreadableError
 
 _WAVEFORM, _WHISPER = "Wav2Vec2FeatureExtractor", "WhisperFeatureExtractor"
@@ -17,6 +18,16 @@ _VARIANCE_FLOOR = 1e-7
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
 _KNEE_HZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / np.log(6.4)
 _HIGHEST_HZ = 8000
+_PAUSE_S = 0.3  # a window ends in the middle of the quietest stretch of this length
+
+
+@dataclass(frozen=True)
+class AudioWindow:
+    """Holds the spectrogram of as much of a recording as the model hears at once."""
+
+    features: np.ndarray  # float32 [bands, frames]
+    start_s: float
+    end_s: float
 
 
 @dataclass(frozen=True)
@@ -84,14 +95,55 @@ class FeatureExtractor:
         whole = read_waveform(path, self.rate, limit)
         waveform = whole[:limit]
         if self.log_mel and limit:
-            filled = np.pad(waveform, (0, limit - len(waveform)), constant_values=self.padding_value)
             mask = np.arange(0, limit, self.log_mel.hop) < len(waveform)
-            arrays = {"input_features": self.log_mel.of(filled, self.rate), "attention_mask": mask.astype(np.int64)}
+            arrays = {"input_features": self._spectrogram(waveform), "attention_mask": mask.astype(np.int64)}
         else:
             if self.normalize:
                 waveform = (waveform - waveform.mean()) / np.sqrt(waveform.var() + _VARIANCE_FLOOR)
             arrays = {"input_values": waveform.astype(np.float32), "attention_mask": np.ones(len(waveform), np.int64)}
         return {name: array[None] for name, array in arrays.items()}, len(waveform) < len(whole)
+
+    def windows(self, audio: Path | np.ndarray, rate: int | None = None) -> Iterator[AudioWindow]:
+        """Yields the spectrograms of a whole file, or of a waveform at `rate`, which is the model's own by default."""
+        if self.log_mel is None:
+            raise InputError(
+                f"the processor's feature extractor is {_WAVEFORM}, and generating text needs {_WHISPER}.",
+                "check that model.processor is this model's own.",
+            )
+        waveform = read_waveform(audio, self.rate) if isinstance(audio, Path) else self._from_array(audio, rate)
+        start, limit = 0, self.log_mel.seconds * self.rate
+        while start < len(waveform):
+            end = start + self._window_length(waveform[start:], limit)
+            yield AudioWindow(self._spectrogram(waveform[start:end]), start / self.rate, end / self.rate)
+            start = end
+
+    def _from_array(self, waveform: np.ndarray, rate: int | None) -> np.ndarray:
+        import soxr
+
+        if waveform.ndim != 1 or not waveform.size or waveform.dtype.kind != "f" or not np.isfinite(waveform).all():
+            raise InputError(
+                f"{waveform.dtype} {format_shape(waveform.shape)} is not a waveform.",
+                "give the finite samples of one channel, as floats from -1 to 1.",
+            )
+        waveform = waveform.astype(np.float32)
+        return waveform if rate in (None, self.rate) else np.asarray(soxr.resample(waveform, rate, self.rate))
+
+    def _window_length(self, waveform: np.ndarray, limit: int) -> int:
+        """Returns how many samples the next window takes. It ends at a pause, since a word that is cut is misheard."""
+        if len(waveform) <= limit:
+            return len(waveform)
+        first, last = (
+            limit * 2 // 3,
+            min(limit, len(waveform) - limit // 10),
+        )  # a very short last window is misheard too
+        pause = min(int(_PAUSE_S * self.rate), (last - first) // 2)
+        energy = np.cumsum(np.square(waveform[first:last], dtype=np.float64))
+        return first + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2
+
+    def _spectrogram(self, waveform: np.ndarray) -> np.ndarray:
+        assert self.log_mel
+        missing = self.log_mel.seconds * self.rate - len(waveform)
+        return self.log_mel.of(np.pad(waveform, (0, missing), constant_values=self.padding_value), self.rate)
 
 
 def read_waveform(path: Path, rate: int, limit: int | None = None) -> np.ndarray:

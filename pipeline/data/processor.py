@@ -1,4 +1,4 @@
-"""Turns text and audio into a model's inputs, as its tokenizer or feature extractor describes.
+"""Turns text, audio and images into a model's inputs, and its tokens into text.
 
 A processor is a folder of the files that a Hugging Face repository keeps beside its weights. Neither torch nor
 transformers is needed to use one.
@@ -7,21 +7,28 @@ transformers is needed to use one.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.data.text_stream import TextStream
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from pipeline.data.audio import FeatureExtractor
+    from pipeline.data.audio import AudioWindow, FeatureExtractor
+    from pipeline.data.chat_template import ChatTemplate, Message
+    from pipeline.data.image_processor import ImageProcessor
     from pipeline.data.tokenizer import TextTokenizer
 
 FILE_NAMES = (
+    "chat_template.jinja",
+    "chat_template.json",
     "config.json",
+    "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
     "sentence_bert_config.json",
@@ -94,6 +101,13 @@ class Processor:
         return self.config("special_tokens_map.json") | self.config("tokenizer_config.json")
 
     @functools.cached_property
+    def _special_tokens(self) -> dict[str, str]:
+        """Returns the spelling of each special token, by a name such as `eos_token`."""
+        entries = {key: entry for key, entry in self._tokenizer_config.items() if key.endswith("_token")}
+        tokens = {key: entry.get("content") if isinstance(entry, dict) else entry for key, entry in entries.items()}
+        return {key: token for key, token in tokens.items() if isinstance(token, str)}
+
+    @functools.cached_property
     def _sentence_config(self) -> dict[str, Any]:
         return self.config("sentence_bert_config.json")
 
@@ -107,9 +121,8 @@ class Processor:
     def pad_token_id(self) -> int:
         """Returns the token that fills a short sequence. Models without one use their end token, under the mask."""
         for key in ("pad_token", "eos_token"):
-            token = self._tokenizer_config.get(key)
-            token = token.get("content") if isinstance(token, dict) else token
-            if isinstance(token, str) and (number := self.tokenizer.token_to_id(token)) is not None:
+            token = self._special_tokens.get(key)
+            if token and (number := self.tokenizer.token_to_id(token)) is not None:
                 return number
         return int(self.config("config.json").get("pad_token_id") or 0)
 
@@ -132,6 +145,80 @@ class Processor:
         if limit is None or arrays["input_ids"].shape[1] <= limit:
             return arrays, False
         return self.tokenizer.encode(text, pair, limit), True
+
+    @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """Returns the rules for generating, which older checkpoints keep in config.json."""
+        if rules := self.config("generation_config.json"):
+            return rules
+        config = self.config("config.json")
+        sections = (config.get("decoder") or {}, config)
+        return {key: value for section in sections for key, value in section.items() if value is not None}
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Tells whether the model was trained on conversations."""
+        return bool(self._chat_template_source)
+
+    @functools.cached_property
+    def _chat_template_source(self) -> str | None:
+        if (path := self.folder / "chat_template.jinja") in self.files:
+            return path.read_text(encoding="utf-8-sig", errors="replace")
+        source = (self._tokenizer_config | self.config("chat_template.json")).get("chat_template")
+        if isinstance(source, list):
+            source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
+        return source if isinstance(source, str) else None
+
+    @functools.cached_property
+    def _chat_template(self) -> ChatTemplate:
+        from pipeline.data.chat_template import ChatTemplate
+
+        if not self._chat_template_source:
+            raise InputError("the model has no chat template, so it cannot read a conversation.", "give plain text.")
+        return ChatTemplate(self._chat_template_source, self._special_tokens)
+
+    def encode_prompt(self, prompt: str | Sequence[Message], *, chat: bool | None = None) -> list[int]:
+        """Returns the tokens of a text or of a conversation, none of which is cut off.
+
+        If the model has a chat template, a text is the user's first message, unless `chat` is false.
+        """
+        if isinstance(prompt, str):
+            if not (self.has_chat_template if chat is None else chat):
+                return self.tokenizer.token_ids(prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        return self.tokenizer.token_ids(self._chat_template.render(prompt), add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of some tokens, without the special ones."""
+        return self.tokenizer.decode(ids)
+
+    def text_stream(self) -> TextStream:
+        """Returns a decoder for tokens that arrive one at a time."""
+        return TextStream(self.decode)
+
+    @functools.cached_property
+    def _image_config(self) -> dict[str, Any]:
+        return self.config("processor_config.json").get("image_processor") or self.config("preprocessor_config.json")
+
+    @property
+    def takes_images(self) -> bool:
+        """Tells whether the processor describes a model of images."""
+        return "size" in self._image_config
+
+    @functools.cached_property
+    def _image_processor(self) -> ImageProcessor:
+        from pipeline.data.image_processor import ImageProcessor
+
+        if not self.takes_images:
+            raise InputError(
+                f"the processor in '{self.folder}' gives no image size, so it cannot read images.",
+                "set model.processor to the folder or hub name that has the model's preprocessor_config.json.",
+            )
+        return ImageProcessor.of(self._image_config)
+
+    def encode_image(self, image: Path | np.ndarray) -> np.ndarray:
+        """Returns float32 [3, height, width] for a file, or for uint8 pixels as [height, width, 3]."""
+        return self._image_processor.encode(image)
 
     @functools.cached_property
     def _audio_config(self) -> dict[str, Any]:
@@ -163,3 +250,7 @@ class Processor:
         A waveform is truncated to `max_length` samples.
         """
         return self.feature_extractor.encode(path, max_length)[0]
+
+    def audio_windows(self, audio: Path | np.ndarray, rate: int | None = None) -> Iterator[AudioWindow]:
+        """Yields the spectrograms of a whole file or waveform. One that is too long is divided at its pauses."""
+        return self.feature_extractor.windows(audio, rate)

@@ -40,18 +40,25 @@ class TextTokenizer:
         types = np.array([encoding.type_ids], np.int64)
         return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": types}
 
-    def _encode(self, text: str, pair: str | None, max_length: int | None) -> Any:
+    def _encode(self, text: str, pair: str | None, max_length: int | None, *, add_special_tokens: bool = True) -> Any:
         import tokenizers
 
         if self._is_compiled:
             library: Any = tokenizers
             truncation = library.Truncation(max_length, direction=self._truncation_side) if max_length else None
-            return self._tokenizer.encode(text if pair is None else (text, pair), padding=None, truncation=truncation)
+            texts = text if pair is None else (text, pair)
+            return self._tokenizer.encode(
+                texts, add_special_tokens=add_special_tokens, padding=None, truncation=truncation
+            )
         if max_length:
             self._tokenizer.enable_truncation(max_length, direction=self._truncation_side)
         else:
             self._tokenizer.no_truncation()
-        return self._tokenizer.encode(text, pair)
+        return self._tokenizer.encode(text, pair, add_special_tokens=add_special_tokens)
+
+    def token_ids(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Returns the tokens of a whole text."""
+        return list(self._encode(text, None, None, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """Returns the text of some tokens."""

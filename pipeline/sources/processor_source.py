@@ -34,7 +34,8 @@ def fetch(source: str, store: Store, progress: Progress) -> Processor:
         _download(source, repository, revision, folder / _FOLDER)
         return {"model": source}
 
-    entry, _ = store.get_or_create("sources", files.fingerprint(["processor", repository.lower(), revision]), make)
+    key = files.fingerprint(["processor", repository.lower(), revision, FILE_NAMES])
+    entry, _ = store.get_or_create("sources", key, make)
     return Processor.load(entry.folder / _FOLDER)
 
 

@@ -116,8 +116,8 @@ def test_images_are_not_decoded_to_scan_them(monkeypatch):
     for index in range(60):
         noise = np.random.default_rng(index).integers(0, 1 if index == 33 else 256, (8, 8, 3), np.uint8)
         Image.fromarray(noise).save(f"d/{index}.png")
-    decoded, decode = [], images._open
-    monkeypatch.setattr(images, "_open", lambda path, mode: decoded.append(path.name) or decode(path, mode))
+    decoded, decode = [], images.open_image
+    monkeypatch.setattr(images, "open_image", lambda path, mode: decoded.append(path.name) or decode(path, mode))
     coverage = samples_of("d", (1, 3, 8, 8), more_if_fast=False).coverage
     assert len(decoded) == coverage.checked <= 10
     assert "33.png" in decoded

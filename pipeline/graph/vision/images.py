@@ -82,7 +82,7 @@ class ImageInput:
         """Reads an image file as a batch of one, resized and normalized for the input."""
         from PIL import Image, ImageOps
 
-        image = _open(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
+        image = open_image(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
         size, smooth = (self.width, self.height), Image.Resampling[self._settings.interpolation.upper()]
         if self.letterboxed:
             image = ImageOps.pad(image, size, smooth, color=(LETTERBOX_GREY,) * self.channels)
@@ -95,7 +95,7 @@ class ImageInput:
 
     def in_file(self, points: np.ndarray, path: Path) -> np.ndarray:
         """Returns where points (x, y) of the input lie in the file that it was read from."""
-        size = _open(path, "L").size
+        size = open_image(path, "L").size
         start, end = np.reshape(self._window(*size), (2, 2))
         return np.clip(start + points * (end - start) / (self.width, self.height), 0, size)
 
@@ -121,7 +121,8 @@ def image_inputs(inputs: Sequence[TensorInfo], point: Point, settings: Preproces
     return readable
 
 
-def _open(path: Path, mode: str) -> Image:
+def open_image(path: Path, mode: str) -> Image:
+    """Reads an image file, upright and with 8 bits, in one of Pillow's modes."""
     from PIL import Image, ImageOps
 
     try:
