@@ -77,8 +77,10 @@ def _read_part(key: str, entry: Any) -> PartSettings:
         raise InputError(f"unknown key '{key}.{unknown[0]}'.", choices(unknown[0], valid))
     model = options.read(ModelSettings, {name: entry[name] for name in _MODEL_KEYS if name in entry}, f"{key}.")
     job_values = {name: entry[name] for name in _JOB_KEYS if name in entry}
-    options.read(Settings, job_values, f"{key}.")
-    overrides = dict(options.flatten(Settings, job_values))
+    job = options.read(Settings, job_values, f"{key}.")
+    overrides = dict(options.flatten(Settings, job_values)) | (
+        {"precision": job.precision} if "precision" in entry else {}
+    )
     if shared := [name for name in overrides if name in _OF_THE_WHOLE_MODEL]:
         raise InputError(f"{shared[0]} cannot be set for one part, as in {key}.", "set it for the whole model.")
     try:

@@ -35,6 +35,9 @@ _FOR_CALIBRATING = ("calibration.method", "calibration.percentile", "calibration
 def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Yields each condition that holds, with the settings or groups that have no effect under it."""
     precisions = {settings.precision, *(settings.tuning.precisions if settings.tune else ())}
+    precisions |= {
+        part.overrides.get("precision", settings.precision) for part in (settings.model.parts or {}).values()
+    }
     if settings.engine:
         yield "with engine=", _FOR_BUILDING
     if not settings.tune:
@@ -55,6 +58,8 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "without export.to", ("export.format",)
     if settings.model.onnx:
         yield "with model.onnx", ("model.width",)
+    if settings.model.part_files:
+        yield "with model.parts", ("model.width",)
     if not settings.model.preprocess.frame:
         yield "without model.preprocess.frame", ("model.preprocess.frame_channels",)
 

@@ -51,6 +51,11 @@ def unload(plan: Path) -> None:
         _engines.pop(plan).close()
 
 
+def loaded_engine(plan: Path) -> Engine:
+    """Returns an engine that is loaded, for code that runs several together."""
+    return _engines[plan]
+
+
 def profiles(plan: Path) -> list[Profile]:
     """Returns a loaded engine's optimization profiles."""
     return list(_engines[plan].profiles)

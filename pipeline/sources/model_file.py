@@ -28,6 +28,8 @@ def model_name(model: ModelSettings) -> str:
     """Returns the name that reports show: `model.name`, or else that of the file or the generator."""
     if model.needs_converting:
         return model.name or checkpoint_name(model)
+    if model.part_files:
+        return model.name or "+".join(model.part_files)
     if model.name or not model.onnx:
         return model.name or "-".join(filter(None, (model.generator, model.variant)))
     return PurePosixPath(unquote(without_credentials(model.onnx).replace("\\", "/").partition("?")[0])).stem
@@ -37,6 +39,9 @@ def model_name_from_values(group: Mapping[str, object]) -> str:
     """Returns `model_name` for the plain values of the `model` group, before they are validated."""
     keys = ("name", "onnx", "checkpoint", "module", "generator", "variant")
     texts: dict[str, Any] = {key: str(group.get(key) or "").strip() or None for key in keys}
+    parts = group.get("parts")
+    if isinstance(parts, Mapping) and not any(texts[key] for key in ("name", "onnx", "checkpoint", "module")):
+        return "+".join(str(name) for name, part in parts.items() if part is not None)
     return model_name(ModelSettings(**texts))
 
 

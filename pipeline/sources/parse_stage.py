@@ -44,6 +44,7 @@ class ParseSpec:
     data: Path | None  # may give the values of shape tensors
     engine: Path | None
     free_zeros: bool = False  # known once the model has been read
+    in_parts: bool = False  # TensorRT gets the model's parts, so it is not asked about the whole
 
     @staticmethod
     def of(settings: Settings) -> ParseSpec:
@@ -89,7 +90,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
     if weights := {name: files.sha256_of(files.beside(path, name)) for name in inspected.info.external_files}:
         file = dataclasses.replace(OnnxFile.at(path, sha256, weights), loaded=file.loaded)
     changes: tuple[LoweredNode, ...] = ()
-    if spec.engine or (inspected.accepted and not spec.lowering.nodes):
+    if spec.engine or spec.in_parts or (inspected.accepted and not spec.lowering.nodes):
         source = _source(spec, file, inspected.info, context)
     else:
         source, changes = _lowered(spec, file, inspected.info, parser, context)
@@ -134,7 +135,7 @@ def _report(info: ModelInfo, context: JobContext) -> None:
 
 def _parser(spec: ParseSpec, context: JobContext) -> inspection.ParserIdentity | None:
     host = context.host
-    if spec.engine:
+    if spec.engine or spec.in_parts:
         return None
     if host.gpu is None and not host.can.builds_without_gpu:
         context.note(f"TensorRT's parser was not asked about this model: {host.can.title} needs a GPU even for that.")
@@ -153,7 +154,7 @@ def _source(spec: ParseSpec, file: OnnxFile, info: ModelInfo, context: JobContex
         requested = tuple(
             pre_post_processing.model_profile(profile, info.inputs, spec.model.preprocess) for profile in in_engine
         )
-    if spec.engine:  # the parser was not asked
+    if spec.engine or spec.in_parts:  # the parser was not asked
         info = dataclasses.replace(
             info,
             inputs=profile_resolution.marked(info.inputs, profile_resolution.given_as_values(info.inputs, requested)),

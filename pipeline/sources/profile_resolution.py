@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature import shapes
@@ -13,6 +14,9 @@ from pipeline.core.signature.info import Shape, TensorInfo
 from pipeline.core.signature.shapes import Profile, ProfileSetting, ShapeRange
 from pipeline.job_context import JobContext
 from pipeline.sources.source_model import check_fits
+
+if TYPE_CHECKING:
+    from pipeline.graph.execution.synthetic import Arrays
 
 _MOST_FILES = 512
 
@@ -31,8 +35,7 @@ def resolve(
             tensor.name for tensor in inputs if tensor.is_shape_tensor and any(tensor.name not in p for p in spelled)
         ]
     ):
-        values = _values_in(data, missing)
-        spelled = [values | profile for profile in spelled]
+        spelled = [_values_in(data, missing, profile) | profile for profile in spelled]
     profiles, defaulted = shapes.resolve(inputs, spelled, batch)
     gpu = context.host.gpu
     for profile in profiles:
@@ -64,13 +67,26 @@ def marked(inputs: Sequence[TensorInfo], shape_tensors: set[str]) -> tuple[Tenso
     return tuple(dataclasses.replace(tensor, is_shape_tensor=tensor.name in shape_tensors) for tensor in inputs)
 
 
-def _values_in(data: Path, names: list[str]) -> Profile:
-    """Returns the range of the data's values for these shape tensors. The first values are the opt."""
-    from pipeline.data import data_files
+def _arrays_in(data: Path, profile: Profile) -> Iterable[Arrays]:
+    """Returns the data's sets of arrays. Of a part's recorded calls, only those that this profile allows count."""
+    from pipeline.data import data_files, recorded_calls
 
+    listing = data_files.find(data)
+    if not listing.is_recording:
+        archives = [path for path in listing.files if path.suffix.lower() == ".npz"]
+        return map(data_files.load_arrays, archives[:_MOST_FILES])
+    calls = (call.feeds for call in recorded_calls.read_calls(data))
+    return (
+        feeds
+        for feeds in calls
+        if all(span.holds(feeds[name].shape) for name, span in profile.items() if feeds[name].ndim > 1)
+    )
+
+
+def _values_in(data: Path, names: list[str], profile: Profile) -> Profile:
+    """Returns the range of the data's values for these shape tensors. The first values are the opt."""
     rows: dict[str, list[Shape]] = {}
-    for file in [path for path in data_files.find(data).files if path.suffix.lower() == ".npz"][:_MOST_FILES]:
-        arrays = data_files.load_arrays(file)
+    for arrays in _arrays_in(data, profile):
         for name in (name for name in names if name in arrays):
             rows.setdefault(name, []).append(tuple(map(int, arrays[name].reshape(-1))))
     for name, values in rows.items():

@@ -95,6 +95,16 @@ class Samples:
         return self.half is not None
 
     @property
+    def are_recorded(self) -> bool:
+        """Tells whether the cases are the calls of one part of a larger model, whose own check is yet to come."""
+        return self.data is not None and self.data.listing.is_recording
+
+    @property
+    def are_real(self) -> bool:
+        """Tells whether the cases come from the user's data."""
+        return any(case.real for case in self.cases) if self.are_recorded else self.data is not None
+
+    @property
     def cases(self) -> list[Case]:
         """Returns the drawn samples first, then the picked and the stretched ones, then the profiles' other shapes."""
         return self._selection[0]
@@ -132,7 +142,7 @@ class Samples:
         from pipeline.graph.vision.images import image_inputs
 
         check_fits("running the model on the CPU at the profile's max", self.peak_bytes)
-        if self.data and self.data.listing.is_recording:
+        if self.data and self.are_recorded:
             return list(recorded_cases(self.data.listing.path, self.source.info.inputs)), None, ()
         model, real, reader, coverage = pixel_inputs.with_frame_inputs(self.source), list["Case"](), None, None
         images = image_inputs(model.info.inputs, model.opt, model.preprocess)

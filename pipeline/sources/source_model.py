@@ -66,6 +66,8 @@ class SourceModel:
     framing: PrePostProcessing = field(default_factory=PrePostProcessing)
     branches: tuple[Branch, ...] = ()  # where an input picks one
     processor: Processor | None = None  # turns text and audio into its inputs
+    # Where `file` was made by joining the user's files, these are they, in running order. Its digest covers theirs.
+    joined_from: tuple[OnnxFile, ...] = field(default=(), compare=False)
 
     def graph(self) -> ir.Model:
         """Returns a graph to edit that TensorRT can take, with the interface that was asked for."""

@@ -10,6 +10,7 @@ import io
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.build import prepared_graph
 from pipeline.build.prepared_graph import PreparedGraph
@@ -73,9 +74,16 @@ def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[Bench
     if options.cuda_graph and not timing.cuda_graph:
         cause = "pycuda cannot capture one" if options.cuda == "pycuda" else "this engine cannot be captured"
         context.note(f"timed without a CUDA graph: {cause}.")
-    batch, compute = shapes.batch_size(source.info.inputs, spec.point), timing.column("compute_ms")
-    facts = BenchmarkFacts(
-        shapes=spec.point,
+    facts = summarize(timing, options, spec.point, shapes.batch_size(source.info.inputs, spec.point))
+    facts = replace(facts, batch_curve=curve, runtime_cache=context.first_loads.get(plan))
+    return StageResult(Step("passed", facts), files=saved | sample_files(timing, options))
+
+
+def summarize(timing: TimingSamples, options: BenchmarkSettings, point: Point, batch: int) -> BenchmarkFacts:
+    """Returns the record of one series of times."""
+    compute = timing.column("compute_ms")
+    return BenchmarkFacts(
+        shapes=point,
         batch=batch,
         profile=timing.profile,
         method=TimingMethod(
@@ -99,11 +107,9 @@ def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[Bench
         histogram=statistics.histogram(timing.latency_ms),
         memory_bytes=timing.memory_bytes,
         clocks=Clocks(**files.plain(timing.clocks)),
-        batch_curve=curve,
+        batch_curve=(),
         samples="samples.csv",
-        runtime_cache=context.first_loads.get(plan),
     )
-    return StageResult(Step("passed", facts), files=saved | _samples(timing, options))
 
 
 def profile(
@@ -147,7 +153,8 @@ def _batch_curve(spec: BenchmarkSpec, context: JobContext) -> tuple[CurvePoint, 
     return tuple(map(measure, points)) if axes and len(points) > 1 else ()
 
 
-def _samples(timing: TimingSamples, options: BenchmarkSettings) -> dict[str, bytes]:
+def sample_files(timing: TimingSamples, options: BenchmarkSettings) -> dict[str, bytes]:
+    """Returns the files that hold the time of each iteration, for the run's folder."""
     table = io.BytesIO()
     np.savetxt(table, timing.samples, "%.5f", ",", header=",".join(COLUMNS), comments="", encoding="utf-8")
     if not options.export_times:

@@ -5,6 +5,7 @@ Jobs share them through the store.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,14 +91,15 @@ def _run(samples: Samples, cases: list[Case], folder: Path, context: JobContext)
             outputs.append(run(case.feeds))
             for index, name in enumerate(_outputs(samples)):
                 np.save(folder / f"{number}-{index}.npy", outputs[-1][name], allow_pickle=False)
-        try:
-            batch = reference_checks.check_batch(inputs, cases, outputs, run)
-        except cpu.CannotRunError:  # the model takes no batch of one, and the profile need not include it
-            batch = reference_checks.BatchCheck()
+        batch = reference_checks.BatchCheck()
+        # The model may take no batch of one, and the profile need not include it.
+        with contextlib.suppress(cpu.CannotRunError):
+            if not samples.are_recorded:
+                batch = reference_checks.check_batch(inputs, cases, outputs, run)
     model = samples.source.file.copy()
     origins = find_output_origins(model, _outputs(samples))
     weak = (
-        *reference_checks.weak_outputs(inputs, cases, outputs),
+        *(() if samples.are_recorded else reference_checks.weak_outputs(inputs, cases, outputs)),
         *pre_post_processing.doubts(samples.source, cases, outputs),
     )
     return ReferenceFindings(

@@ -37,6 +37,7 @@ from pipeline.verify.verdict_rules import ByProfile, VerdictRules, choose_metric
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+Simulation = contextlib.AbstractContextManager[Callable[[Arrays], ByProfile]]
 _LIMITS = ("max_error", "rms_error", "min_agreement", "min_psnr_db", "max_drop")
 
 
@@ -155,19 +156,31 @@ class GraphCheckSpec:
 def check_graph(spec: GraphCheckSpec, context: JobContext) -> Check:
     """Checks a prepared graph against the reference on the CPU, or returns the stored result."""
 
-    def make(folder: Path | None = None) -> Check:
+    def open_graph() -> Simulation:
         from pipeline.graph.files.normalize import load_normalized
+
+        return simulated(load_normalized(spec.graph.readable(context)))
+
+    return check_simulation(spec, spec.comparator, spec.graph.digest, open_graph, context)
+
+
+def check_simulation(
+    spec: object, comparator: Comparator, digest: str, open_graphs: Callable[[], Simulation], context: JobContext
+) -> Check:
+    """Checks what `open_graphs` runs against the reference, unless the store has the result for this spec."""
+
+    def make(folder: Path | None = None) -> Check:
         from pipeline.verify import pictures
 
         context.progress("checking the graph", 0, None)
-        with simulated(load_normalized(spec.graph.readable(context))) as execute:
-            outputs = pictures.RememberedOutputs(execute, spec.comparator.reference.feeds)
-            check = spec.comparator.check(outputs)
-            pictures.draw(spec.comparator, spec.graph.digest, check, outputs.of_case, context)
+        with open_graphs() as execute:
+            outputs = pictures.RememberedOutputs(execute, comparator.reference.feeds)
+            check = comparator.check(outputs)
+            pictures.draw(comparator, digest, check, outputs.of_case, context)
         return check
 
     method = "simulated rounding on onnxruntime's CPU provider"
-    if spec.comparator.purpose.metric:  # no key can cover what the user's code imports or reads
+    if comparator.purpose.metric:  # no key can cover what the user's code imports or reads
         return msgspec.structs.replace(make(), method=method, reused=False)
     stored = keys.get_or_create(context.store, "checks", spec, Check, make)
     return msgspec.structs.replace(stored.value, method=method, reused=stored.reused)

@@ -6,6 +6,7 @@ Importing this loads numpy, so it is imported only for a run that verifies.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -79,44 +80,68 @@ class VerifyResult(StageResult[VerifyFacts]):
     crashed: bool = False  # the engine could not be loaded or run
 
 
+@dataclass(frozen=True)
+class BuiltModel:
+    """Says how to run what is compared with the reference: one graph and its engine, or those of a chain."""
+
+    graph_digest: str | None  # None if the graph is not known
+    check_graph: Callable[[Comparator], Check]
+    engine_digest: str
+    run_engine: Callable[[list[Arrays]], list[ByProfile]]  # takes the feeds of every case
+
+
 def run_verify(spec: VerifySpec, context: JobContext) -> VerifyResult:
     """Checks the graph and the engine, and returns the verdict without storing it."""
-    samples, plan = spec.samples, spec.plan
-    if plan and not spec.cannot_run:
+
+    def check_graph(comparator: Comparator) -> Check:
+        if spec.graph is None:
+            return Check("skipped", "the graph behind engine= is not known")
+        return verdict.check_graph(verdict.GraphCheckSpec(comparator, spec.graph), context)
+
+    def run_engine(feeds: list[Arrays]) -> list[ByProfile]:
+        assert spec.plan
+        return _run_engine(spec.plan, feeds, context)
+
+    graph_digest, engine_digest = spec.graph.digest if spec.graph else None, spec.plan.sha256 if spec.plan else ""
+    return compare(spec, BuiltModel(graph_digest, check_graph, engine_digest, run_engine), context)
+
+
+def compare(spec: VerifySpec, built: BuiltModel, context: JobContext) -> VerifyResult:
+    """Compares what was built with the reference, and returns the verdict."""
+    samples = spec.samples
+    if not spec.cannot_run:
         # Loading an engine can take seconds of compiling, so it runs while this thread makes the reference.
         feeds = [pixel_inputs.paired_feeds(samples.source, case.feeds, case.frames)[1] for case in samples.cases]
-        outputs = in_background(_run_engine, plan, feeds, context)
+        outputs = in_background(built.run_engine, feeds)
     comparator = Comparator(reference.get_or_create(samples, context), spec.tolerance, spec.task)
     findings, crash = comparator.reference.findings, None
     for warning in (*samples.warnings, *findings.weak):
         context.warn(warning)
-    graph = Check("skipped", "the graph behind engine= is not known")
-    if spec.graph:
-        graph = verdict.check_graph(verdict.GraphCheckSpec(comparator, spec.graph), context)
+    graph = built.check_graph(comparator)
     meets_tf32, picture_files = False, {}
     if spec.cannot_run:
         engine = Check("skipped", spec.cannot_run.reason, spec.cannot_run.wants_gpu)
     else:
-        assert plan
         try:
             results = outputs()
         except BuildError as fault:
             engine, crash = Check("failed", fault.message), fault
             context.child.close()  # a CUDA error can spoil the whole process
         else:
-            engine = replace(comparator.check(results), runtime_cache=context.first_loads.get(plan.path))
-            pictures.draw(comparator, plan.sha256, engine, results.__getitem__, context)
-            picture_files = pictures.run_files(comparator, plan.sha256, engine, context)
+            first_load = context.first_loads.get(spec.plan.path) if spec.plan else None
+            engine = replace(comparator.check(results), runtime_cache=first_load)
+            pictures.draw(comparator, built.engine_digest, engine, results.__getitem__, context)
+            picture_files = pictures.run_files(comparator, built.engine_digest, engine, context)
             if engine.status == "failed" and spec.at_tf32 and context.host.can.ignores_tf32_off:
                 meets_tf32 = dataclasses.replace(comparator, tolerance=spec.at_tf32).check(results).status == "passed"
-    if spec.graph and not engine.outputs:
-        picture_files = pictures.run_files(comparator, spec.graph.digest, graph, context)
+    if built.graph_digest and not engine.outputs:
+        picture_files = pictures.run_files(comparator, built.graph_digest, graph, context)
     graph, engine = (_with_unreached_parts(check, spec.graph) for check in (graph, engine))
     decisive = engine if engine.outputs else graph
     facts = VerifyFacts(
         graph=graph,
         engine=engine,
-        inputs="real" if samples.data else "synthetic",
+        inputs="real" if samples.are_real else "synthetic",
         cases=tuple(CaseFacts(case.label, case.point, case.real) for case in comparator.reference.cases),
         tolerance=Limits(**vars(spec.tolerance)),
         samples_independent=None if findings.batch_first is None else not findings.batch_problems,
@@ -124,7 +149,8 @@ def run_verify(spec: VerifySpec, context: JobContext) -> VerifyResult:
         coverage=samples.coverage,
         lacks_evidence=(", and ".join(decisive.shortfalls) or None) if spec.quantized_here else None,
     )
-    _note_what_was_compared(spec, decisive, facts.lacks_evidence, context)
+    if not samples.are_recorded:
+        _note_what_was_compared(spec, decisive, facts.lacks_evidence, context)
     if crash:
         return VerifyResult(failed(crash, facts), comparator, crashed=True, error=crash)
     verified = _refuse_tf32(facts, comparator, context) if meets_tf32 else _conclude(spec, facts, comparator, context)

@@ -88,6 +88,7 @@ class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     batch_curve: tuple[CurvePoint, ...]
     samples: str
     runtime_cache: RuntimeCacheUse | None = None
+    parts_ms: dict[str, float] | None = None  # of a chain: each part's median time, with the copies that it needs
 
     def objective_ms(self, objective: str, latency_cap_ms: float | None) -> float | None:
         """Returns what a sweeper minimizes: the median latency, or for throughput the time per sample."""

@@ -95,6 +95,7 @@ class BuildFacts(Struct, frozen=True, omit_defaults=True):
     outputs: tuple[TensorInfo, ...] | None = None
     flops: int | None = None
     multiply_adds: dict[str, float] | None = None
+    gpu_share: float | None = None  # of a model in several parts: the share of its multiply-adds that engines do
     kept_fp32: tuple[KeptNode, ...] | None = None
     ranges_from: str | None = None
     constants: AlteredConstants | None = None
