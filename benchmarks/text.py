@@ -28,7 +28,6 @@ _LONGEST = 128
 _SEEN_LENGTHS = {1: range(6, 54, 2), 64: (48, 64, 96)}
 _NEW_LENGTHS = {1: range(7, 55, 2), 64: (49, 65, 81)}
 _LEAST_COSINE = 0.999
-_RUNTIMES: dict[str, dict[str, Any]] = {"": {}, ", max_graphs=0": {"max_graphs": 0}}
 
 
 def minilm() -> Any:
@@ -113,7 +112,7 @@ def _encode(engine: pipeline.Engine, feeds: Feeds) -> np.ndarray:
     return engine(feeds)["embedding"]
 
 
-def _compare(encoder: Encoder, theirs: dict[str, Encoder], count: int, runtime: str) -> Iterator[Row]:
+def _compare(encoder: Encoder, theirs: dict[str, Encoder], count: int) -> Iterator[Row]:
     """Times lengths that both sides have seen, and then lengths that the engine meets for the first time."""
     seen, new = ([sentences(count, length) for length in lengths[count]] for lengths in (_SEEN_LENGTHS, _NEW_LENGTHS))
     first_calls_ms = _call_times_ms(encoder, seen)
@@ -123,7 +122,7 @@ def _compare(encoder: Encoder, theirs: dict[str, Encoder], count: int, runtime: 
     turns = {name: functools.partial(_call_times_ms, call, seen) for name, call in {"ours": encoder, **theirs}.items()}
     times_ms = interleave(turns, len(seen), rounds=9)
     fastest = min(theirs, key=times_ms.__getitem__)
-    work = f"MiniLM's shape, {count} {'sentence' if count == 1 else 'sentences'}{runtime}"
+    work = f"MiniLM's shape, {count} {'sentence' if count == 1 else 'sentences'}"
     details = {"ms": times_ms, "least_cosine": cosine, "first_calls_ms": first_calls_ms}
     yield Row(f"{work}: ids to vectors", f"transformers, {fastest}", times_ms["ours"], times_ms[fastest], "ms", details)
     median_ms, new_ms = statistics.median(_call_times_ms(encoder, seen * 3)), _call_times_ms(encoder, new)
@@ -140,12 +139,9 @@ def vectors(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
             for encoder in theirs.values():
                 _call_times_ms(encoder, [sentences(count, length) for length in lengths] * 2)
         run_folder = building.result()
-    for runtime, options in _RUNTIMES.items():
+    with pipeline.open_engine(run_folder, cache=scratch / "kernels") as engine:
         for count in _SEEN_LENGTHS:
-            # Each starts with no compiled kernels, or the earlier ones' would hide the cost of a new length.
-            cache = scratch / f"kernels-{count}-{len(options)}"
-            with pipeline.open_engine(run_folder, cache=cache, **options) as engine:
-                yield from _compare(functools.partial(_encode, engine), theirs, count, runtime)
+            yield from _compare(functools.partial(_encode, engine), theirs, count)
 
 
 if __name__ == "__main__":

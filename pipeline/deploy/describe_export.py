@@ -136,6 +136,7 @@ def manifest_of(record: RunRecord, plan: Path, task_facts: TaskFacts) -> ExportM
         processing=parsed.framing,
         output_origins=task_facts.output_origins,
         checkpoint=parsed.checkpoint,
+        padding=parsed.padding,
         figures=figures_of(record),
         config=carried_settings(record.config),
         untuned=record.tuning.reason if record.tuning and record.tuning.status == "skipped" else None,

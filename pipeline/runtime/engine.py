@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,9 +13,11 @@ import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature import processing, shapes
+from pipeline.core.signature.token_padding import TokenPadding
 from pipeline.core.units import GIB
 from pipeline.runtime.inference_stream import InferenceStream, LanePool, Results
 from pipeline.runtime.input_arrays import read_inputs
+from pipeline.runtime.padded_shapes import PaddedShapes
 from pipeline.trt.cuda.memory import PinnedPool
 from pipeline.trt.session import EngineTensor, LoadedEngine
 
@@ -44,11 +47,13 @@ class Engine:
         cuda_graphs: bool = True,
         streams: int = 4,
         pinned_bytes: int = 2 * GIB,
+        padding: TokenPadding | None = None,
         on_close: Callable[[LoadedEngine], None] | None = None,
     ) -> None:
         self.session, self.pool = session, PinnedPool(session.cuda, pinned_bytes)
         self.lane_pool = LanePool(session, self.pool, max_graphs=max_graphs, use_graphs=cuda_graphs)
         self._streams, self._on_close = streams, on_close
+        self._padded = PaddedShapes(session, padding) if padding and max_graphs else None
 
     @property
     def inputs(self) -> Mapping[str, EngineTensor]:
@@ -67,13 +72,21 @@ class Engine:
 
         Outputs named in `out` are written to those GPU arrays instead of being copied to the host.
         """
-        arrays, point = read_inputs(self.inputs, inputs)
         lane = self.lane_pool.take()
         try:
-            lane.submit(arrays, point, out)
-            return _warn_of_limits(lane.finish())
+            return _warn_of_limits(self._submit(lane, inputs, out)())
         finally:
             self.lane_pool.release_block(lane)
+
+    def _submit(
+        self, lane: InferenceStream, inputs: Any, out: Mapping[str, Any] | None = None
+    ) -> Callable[[], Results]:
+        """Queues one inference, and returns a function that waits for its results."""
+        arrays, point = read_inputs(self.inputs, inputs)
+        if self._padded and not out:
+            return self._padded.submit(lane, arrays, point)
+        lane.submit(arrays, point, out)
+        return lane.finish
 
     def stream(self, batches: Iterable[Any], streams: int | None = None) -> Iterator[dict[str, np.ndarray]]:
         """Run many inputs, overlapping their copies and compute. Results come in order.
@@ -84,20 +97,17 @@ class Engine:
         if depth < 1:
             raise InputError(f"streams={depth} is not valid.", "use 1 or more.")
         with self.lane_pool.reserve(depth) as lanes:
-            free, busy = deque(lanes), deque[InferenceStream]()
-            for inputs in batches:
+            in_flight: deque[Callable[[], Results]] = deque()
+            for lane, inputs in zip(itertools.cycle(lanes), batches):
                 self.lane_pool.activate()
-                arrays, point = read_inputs(self.inputs, inputs)
-                busy.append(free.popleft())
-                busy[-1].streaming = True
-                busy[-1].submit(arrays, point)
-                busy[-1].wait_for_inputs()
-                if not free:
-                    free.append(busy.popleft())
-                    yield _warn_of_limits(free[-1].finish())
-            while busy:
+                lane.streaming = True
+                in_flight.append(self._submit(lane, inputs))
+                lane.wait_for_inputs()
+                if len(in_flight) == depth:
+                    yield _warn_of_limits(in_flight.popleft()())
+            while in_flight:
                 self.lane_pool.activate()
-                yield _warn_of_limits(busy.popleft().finish())
+                yield _warn_of_limits(in_flight.popleft()())
 
     def pinned_inputs(self, sizes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
         """Arrays to fill and pass in, which saves a copy. Shapes default to the first profile's opt."""

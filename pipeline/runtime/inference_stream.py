@@ -44,6 +44,7 @@ class InferenceStream:
         self._own: OrderedDict[object, tuple[ExecutionContext, int, int]] = (
             OrderedDict()
         )  # with its profile and last call
+        self._prepared: dict[object, tuple[ExecutionContext, int]] = {}  # these do not count towards `max_graphs`
         self._shared: ExecutionContext | None = None
         self._calls = self._changes = 0
         self.streaming = self._reads_callers_memory = False
@@ -54,6 +55,10 @@ class InferenceStream:
         """Returns a context that is bound to these shapes. `profile` is one to use instead of the best for them."""
         key = (profile, *point.values())
         self._calls += 1
+        if key in self._prepared:
+            context, profile = self._prepared[key]
+            context.bind(point, self.stream, profile)
+            return context
         if key in self._own:
             context, profile, _ = self._own.pop(key)
         else:
@@ -67,6 +72,21 @@ class InferenceStream:
         self._own[key] = context, profile, self._calls
         context.bind(point, self.stream, profile)
         return context
+
+    def is_prepared(self, point: Point) -> bool:
+        """Tells whether `prepare` has been called for these shapes."""
+        return (None, *point.values()) in self._prepared
+
+    def prepare(self, arrays: Mapping[str, Array], point: Point) -> None:
+        """Gives these shapes a context that is never given up, and runs it until its CUDA graph is captured."""
+        if self.is_prepared(point):
+            return
+        profile = self._session.pick_profile(point)
+        context = ExecutionContext(self._session, self._scratch, specialize=True, use_graph=self._use_graphs)
+        self._prepared[(None, *point.values())] = context, profile
+        for _ in range(2):
+            self.submit(arrays, point)
+            self.finish()
 
     def _shared_context(self, point: Point, profile: int) -> ExecutionContext:
         if self._shared and self._shared.point != point:
@@ -196,8 +216,11 @@ class InferenceStream:
 
     def close(self) -> None:
         self.finish()
-        for context in [bound for bound, *_ in self._own.values()] + ([self._shared] if self._shared else []):
+        for context, *_ in (*self._own.values(), *self._prepared.values()):
             context.close()
+        if self._shared:
+            self._shared.close()
+        self._prepared.clear()
         self._own.clear()
         self._shared = None
         self._scratch.close()

@@ -11,6 +11,7 @@ from pipeline.core.record.export_manifest import MANIFEST, read_manifest
 from pipeline.core.record.parts import PartsLayout
 from pipeline.core.record.run import RunRecord, RuntimeOptions
 from pipeline.core.record.stored import RECORD, engine_of, read_run
+from pipeline.core.signature.token_padding import TokenPadding
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class LocatedPlan:
     backend: str | None = None
     runtime: RuntimeOptions | None = None
     folder: Path = Path()  # what the runtime's paths are relative to
+    padding: TokenPadding | None = None
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ def locate(location: Path) -> LocatedPlan | LocatedParts:
             f"there is no engine at '{location}'.", "give a run folder, an exported folder or a plan file."
         )
     if plan.name == plans.PLAN and (plan.parent / MANIFEST).exists():
-        loading = read_manifest(plan.parent).runtime
-        return LocatedPlan(plan, loading.sha256, loading.backend, loading, plan.parent)
+        manifest = read_manifest(plan.parent)
+        loading = manifest.runtime
+        return LocatedPlan(plan, loading.sha256, loading.backend, loading, folder=plan.parent, padding=manifest.padding)
     if plan.name == plans.PLAN and (entry := entries.read_entry(plan.parent)):
         return LocatedPlan(plan, entry.manifest["files"][plan.name]["sha256"], entry.data["recipe"]["backend"])
     return LocatedPlan(plan)
@@ -54,7 +57,8 @@ def locate(location: Path) -> LocatedPlan | LocatedParts:
 
 def _plan_of_run(folder: Path, record: RunRecord) -> LocatedPlan:
     plan, built = engine_of(folder, record), record.build.facts
-    return LocatedPlan(plan, built.engine_sha256 if built else None, record.environment.backend, record.runtime, folder)
+    sha256, padding = built.engine_sha256 if built else None, record.parse.facts.padding if record.parse.facts else None
+    return LocatedPlan(plan, sha256, record.environment.backend, record.runtime, folder=folder, padding=padding)
 
 
 def _parts_of_run(folder: Path, record: RunRecord, layout: PartsLayout) -> LocatedParts:

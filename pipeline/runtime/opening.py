@@ -30,6 +30,7 @@ def open_engine(
     streams: int | None = None,
     cuda_graphs: bool | None = None,
     max_graphs: int = 8,
+    pad_tokens: bool = True,
     pinned_bytes: int = 2 * GIB,
     cuda: str = "cuda-bindings",
 ) -> Engine | Any:
@@ -39,6 +40,7 @@ def open_engine(
 
     `cache` is the folder for TensorRT-RTX's runtime cache. `max_graphs` bounds the shapes that get a CUDA graph on
     each stream. Once returned arrays hold more than `pinned_bytes`, later ones are copied to ordinary memory.
+    With `pad_tokens`, a text model runs at a few prepared shapes, if its run saw that padding changes no result.
     """
     located = locate(files.match_case(files.user_path(os.fspath(location))))
     open_plan = functools.partial(
@@ -49,6 +51,7 @@ def open_engine(
         streams=streams,
         cuda_graphs=cuda_graphs,
         max_graphs=max_graphs,
+        pad_tokens=pad_tokens,
         pinned_bytes=pinned_bytes,
         cuda=cuda,
     )
@@ -70,6 +73,7 @@ def _open_plan(
     streams: int | None,
     cuda_graphs: bool | None,
     max_graphs: int,
+    pad_tokens: bool,
     pinned_bytes: int,
     cuda: str,
 ) -> Engine:
@@ -97,5 +101,6 @@ def _open_plan(
         cuda_graphs=runtime.cuda_graphs if cuda_graphs is None else cuda_graphs,
         streams=streams or max(runtime.streams, 4),
         pinned_bytes=pinned_bytes,
+        padding=located.padding if pad_tokens else None,
         on_close=keep_kernels,
     )

@@ -24,6 +24,7 @@ from pipeline.sources import (
     inspection,
     lowered_model,
     model_file,
+    padding_check,
     pre_post_processing,
     processor_source,
     profile_resolution,
@@ -120,6 +121,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
         remainder=inspection.REMAINDER if rest else None,
         framing=source.framing or None,
         processor=ProcessorFacts(str(processor.folder), processor.digest) if processor else None,
+        padding=padding_check.harmless_padding(source, context),
     )
     return ParseResult(Step("passed", facts), source, peak_bytes, files=rest)
 

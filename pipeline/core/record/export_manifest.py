@@ -19,6 +19,7 @@ from pipeline.core.record.verify import Limits, VerifyFacts
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.processing import PrePostProcessing
 from pipeline.core.signature.shapes import Profile
+from pipeline.core.signature.token_padding import TokenPadding
 
 FORMAT = 1
 MANIFEST = "export.json"
@@ -112,6 +113,7 @@ class ExportManifest(Struct, frozen=True):
     processing: PrePostProcessing | None = None  # what the engine does around the model
     output_origins: dict[str, Values] = {}  # how the source model computes each output, such as by a softmax
     checkpoint: CheckpointFacts | None = None
+    padding: TokenPadding | None = None  # set if padding the inputs was seen to change no result
     figures: GateFigures | None = None
     config: Values = {}  # what a later verification needs of the run's settings, as they were given
     made_from: Values | None = None  # what decides whether it is current; None for an export made by hand

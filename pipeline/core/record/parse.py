@@ -9,6 +9,7 @@ from msgspec import Struct
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.processing import PrePostProcessing
 from pipeline.core.signature.shapes import Profile
+from pipeline.core.signature.token_padding import TokenPadding
 
 
 class LoweredNode(Struct, frozen=True, omit_defaults=True):
@@ -68,3 +69,4 @@ class ParseFacts(Struct, frozen=True, omit_defaults=True):
     processor: ProcessorFacts | None = None
     converted: str | None = None  # the ONNX graph that a checkpoint became
     checkpoint: CheckpointFacts | None = None
+    padding: TokenPadding | None = None  # set if padding the inputs was seen to change no result
