@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.builder import BuilderSettings, CacheSettings
+from pipeline.config.generation import GenerationSettings
 from pipeline.config.lowering import LoweringSettings
 from pipeline.config.model import ModelSettings
 from pipeline.config.options import existing_path, flag, group, many, number, one_of, option, path
@@ -58,6 +59,7 @@ class Settings:
     model: ModelSettings = group(ModelSettings)
     builder: BuilderSettings = group(BuilderSettings)
     lowering: LoweringSettings = group(LoweringSettings)
+    generation: GenerationSettings = group(GenerationSettings)
     casting: CastingSettings = group(CastingSettings)
     calibration: CalibrationSettings = group(CalibrationSettings)
     cache: CacheSettings = group(CacheSettings)

@@ -60,6 +60,8 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "with model.onnx", ("model.width",)
     if settings.model.part_files:
         yield "with model.parts", ("model.width",)
+    if (settings.model.onnx or settings.model.generator) and not settings.generation.max_length:
+        yield "for a single graph without generation.max_length", ("generation",)
     if not settings.model.preprocess.frame:
         yield "without model.preprocess.frame", ("model.preprocess.frame_channels",)
 

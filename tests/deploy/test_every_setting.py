@@ -117,7 +117,8 @@ NOT_TRIED_ON_THE_STORE = (
 FOR_CHECKPOINTS = ("model.checkpoint", "model.module", "model.weights", "model.keep_defaults")
 # This takes the place of `model.onnx`, so `tests/parts/` tries it.
 FOR_PARTS = ("model.parts",)
-FIELDS = dict(options.walk(Settings))
+# A generative model has the only use for its group, so `tests/runtime/generation` tries those.
+FIELDS = {key: field for key, field in options.walk(Settings) if not key.startswith("generation.")}
 
 
 def keys_with(*effects):

@@ -1,0 +1,1 @@
+"""Generates tokens with a fixed-cache decoder, on TensorRT or on onnxruntime."""
