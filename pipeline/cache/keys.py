@@ -110,6 +110,7 @@ def calibration_family(
 ) -> str:
     """Returns the prefix of the keys of a graph's calibration ranges, by which a host without the data finds them."""
     changes = [interface.constants, interface.free_batch, lowered_digest]
+    changes += [list(interface.inputs)] if interface.inputs else []
     parts = [model_digest, rewrites, outputs, method, percentile]
     return files.fingerprint([*parts, *changes] if any(changes) else parts)
 

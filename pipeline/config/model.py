@@ -68,6 +68,7 @@ class ModelSettings:
     width: float = option(1.0, number(0.001, 16), "Scales a built-in graph's channels")
     variant: str | None = option(None, text, "For `dual_input`: `single`, `dual`, `shared` or `concat`")
     profiles: tuple[ProfileSetting, ...] = option((), many(read_profile), "Optimization profiles, all in one engine")
+    inputs: tuple[str, ...] = option((), many(text), "Inner tensors to start from; the nodes before them are left out")
     outputs: tuple[str, ...] = option((), many(text), "Keep only these outputs, or inner tensors; wildcards work")
     constants: dict[str, object] | None = option(None, _constants, "Inputs to fix and remove, as in `{sr: 16000}`")
     free_batch: bool = option(False, flag, "Make dynamic a batch size that the file fixes")

@@ -35,6 +35,10 @@ class InputError(PipelineError):
 class GraphRefusedError(InputError):
     """TensorRT has no implementation of some nodes."""
 
+    def __init__(self, message: str, fix: str = "", nodes: Iterable[str] = ()) -> None:
+        super().__init__(message, fix)
+        self.nodes = tuple(nodes)  # their names, where those are known
+
 
 class BuildError(PipelineError):
     """TensorRT failed, ran out of time, or its process died."""

@@ -21,6 +21,7 @@ MOVEMENT_OPS = frozenset(
 SHAPE_OPS = frozenset({"Shape", "Size"})
 SMALL_BYTES = 1024
 KEEP_FP32 = "keep_fp32"  # a key of a node's metadata; its value is the reason
+NOISE_NAME = "noise_name"  # likewise; its value names the random node or the loop that this node came from
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -98,6 +99,8 @@ def weights_of(value: ir.Value | None) -> np.ndarray | None:
 
 def is_random(node: ir.Node) -> bool:
     """Returns whether the node draws random numbers."""
+    if node.domain:
+        return False
     if node.op_type == "Dropout":
         return (training := constant(operand(node, 2))) is not None and bool(training.any())
     return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")

@@ -48,9 +48,10 @@ class _DataBranches:
     unequal: tuple[str, Shape, Shape] | None  # an If's output, and its shape in each branch
 
 
-def resolve(source: SourceModel, peak_bytes: int, context: JobContext) -> SourceModel:
+def resolve(source: SourceModel, peak_bytes: int, context: JobContext, *, is_one_engine: bool = True) -> SourceModel:
     """Returns the source with its branches. This runs the model on the CPU, unless the store has the answer."""
-    if not context.host.can.data_dependent_shapes:
+    needs_equal_shapes = is_one_engine and not context.host.can.data_dependent_shapes
+    if needs_equal_shapes:
         _refuse_shapes_that_data_picks(source, context)
     if not any(tensor.picks_branch for tensor in source.info.inputs):
         return source
@@ -63,7 +64,7 @@ def resolve(source: SourceModel, peak_bytes: int, context: JobContext) -> Source
         context.store, "branches", spec, _Branches, lambda folder: _try_each(spec.source, context)
     )
     branches = stored.value.branches
-    if stored.value.resized and not context.host.can.data_dependent_shapes:
+    if stored.value.resized and needs_equal_shapes:
         raise _cannot_run(stored.value, context.host.can.title)
     if any(branch.points for branch in branches):
         _note_gaps(branches, shapes.all_corners(source.profiles), context)

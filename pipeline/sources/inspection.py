@@ -54,7 +54,7 @@ def inspect(spec: InspectionSpec, context: JobContext) -> Inspection:
 def _inspect(spec: InspectionSpec, context: JobContext) -> Inspection:
     if spec.parser:
         context.child.post(library.load, context.target(gpu=False))  # loads while we read the model
-    from pipeline.graph import lowering
+    from pipeline.graph import lowering, noise
     from pipeline.graph.analysis import branch_inputs, input_ranges
     from pipeline.graph.edit import all_nodes
     from pipeline.graph.files import load, normalize
@@ -92,6 +92,7 @@ def _inspect(spec: InspectionSpec, context: JobContext) -> Inspection:
         renamed={name: outputs[name].name for name in returned if outputs[name].name != name},
         dropped=tuple(tensor.name for tensor in info.inputs if tensor.name not in taken),
         has_if=any(node.op_type == "If" for node in all_nodes(model.graph)),
+        draws_noise=noise.draws_noise(model),
         warnings=(f"onnx's checker objects to this model: {complaint}",) if complaint else (),
     )
     return Inspection(info, not claimed and not (parsed and parsed.refusals), selected)

@@ -65,7 +65,15 @@ class ParseSpec:
     @property
     def interface(self) -> Interface:
         """Returns the changes that were asked of the model's inputs and outputs."""
-        return Interface(self.model.outputs, self.model.constants or {}, self.model.free_batch, self.free_zeros)
+        spans = [profile.inputs if isinstance(profile, shapes.NamedSizes) else profile for profile in self.profiles]
+        ranks = {name: len(span.opt) for profile in spans for name, span in profile.items()}
+        return Interface(
+            outputs=self.model.outputs,
+            constants=self.model.constants or {},
+            free_batch=self.model.free_batch,
+            free_zeros=self.free_zeros,
+            inputs={name: ranks.get(name) for name in self.model.inputs},
+        )
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
     peak_bytes, info = inspection.peak_bytes(source, context), source.info
     source = dataclasses.replace(source, processor=processor)
     freed_batch.check(source, context, spec.data)
-    source = branches.resolve(source, peak_bytes, context)
+    source = branches.resolve(source, peak_bytes, context, is_one_engine=not spec.in_parts)
     source = pre_post_processing.resolve(source, spec.model.postprocess, context)
     rest = {part.name: part.read_bytes() for part in inspection.remainder(source, context)}
     if rest:
@@ -132,7 +140,7 @@ def _report(info: ModelInfo, context: JobContext) -> None:
     for old, new in info.renamed.items():
         context.note(f"'{old}' is both an input and an output, so the engine's output is called '{new}'.")
     for name in info.dropped:
-        context.note(f"input '{name}' is not numeric and no kept output needs it, so the engine does not take it.")
+        context.note(f"no kept output needs input '{name}', so the engine does not take it.")
 
 
 def _parser(spec: ParseSpec, context: JobContext) -> inspection.ParserIdentity | None:

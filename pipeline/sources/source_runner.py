@@ -16,7 +16,7 @@ from pipeline.graph.execution import cpu
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.graph.files import load
 from pipeline.graph.files.declared_shapes import free_zeros
-from pipeline.graph.interface import adapting, free_batch, output_selection
+from pipeline.graph.interface import adapting, cutting, free_batch
 from pipeline.job_context import JobContext
 from pipeline.sources.source_model import SourceModel
 
@@ -24,12 +24,18 @@ from pipeline.sources.source_model import SourceModel
 @contextlib.contextmanager
 def open_source(source: SourceModel, context: JobContext) -> Iterator[cpu.CpuRunner]:
     """Opens the user's file without our edits: constants are fed to it, and a fixed batch is run in pieces."""
+    if source.joined_from:
+        with _open_in_turn(source) as runner:
+            yield runner
+        return
     requested, path = source.interface, source.file.path
     is_adapted = requested.outputs or requested.constants or requested.free_batch or source.info.dropped
-    saved = source.file.copy() if is_adapted else None
+    saved = source.file.copy() if is_adapted or requested.inputs else None
     if saved and (requested.free_zeros or requested.free_batch):
         free_zeros(saved.graph.inputs)
     fixed = adapting.constants(saved, requested) if saved and requested.constants else {}
+    if saved and requested.inputs:
+        cutting.start_from(saved, requested.inputs)
     cut = _cut(saved, source) if saved else None
     with cpu.open_model(cut) if cut else cpu.open_file(path) as runner:
 
@@ -46,17 +52,33 @@ def open_source(source: SourceModel, context: JobContext) -> Iterator[cpu.CpuRun
             yield dataclasses.replace(runner, call=run)
 
 
+@contextlib.contextmanager
+def _open_in_turn(source: SourceModel) -> Iterator[cpu.CpuRunner]:
+    """Opens the files of a chain, to run each on the model's inputs and the outputs of those before it."""
+    with contextlib.ExitStack() as stack:
+        runners = [stack.enter_context(cpu.open_file(file.path)) for file in source.joined_from]
+
+        def run(feeds: Mapping[str, np.ndarray]) -> Arrays:
+            tensors = dict(feeds)
+            for runner in runners:
+                tensors |= runner(tensors)
+            return {tensor.name: tensors[tensor.name] for tensor in source.info.outputs}
+
+        yield cpu.CpuRunner(run)
+
+
 def _cut(model: ir.Model, source: SourceModel) -> ir.Model | None:
     """Returns the part that makes the outputs that were asked for, or None where the whole file serves.
 
-    It does not serve where outputs are inner tensors, or where it would read an input that the engine ignores.
+    It does not serve where the model is cut at inner tensors, or where it would read an input that the engine ignores.
     """
     names, declared = source.interface.outputs, [str(value.name) for value in model.graph.outputs]
     reads_more = bool(names) and any(tensor.unread for tensor in source.info.inputs)
-    if set(names) <= set(declared) and not reads_more and not source.info.dropped:
+    if set(names) <= set(declared) and not (reads_more or source.info.dropped or source.interface.inputs):
         return None
     part = edit.expose(model, names or declared)
-    output_selection.drop_unread_non_numeric(part)
+    for value in [value for value in part.graph.inputs if value.name in source.info.dropped]:
+        part.graph.inputs.remove(value)
     return part
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.cache import keys
+from pipeline.core.signature import shapes
 from pipeline.data.input_cases import Case
 from pipeline.data.label_orders import class_names
 from pipeline.graph.execution.synthetic import Arrays
@@ -92,9 +93,11 @@ def _run(samples: Samples, cases: list[Case], folder: Path, context: JobContext)
             for index, name in enumerate(_outputs(samples)):
                 np.save(folder / f"{number}-{index}.npy", outputs[-1][name], allow_pickle=False)
         batch = reference_checks.BatchCheck()
+        # A sample gets the same fixed noise alone as in its batch only if the batch is the first axis.
+        noise_differs = samples.source.info.draws_noise and any(shapes.batch_axes(inputs).values())
         # The model may take no batch of one, and the profile need not include it.
         with contextlib.suppress(cpu.CannotRunError):
-            if not samples.are_recorded:
+            if not (samples.are_recorded or noise_differs):
                 batch = reference_checks.check_batch(inputs, cases, outputs, run)
     model = samples.source.file.copy()
     origins = find_output_origins(model, _outputs(samples))

@@ -74,6 +74,7 @@ VALUES = {
     "model.generator": "superres",
     "model.variant": "single",
     "model.profiles": [{"x": "2x3x8x8"}],
+    "model.inputs": ["c"],
     "model.outputs": ["c"],
     "model.constants": {"gain": 2},
     "model.preprocess.frame": "16x16",
@@ -115,8 +116,8 @@ NOT_TRIED_ON_THE_STORE = (
 )
 # These need torch, so `tests/sources/test_checkpoints.py` tries them.
 FOR_CHECKPOINTS = ("model.checkpoint", "model.module", "model.weights", "model.keep_defaults")
-# This takes the place of `model.onnx`, so `tests/parts/` tries it.
-FOR_PARTS = ("model.parts",)
+# These make a model of several parts, so `tests/parts/` tries them.
+FOR_PARTS = ("model.parts", "lowering.fallback", "lowering.fallback_nodes", "lowering.headroom")
 # A generative model has the only use for its group, so `tests/runtime/generation` tries those.
 FIELDS = {key: field for key, field in options.walk(Settings) if not key.startswith("generation.")}
 

@@ -170,17 +170,6 @@ def test_no_reference_makes_the_comparison_blind(shape, density, size):
     assert compare("y", expected, wrong, TOLERANCES["int8"]).problem
 
 
-def test_a_model_that_draws_random_numbers_is_told_so(cli, double):
-    text = (
-        "g (float[4,8] x) => (float[4,8] y, float[4,8] z) { noise = RandomNormalLike(x) y = Add(x, noise) z = Tanh(x) }"
-    )
-    model = f"model.onnx={support.save(Path('m.onnx'), text)}"
-    cli(model, "precision=fp16", "casting.keep_nodes=[make_noise]", env=double()).refused(
-        "random numbers at RandomNormalLike 'make_noise'", "as an input", code=4
-    )
-    assert cli(model, "model.outputs=[z]").ok()["verify"]["graph"]["status"] == "passed"
-
-
 def test_bad_data_is_refused_with_the_cause():
     two = [*IMAGES, TensorInfo("ids", "int64", ("n", 4))]
     np.save("layout.npy", np.zeros((1, 8, 8, 3)))

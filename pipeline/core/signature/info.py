@@ -52,6 +52,7 @@ class Interface:
     constants: dict[str, object] = field(default_factory=dict)
     free_batch: bool = False
     free_zeros: bool = False  # the sizes that the file declares as 0 stand for unknown ones
+    inputs: dict[str, int | None] = field(default_factory=dict)  # inner tensors to start from, with a profile's rank
 
 
 @dataclass(frozen=True)
@@ -68,5 +69,6 @@ class ModelInfo:
     external_files: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     renamed: dict[str, str] = field(default_factory=dict)  # outputs that had the name of an input
-    dropped: tuple[str, ...] = ()  # inputs that are not numeric, and that no kept output needs
+    dropped: tuple[str, ...] = ()  # inputs that no kept output needs, and that are not numeric or are above a cut
     has_if: bool = False  # at any depth, once `model.constants` has folded what it can
+    draws_noise: bool = False  # a node that the outputs need draws random numbers

@@ -20,6 +20,7 @@ from pipeline.core.signature.info import UNNAMED
 from pipeline.graph.analysis.type_inference import holds_map, infer_missing_types, is_standard
 from pipeline.graph.edit import (
     KEEP_FP32,
+    NOISE_NAME,
     Editor,
     all_graphs,
     all_nodes,
@@ -183,7 +184,8 @@ def at_opset(model: ir.Model, opset: int, purpose: str) -> ir.Model:
         if (weight := model.graph.initializers.get(str(value.name))) is not None:
             value.const_value = weight.const_value
             upgraded.graph.register_initializer(value)
-    notes = {node.name: node.metadata_props for node in all_nodes(model.graph) if KEEP_FP32 in node.metadata_props}
+    ours = {KEEP_FP32, NOISE_NAME}
+    notes = {node.name: node.metadata_props for node in all_nodes(model.graph) if ours & node.metadata_props.keys()}
     for node in all_nodes(upgraded.graph):
         node.metadata_props.update(notes.get(node.name, {}))
     return normalize(upgraded)

@@ -22,6 +22,8 @@ def adapt(model: ir.Model, requested: Interface) -> ir.Model:
         if inner := set(requested.outputs) - {value.name for value in model.graph.outputs}:
             cutting.declare_shapes(model, inner)
         model = edit.expose(model, output_selection.expand(model, requested.outputs))
+        if requested.inputs:  # fewer outputs may need fewer of the file's inputs
+            cutting.start_from(model, requested.inputs)
     output_selection.drop_unread_non_numeric(model)
     output_selection.check_interface(model)
     for index, value in enumerate(model.graph.outputs):
@@ -33,7 +35,7 @@ def adapt(model: ir.Model, requested: Interface) -> ir.Model:
 
 
 def fix_inputs(model: ir.Model, requested: Interface) -> ir.Model:
-    """Applies the changes to the inputs: unknown sizes, constants and a freed batch."""
+    """Applies the changes to the inputs: unknown sizes, constants, a cut and a freed batch."""
     if requested.free_zeros or requested.free_batch:
         free_zeros([*model.graph.inputs, *model.graph.outputs])
     if requested.constants:
@@ -45,6 +47,8 @@ def fix_inputs(model: ir.Model, requested: Interface) -> ir.Model:
             model.graph.inputs.remove(old)
         lowering.fold_branches(model)
         prune(model)
+    if requested.inputs:
+        cutting.start_from(model, requested.inputs)
     if requested.free_batch:
         free_batch.free(model, load.describe(model).inputs)
     return model

@@ -1,12 +1,13 @@
-"""Cuts a model in two: the part that TensorRT builds, and the tail that runs elsewhere."""
+"""Cuts a model at inner tensors, to start from them or to end at them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
+from pipeline.core.errors import InputError, choices
 from pipeline.graph.edit import Editor, all_nodes, floats, prune, skeleton, subgraphs
 
 
@@ -42,6 +43,50 @@ def declare_shapes(model: ir.Model, names: Collection[str]) -> None:
     for typed in inferred:
         if typed.name in names:
             values[typed.name].shape = ir.serde.deserialize_type_proto_for_shape(typed.type)
+
+
+def start_from(model: ir.Model, ranks: Mapping[str, int | None]) -> None:
+    """Makes these inner tensors inputs, in place, and drops the nodes and inputs that only they needed.
+
+    A tensor's rank is used where onnx cannot infer its shape.
+    """
+    graph, editor = model.graph, Editor(model)
+    values = {str(value.name): value for node in graph for value in node.outputs if value.name}
+    kept = [value for value in graph.inputs if value.name in ranks]
+    inner = [name for name in ranks if all(value.name != name for value in kept)]
+    for name in inner:
+        if name not in values or values[name].is_graph_output():
+            close = choices(name, values.keys() - {name}).partition("use one of")[0]
+            raise InputError(
+                f"model.inputs: the model has no inner tensor '{name}'.",
+                f"{close}name the output of a node that is no output of the model.",
+            )
+    declare_shapes(model, inner)
+    starts = [_as_input(values[name], ranks[name], editor) for name in inner]
+    prune(model)
+    for value in (value for value in starts if not value.uses()):
+        raise InputError(
+            f"model.inputs: nothing reads '{value.name}' once the model is cut at the other tensors.", "leave it out."
+        )
+    inputs = [*starts, *(value for value in graph.inputs if value.uses() or value.is_graph_output() or value in kept)]
+    graph.inputs.clear()
+    graph.inputs.extend(inputs)
+
+
+def _as_input(old: ir.Value, rank: int | None, editor: Editor) -> ir.Value:
+    """Lets the readers of a tensor read a new value of its name, and returns that."""
+    name, shape = old.name, old.shape
+    if old.dtype is None:
+        raise InputError(f"model.inputs: the type of '{name}' cannot be inferred.", "cut at another tensor.")
+    if shape is None and rank is None:
+        raise InputError(
+            f"model.inputs: the shape of '{name}' cannot be inferred.", "give it in shapes= or in model.profiles."
+        )
+    # onnx invents names for the sizes that it cannot follow, and users could not know those.
+    sizes = [None] * (rank or 0) if shape is None else [None if "unk__" in str(size) else size for size in shape]
+    old.name = editor.name(f"{name}_cut")
+    editor.replace(old, new := ir.val(name, type=old.type, shape=ir.Shape(sizes)))
+    return new
 
 
 def remainder(model: ir.Model, cut: Sequence[str]) -> ir.Model | None:

@@ -4,6 +4,7 @@ from pipeline.graph.lowering.rules import (
     arithmetic,
     bits,
     branches,
+    draws,
     efficient_nms,
     function_body,
     fused_attention,
@@ -53,6 +54,7 @@ LOWERING_RULES = (
     arithmetic.RULE,
     efficient_nms.RULE,
     integers.RULE,
+    draws.RULE,
     function_body.RULE,
     no_replacement.RULE,
 )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, SHAPE_OPS, all_nodes, subgraphs
+from pipeline.graph import noise
+from pipeline.graph.edit import DT, NOISE_NAME, SHAPE_OPS, all_nodes, is_random, subgraphs
 from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
 
 MOST_TURNS = 256
@@ -35,6 +36,13 @@ def _taken_branch(ctx: LoweringContext) -> Results:
 
 
 def _unroll(ctx: LoweringContext) -> Results:
+    if not any(map(is_random, all_nodes(ctx.attribute("body")))):
+        return _each_turn(ctx)
+    with ctx.marked(NOISE_NAME, noise.noise_name(ctx.node)):
+        return _each_turn(ctx)
+
+
+def _each_turn(ctx: LoweringContext) -> Results:
     body, limit, condition = ctx.attribute("body"), ctx.optional(0), ctx.optional(1)
     carried = [ctx.input(index) for index in range(2, len(ctx.node.inputs))]
     turns = None if limit is None else ctx.fixed(limit).item()
