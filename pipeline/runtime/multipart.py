@@ -15,4 +15,10 @@ def assemble(located: LocatedParts, engines: dict[str, Engine]) -> Any:
         from pipeline.runtime.chain import Chain
 
         return Chain(located.layout.chain, engines, located.graphs)
+    if located.layout.generation:
+        from pipeline.data.processor import Processor
+        from pipeline.runtime.generation.generative_engine import GenerativeEngine
+
+        processor = Processor.load(located.processor) if located.processor else None
+        return GenerativeEngine(located.layout.generation, engines, processor)
     raise InputError("this release does not know how the parts of this model are run.", "upgrade the pipeline.")

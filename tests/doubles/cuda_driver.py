@@ -166,6 +166,14 @@ class Driver:
         self._copy(self.device_memory, target, self.device_memory, source, size, stream)
 
     @call
+    def cuMemsetD8Async(self, device, value, size, stream):
+        def work():
+            self._inside(self.device_memory, device, size)
+            ctypes.memset(device, value, size)
+
+        self.submit(stream, work)
+
+    @call
     def cuStreamCreate(self, flags):
         return self._keep(self.streams, deque())
 

@@ -400,6 +400,9 @@ class IExecutionContext:
     def set_device_memory(self, pointer, size):
         self.device_memory = pointer
 
+    def update_device_memory_size_for_shapes(self):
+        return self.engine.device_memory_size
+
     def set_output_allocator(self, name, allocator):
         self.allocators[name] = allocator
 
@@ -407,11 +410,14 @@ class IExecutionContext:
         import numpy as np
 
         dtype = self.engine.dtypes[name]
+        if pointer is None:  # shapes can be asked for before there are addresses
+            return np.zeros(shape, dtype)
         memory = (ctypes.c_char * (int(np.prod(shape)) * dtype.itemsize)).from_address(pointer)
         return np.frombuffer(memory, np.uint8).view(dtype).reshape(shape)
 
     def _run(self, addresses):
-        arrays = {name: self._array(name, addresses[name], self.get_tensor_shape(name)) for name in self.engine.inputs}
+        shapes = {name: self.get_tensor_shape(name) for name in self.engine.inputs}
+        arrays = {name: self._array(name, addresses.get(name), shape) for name, shape in shapes.items()}
         return self.engine.run({self.engine.inputs[name]: array for name, array in arrays.items()})
 
     def infer_shapes(self):

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from pipeline.core.record.generation import GenerationLayout
+
 PARTS = "parts"  # the folder of a run that holds a run folder for each part
 Runtime = Literal["tensorrt", "onnxruntime"]
 
@@ -42,3 +44,4 @@ class PartsLayout(Struct, frozen=True, omit_defaults=True):
     """Holds all that `open_engine` needs beside the parts' files. Exactly one field is set, for the kind of model."""
 
     chain: ChainLayout | None = None
+    generation: GenerationLayout | None = None

@@ -9,6 +9,8 @@ import numpy as np
 
 from pipeline.core.record.generation import GenerationLayout
 
+ENCODER, DECODER, SAMPLER = "encoder", "decoder", "sampler"  # the names of the parts
+
 
 class StepRunner(Protocol):
     """Runs the encoder, decoder and sampler for one batch at a time, and holds that batch's cache.

@@ -65,6 +65,9 @@ class CudaBindings:
     def copy_on_device(self, target: int, source: int, size_bytes: int, stream: int) -> None:
         checked(driver.cuMemcpyDtoDAsync(target, source, size_bytes, stream))
 
+    def fill_zeros(self, device: int, size_bytes: int, stream: int) -> None:
+        checked(driver.cuMemsetD8Async(device, 0, size_bytes, stream))
+
     def create_stream(self) -> int:
         return int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 

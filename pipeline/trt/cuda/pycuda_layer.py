@@ -73,6 +73,9 @@ class PyCuda:
     def copy_on_device(self, target: int, source: int, size_bytes: int, stream: int) -> None:
         driver.memcpy_dtod_async(target, source, size_bytes, self._held[stream])
 
+    def fill_zeros(self, device: int, size_bytes: int, stream: int) -> None:
+        driver.memset_d8_async(device, 0, size_bytes, self._held[stream])
+
     def create_stream(self) -> int:
         stream = driver.Stream(_NON_BLOCKING)
         return self._hold(stream.handle, stream)
