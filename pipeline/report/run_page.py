@@ -7,9 +7,10 @@ from pathlib import Path
 from pipeline.core.record.pictures import read_gallery
 from pipeline.core.record.run import RunRecord
 from pipeline.report import markup
-from pipeline.report.advice.evidence import Evidence, slowest_first, total_ms
-from pipeline.report.advice.kernel_names import shortened
-from pipeline.report.advice.peaks import peaks
+from pipeline.report.advice.evidence import Evidence
+from pipeline.trt.roofline.engine_layers import slowest_first, total_ms
+from pipeline.trt.roofline.kernel_names import shortened
+from pipeline.trt.roofline.peaks import peaks
 
 
 def write(path: Path, folder: Path, record: RunRecord, evidence: Evidence) -> None:

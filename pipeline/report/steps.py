@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from pipeline.cache import plans
 from pipeline.core.overrides import Overrides, override
 from pipeline.core.record.advice import ProfileOverview
-from pipeline.core.record.benchmark import BenchmarkFacts
+from pipeline.core.record.benchmark import BenchmarkFacts, DistanceFromLimit
 from pipeline.core.record.build import BuildFacts, KeptNode
 from pipeline.core.record.parse import CheckpointFacts, LoweredNode, ParseFacts
 from pipeline.core.record.run import RunRecord
@@ -20,8 +20,8 @@ from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import describe
 from pipeline.core.units import format_ms, format_shape, format_size
 from pipeline.report import headline
-from pipeline.report.advice.evidence import EngineLayer
 from pipeline.report.text import count, short
+from pipeline.trt.roofline.engine_layers import EngineLayer
 
 Facts = TypeVar("Facts")
 _MOST_LISTED = 4
@@ -192,7 +192,17 @@ def _benchmark(timed: BenchmarkFacts) -> list[str]:
     return [
         f"latency {format_ms(timed.latency_ms.median)} (p99 {format_ms(timed.latency_ms.p99)}): {parts}",
         f"{timed.samples_per_s:,.0f} samples/s at {describe(timed.shapes)}",
+        *([limit_line(timed.limit)] if timed.limit else []),
     ]
+
+
+def limit_line(distance: DistanceFromLimit) -> str:
+    """Says how far the engine is from the GPU's limit, and which layer holds the most of the difference."""
+    text = f"compute takes {distance.compute_ms / distance.limit_ms:.1f}x its limit of {format_ms(distance.limit_ms)}"
+    for worst in distance.layers[:1]:
+        others = f" and {worst.count - 1} like it" if worst.count > 1 else ""
+        text += f"; {format_ms(worst.ms - worst.limit_ms)} of the rest is in {worst.name}{others}"
+    return text
 
 
 def overrides(changes: Overrides) -> str:
@@ -200,14 +210,24 @@ def overrides(changes: Overrides) -> str:
     return " ".join(override(key, value) for key, value in changes.items())
 
 
+def tuning_changes(changes: Overrides) -> str:
+    """Returns changes as they are typed, but only counts the forms, of which a model may have hundreds."""
+    forms = changes.get("tuning.forms")
+    others = overrides({key: value for key, value in changes.items() if key != "tuning.forms"})
+    if not isinstance(forms, list):
+        return others
+    counted = f"equal forms of {len(forms)} layers" if len(forms) > 1 else "an equal form of 1 layer"
+    return f"{others} and {counted}" if others else counted
+
+
 def _tuning(tuning: TuningFacts) -> list[str]:
-    tried = f"{len(tuning.trials)} candidates"
+    forms = sum(len(site.saved_ms) for site in tuning.sites)
+    tried = f"{len(tuning.trials)} {'candidate' if len(tuning.trials) == 1 else 'candidates'}"
+    tried += f" and {forms} forms of single layers" if forms else ""
     if not tuning.changes:
         return [f"none of {tried} beats the plain build"]
-    return [
-        f"{tuning.speedup:.2f}x the plain build, from {tried}: {overrides(tuning.changes)}",
-        f"again: {tuning.command}",
-    ]
+    result = f"{tuning.speedup:.2f}x the plain build, from {tried}" if tuning.speedup else "applied"
+    return [f"{result}: {tuning_changes(tuning.changes)}", f"again: {tuning.command}"]
 
 
 class StepRow(NamedTuple):
@@ -222,6 +242,12 @@ def _row(name: str, step: Step[Facts] | None, words: Callable[[Facts], list[str]
     if step and step.status == "passed" and step.facts:
         return StepRow(name, step.status, words(step.facts))
     return StepRow(name, step.status, [step.reason.partition("\n")[0]]) if step else None
+
+
+def _tuning_row(step: Step[TuningFacts] | None) -> StepRow | None:
+    if step and step.status == "skipped" and step.facts:  # it applied what another host had timed
+        return StepRow("tune", step.status, [step.reason, *_tuning(step.facts)])
+    return _row("tune", step, _tuning)
 
 
 def _check_row(name: str, check: Check, inputs: str | None) -> StepRow:
@@ -243,7 +269,7 @@ def stage_rows(record: RunRecord) -> list[StepRow]:
     assert verify
     rows = (
         _row("parse", record.parse, _parse),
-        _row("tune", record.tuning, _tuning),
+        _tuning_row(record.tuning),
         _row("build", record.build, lambda build: _build(build, record.parse.facts)),
         _check_row("verify graph", verify.graph, verify.inputs),
         _check_row("verify engine", verify.engine, verify.inputs),

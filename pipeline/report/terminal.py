@@ -16,10 +16,11 @@ from pipeline.core.record.run import RunRecord
 from pipeline.core.units import format_ms, format_size
 from pipeline.report import conclusion, headline, notes, steps, text
 from pipeline.report.advice import layers
-from pipeline.report.advice.evidence import EngineLayer, Evidence, slowest_first
-from pipeline.report.advice.kernel_names import shortened
+from pipeline.report.advice.evidence import Evidence
 from pipeline.report.summary import SummaryRow
 from pipeline.report.text import printable
+from pipeline.trt.roofline.engine_layers import EngineLayer, slowest_first
+from pipeline.trt.roofline.kernel_names import shortened
 
 if TYPE_CHECKING:  # rich is loaded only for a terminal
     from rich.console import Console

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +100,15 @@ def measure(
     timing = timer.measure(engine, _typed(plan, feeds), options, lambda: devices.clocks(gpu))
     in_use = gpu.memory_bytes - engine.session.cuda.free_bytes()
     return dataclasses.replace(timing, memory_bytes=timing.memory_bytes | {"device_in_use": in_use})
+
+
+@limited("timing the engines", lambda *arguments: HOUR_S, _HANGS)
+def measure_in_turns(
+    plans: Sequence[tuple[Path, BenchmarkSettings]], feeds: Mapping[str, np.ndarray], rounds: int, compute_only: bool
+) -> list[timer.TimedRounds]:
+    """Times several loaded engines against each other on the same inputs, each with its own options."""
+    contenders = [timer.Contender(_engines[plan], _typed(plan, feeds), options) for plan, options in plans]
+    return timer.measure_in_turns(contenders, rounds, compute_only=compute_only)
 
 
 @_profiles_layers

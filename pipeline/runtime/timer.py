@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,7 @@ class _Pipe:
         self.uploads = self._copies(engine, feeds) if options.transfers else []
         self.downloads = self._copies(engine, results) if options.transfers else []
         self.graph = self.context.graph if options.cuda_graph else None
+        self.copying = True  # turned off for a round that times the computation alone
 
     def _copies(self, engine: Engine, arrays: Mapping[str, np.ndarray]) -> list[tuple[int, int, int]]:
         copies = []
@@ -84,7 +85,7 @@ class _Pipe:
 
     def start(self, engine: Engine) -> None:
         cuda, events = self.cuda, self.free.popleft()
-        if self.uploads:
+        if self.copying and self.uploads:
             cuda.record(events[0], self.copy_in)
             for host, device, size_bytes in self.uploads:
                 cuda.copy_in(device, host, size_bytes, self.copy_in)
@@ -98,7 +99,7 @@ class _Pipe:
             raise engine.session.failure("run the engine")
         enqueue_ms = (time.perf_counter() - started) * 1000
         cuda.record(events[3], self.compute)
-        if self.downloads:
+        if self.copying and self.downloads:
             cuda.wait(self.copy_out, events[3])
             cuda.record(events[4], self.copy_out)
             for host, device, size_bytes in self.downloads:
@@ -110,10 +111,11 @@ class _Pipe:
         events, enqueue_ms = self.busy.popleft()
         self.free.append(events)
         elapsed = self.cuda.elapsed_ms
-        first, last = events[0 if self.uploads else 2], events[5 if self.downloads else 3]
+        uploaded, downloaded = self.copying and self.uploads, self.copying and self.downloads
+        first, last = events[0 if uploaded else 2], events[5 if downloaded else 3]
         self.cuda.sync_event(last)
-        copy_in = elapsed(events[0], events[1]) if self.uploads else 0.0
-        copy_out = elapsed(events[4], events[5]) if self.downloads else 0.0
+        copy_in = elapsed(events[0], events[1]) if uploaded else 0.0
+        copy_out = elapsed(events[4], events[5]) if downloaded else 0.0
         return (
             elapsed(origin, first),
             copy_in,
@@ -124,20 +126,42 @@ class _Pipe:
         )
 
 
-def measure(
-    engine: Engine,
-    feeds: Mapping[str, np.ndarray],
-    options: BenchmarkSettings,
-    read_clocks: Callable[[], dict[str, Any]] = dict,
-) -> TimingSamples:
-    """Times an engine on these inputs, by trtexec's method."""
-    cuda = engine.session.cuda
+@dataclass(frozen=True)
+class Contender:
+    """Holds an engine, its inputs and how it is to be timed."""
+
+    engine: Engine
+    feeds: Mapping[str, np.ndarray]
+    options: BenchmarkSettings
+
+
+@dataclass(frozen=True)
+class TimedRounds:
+    """Holds one engine's times from rounds in which it took turns with others."""
+
+    rounds: list[TimingSamples]
+    as_asked: TimingSamples  # one more round, which has the copies that its options ask for
+
+
+@contextlib.contextmanager
+def _open_pipes(contender: Contender) -> Iterator[list[_Pipe]]:
+    engine, options = contender.engine, contender.options
     with engine.lane_pool.reserve(options.streams) as lanes, contextlib.ExitStack() as stack:
-        pipes = [_Pipe(engine, lane, feeds, options, stack) for lane in lanes]
+        yield [_Pipe(engine, lane, contender.feeds, options, stack) for lane in lanes]
+
+
+def _time_round(
+    engine: Engine, pipes: Sequence[_Pipe], options: BenchmarkSettings, read_clocks: Callable[[], dict[str, Any]] = dict
+) -> TimingSamples:
+    """Keeps the pipes busy for as long as the options ask, and leaves them idle."""
+    cuda = engine.session.cuda
+    with contextlib.ExitStack() as stack:
         origin = cuda.create_event()
         stack.callback(cuda.destroy_event, origin)
         cuda.record(origin, pipes[0].compute)
         cuda.sync_event(origin)
+        for pipe in pipes:
+            pipe.copying = options.transfers
         rows: list[tuple[float, ...]] = []
         while len(rows) < options.iterations or rows[-1][-1] - rows[0][0] < options.duration_s * 1000:
             for pipe in pipes:
@@ -146,10 +170,41 @@ def measure(
                 pipe.start(engine)
         clocks = read_clocks()  # while work is still queued; an idle GPU drops its clocks
         for pipe in pipes:
-            cuda.sync_stream(pipe.compute)
-        context = pipes[0].context
-        memory = {
-            "scratch": engine.session.scratch_bytes * len(pipes),
-            "buffers": sum(buffer.size_bytes for buffer in set(context.buffers.values())) * len(pipes),
-        }
-        return TimingSamples(np.array(rows), pipes[0].graph is not None, context.profile, memory, clocks)
+            while pipe.busy:
+                pipe.collect(origin)
+    context = pipes[0].context
+    memory = {
+        "scratch": engine.session.scratch_bytes * len(pipes),
+        "buffers": sum(buffer.size_bytes for buffer in set(context.buffers.values())) * len(pipes),
+    }
+    return TimingSamples(np.array(rows), pipes[0].graph is not None, context.profile, memory, clocks)
+
+
+def measure(
+    engine: Engine,
+    feeds: Mapping[str, np.ndarray],
+    options: BenchmarkSettings,
+    read_clocks: Callable[[], dict[str, Any]] = dict,
+) -> TimingSamples:
+    """Times an engine on these inputs, by trtexec's method."""
+    with _open_pipes(Contender(engine, feeds, options)) as pipes:
+        return _time_round(engine, pipes, options, read_clocks)
+
+
+def measure_in_turns(contenders: Sequence[Contender], rounds: int, *, compute_only: bool) -> list[TimedRounds]:
+    """Times engines in short alternating rounds, so that heat and clocks treat them alike.
+
+    With `compute_only` the rounds leave out the copies, which would only add noise and time.
+    """
+    with contextlib.ExitStack() as stack:
+        sides = [
+            (contender, stack.enter_context(_open_pipes(contender)), list[TimingSamples]()) for contender in contenders
+        ]
+        for turn in range(rounds):
+            for contender, pipes, timings in reversed(sides) if turn % 2 else sides:
+                options = replace(contender.options, transfers=False) if compute_only else contender.options
+                timings.append(_time_round(contender.engine, pipes, options))
+        return [
+            TimedRounds(timings, _time_round(contender.engine, pipes, contender.options))
+            for contender, pipes, timings in sides
+        ]

@@ -32,6 +32,8 @@ from pipeline.runtime.timer import COLUMNS, TimingSamples
 from pipeline.sources import pixel_inputs
 from pipeline.sources.samples import Samples
 from pipeline.trt import cupti
+from pipeline.trt.roofline import distance
+from pipeline.tuning import layer_times
 
 _CURVE_SECONDS = 0.3
 
@@ -59,22 +61,25 @@ def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[Bench
     """Times the engine, and returns the results with the files for the run's folder."""
     source, options, plan = spec.samples.source, spec.options, spec.plan.path
     feeds, saved = feeds_at(spec.samples, spec.point), {}
-    if spec.graph and spec.point != source.opt:
-        saved["costs.json"] = files.as_json(prepared_graph.costs(spec.graph, spec.point, context), compact=True)
+    costs = prepared_graph.costs(spec.graph, spec.point, context) if spec.graph else None
+    if costs and spec.point != source.opt:
+        saved["costs.json"] = files.as_json(costs, compact=True)
     with engine_loading.loaded(spec.plan, context):
         context.child.call(remote.compile_kernels, plan, feeds)  # others may use the GPU meanwhile
         with context.gpu_alone():
             context.progress("timing", 0, None)
             timing = context.child.call(remote.measure, plan, feeds, options, context.host.gpu)
             curve = _batch_curve(spec, context) if options.batch_curve else ()
+    facts = summarize(timing, options, spec.point, shapes.batch_size(source.info.inputs, spec.point))
     if options.layers:
         layers, kernels = profile(spec.plan, feeds, options, context)
         saved |= {"profile.json": files.as_json(layers.profile()), "layers.json": files.as_json(layers.information)}
         saved |= {"kernels.json": files.as_json(kernels)} if kernels else {}
+        joined = layer_times.join(layers, kernels, costs, context.host)
+        facts = replace(facts, limit=distance.from_limit(joined, facts.compute_ms.median))
     if options.cuda_graph and not timing.cuda_graph:
         cause = "pycuda cannot capture one" if options.cuda == "pycuda" else "this engine cannot be captured"
         context.note(f"timed without a CUDA graph: {cause}.")
-    facts = summarize(timing, options, spec.point, shapes.batch_size(source.info.inputs, spec.point))
     facts = replace(facts, batch_curve=curve, runtime_cache=context.first_loads.get(plan))
     return StageResult(Step("passed", facts), files=saved | sample_files(timing, options))
 

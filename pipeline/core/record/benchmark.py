@@ -65,6 +65,27 @@ class CurvePoint(Struct, frozen=True):
     profile: int | None = None
 
 
+class SlowLayer(Struct, frozen=True):
+    """Records a layer that takes longer than its limit, together with the other layers that are like it."""
+
+    name: str  # of the first one's main ONNX node, or else TensorRT's name for it
+    ops: tuple[str, ...]
+    count: int
+    ms: float  # of them all, as is the limit
+    limit_ms: float
+    bound: str | None  # compute, memory or launch
+
+
+class DistanceFromLimit(Struct, frozen=True):
+    """Compares an engine's compute time with what the GPU's peak arithmetic and bandwidth allow for its layers."""
+
+    compute_ms: float
+    limit_ms: float
+    launch_ms: float  # what launching the smallest layers adds to the limit
+    layers: tuple[SlowLayer, ...]  # those with the most time above their limits, the worst first
+    estimated: bool  # the layers' times are those of TensorRT's profiler, less its overhead
+
+
 class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     """Holds the results of the benchmark stage."""
 
@@ -88,6 +109,7 @@ class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     batch_curve: tuple[CurvePoint, ...]
     samples: str
     runtime_cache: RuntimeCacheUse | None = None
+    limit: DistanceFromLimit | None = None  # None unless the layers were timed and the GPU's peak rates are known
     parts_ms: dict[str, float] | None = None  # of a chain: each part's median time, with the copies that it needs
 
     def objective_ms(self, objective: str, latency_cap_ms: float | None) -> float | None:

@@ -17,13 +17,27 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     at_stake_ms: float | None = None  # the time of the layers that its rewrites change
 
 
+class SiteTrial(Struct, frozen=True, omit_defaults=True):
+    """Records how the equal forms of a layer did in tiny engines. Times are for all the layers that are like it."""
+
+    site: str  # the first one's name
+    count: int
+    ms: float  # in the engine that the search started from
+    limit_ms: float
+    saved_ms: dict[str, float | None]  # by form; 0 within the noise, and None if it did not build or gave wrong values
+    winner: str | None
+    timed_now: bool  # False if the store knew every form
+
+
 class TuningFacts(Struct, frozen=True, omit_defaults=True):
     """Holds the results of tuning."""
 
     objective: str
-    speedup: float
+    speedup: float | None  # None if nothing was timed, and the changes are those that won on another host
     changes: Overrides
     command: str
     finished: bool
     trials: tuple[Trial, ...]
     profiled_by: str | None = None  # "cupti" or "tensorrt", whose layer times the candidates were ordered by
+    sites: tuple[SiteTrial, ...] = ()
+    timed_on: str | None = None  # the GPU and TensorRT of that other host

@@ -16,7 +16,8 @@ from pipeline.core.record.parse import ParseFacts
 from pipeline.core.record.run import RunRecord
 from pipeline.core.signature.shapes import corner, is_fixed
 from pipeline.report.advice import layers
-from pipeline.report.advice.evidence import Evidence, GraphNode
+from pipeline.report.advice.evidence import Evidence
+from pipeline.trt.roofline.engine_layers import GraphNode
 from pipeline.trt.trtexec import exports
 from pipeline.trt.trtexec.observed import LoggedDevice, LoggedFailure, steady_variation
 

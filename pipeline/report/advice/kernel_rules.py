@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pipeline.core.record.advice import Finding
 from pipeline.core.units import format_ms
-from pipeline.report.advice.evidence import EngineLayer, Evidence, total_ms
+from pipeline.report.advice.evidence import Evidence
 from pipeline.report.advice.layer_rules import is_misaligned, slowest
+from pipeline.trt.roofline.engine_layers import EngineLayer, total_ms
 
 _IMAGE_CHANNELS = 4
 _USUAL_OF_PEAK = 0.5  # what a well-suited kernel reaches

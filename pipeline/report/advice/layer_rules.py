@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 from pipeline.core.record.advice import Finding
 from pipeline.core.units import format_ms
-from pipeline.report.advice.evidence import EngineLayer, Evidence, GraphNode, slowest_first, total_ms
-from pipeline.report.advice.peaks import has_fast_fp16, has_tensor_cores, per_clock
+from pipeline.report.advice.evidence import Evidence
+from pipeline.trt.roofline.engine_layers import EngineLayer, GraphNode, slowest_first, total_ms
+from pipeline.trt.roofline.peaks import has_fast_fp16, has_tensor_cores, per_clock
 
 LOW_PRECISIONS = ("fp16", "bf16", "int8", "fp8")
 _UPSAMPLING = re.compile(r"DepthToSpace|depth_to_space|pixel_?shuffle|Resize|Upsample", re.IGNORECASE)

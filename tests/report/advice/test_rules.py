@@ -8,9 +8,11 @@ from pipeline.core.record.benchmark import Clocks, CurvePoint
 from pipeline.core.record.kernels import Kernel
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.units import GIB
-from pipeline.report.advice import layers, peaks
-from pipeline.report.advice.evidence import EngineLayer, Evidence, GraphNode
+from pipeline.report.advice import layers
+from pipeline.report.advice.evidence import Evidence
 from pipeline.report.advice.rules import RULES, advise
+from pipeline.trt.roofline import peaks
+from pipeline.trt.roofline.engine_layers import EngineLayer, GraphNode
 from pipeline.trt.trtexec.observed import LayerInfo, LoggedDevice
 
 A100 = LoggedDevice("A100", "8.0", multiprocessors=108, clock_mhz=1410, memory_clock_mhz=1215, bus_width_bits=5120)

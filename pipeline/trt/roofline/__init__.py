@@ -1,0 +1,1 @@
+"""Compares the layers of an engine with the peak arithmetic and bandwidth of its GPU."""
