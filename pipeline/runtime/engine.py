@@ -7,7 +7,7 @@ import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Engine:
     ) -> None:
         self.session, self.pool = session, PinnedPool(session.cuda, pinned_bytes)
         self.lane_pool = LanePool(session, self.pool, max_graphs=max_graphs, use_graphs=cuda_graphs)
-        self._streams, self._on_close = streams, on_close
+        self.cuda_graphs, self._streams, self._on_close = cuda_graphs, streams, on_close
         self._padded = PaddedShapes(session, padding) if padding and max_graphs else None
 
     @property
@@ -108,6 +108,13 @@ class Engine:
             while in_flight:
                 self.lane_pool.activate()
                 yield _warn_of_limits(in_flight.popleft()())
+
+    def generate(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Refuses, since only a generative model has a loop."""
+        raise InputError(
+            "this is a single engine, which is called once and does not generate.",
+            "for an ONNX decoder with past key and value inputs, build with generation.max_length=N.",
+        )
 
     def pinned_inputs(self, sizes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
         """Arrays to fill and pass in, which saves a copy. Shapes default to the first profile's opt."""
