@@ -78,6 +78,26 @@ class Score(Struct, frozen=True):
         return math.inf if self.found is None else self.source - self.found
 
 
+class GeneratedText(Struct, frozen=True, omit_defaults=True):
+    """Records what both sides generated for one sample. With no tokenizer, the texts are token ids."""
+
+    sample: str  # the prompt, or the name of its file
+    reference: str
+    generated: str
+    identical: bool  # token for token
+    label: str | None = None  # from `verify.labels`
+
+
+class GenerationCheck(Struct, frozen=True):
+    """Records how a generative model's tokens compare with the source model's."""
+
+    steps: int  # at which both sides were fed the source model's tokens
+    same_tokens: int
+    near_ties: int
+    word_error_rate: float  # of the free run, against the source model's
+    texts: tuple[GeneratedText, ...]
+
+
 class Check(Struct, frozen=True, omit_defaults=True):
     """Records how the graph or the engine compares with the source model."""
 
@@ -99,6 +119,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
     reused: bool | None = None
     tolerance: Limits | None = None  # where it differs from the stage's
     runtime_cache: RuntimeCacheUse | None = None
+    generation: GenerationCheck | None = None
 
 
 class CaseFacts(Struct, frozen=True):

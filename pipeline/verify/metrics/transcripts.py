@@ -46,7 +46,7 @@ def _has_words(vocabulary: TaskVocabulary) -> bool:
     return any(token in delimiters or token.startswith(_WORD_START) for token in vocabulary.tokens.values())
 
 
-def _word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
+def word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
     """Returns the fewest words to replace, delete and insert that make one transcript the other."""
     if reference == hypothesis:
         return 0
@@ -90,9 +90,9 @@ class TranscriptMetric(SequenceMetric):
             source, reported, untied = (
                 self._words(side[row, counted]) for side in (labels.best, labels.picked, labels.untied)
             )
-            errors = _word_errors(source, reported)
+            errors = word_errors(source, reported)
             # A letter may move to another frame and leave the text as it was, which undoing only its ties would spoil.
-            clear_errors = min(errors, _word_errors(source, untied))
+            clear_errors = min(errors, word_errors(source, untied))
             total = max(len(source), clear_errors)
             state.counts["words"] += len(source)
             state.counts["errors"] += errors
