@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from pipeline.cache import plans
 from pipeline.core.overrides import Overrides, override
 from pipeline.core.record.advice import ProfileOverview
-from pipeline.core.record.benchmark import BenchmarkFacts, DistanceFromLimit
+from pipeline.core.record.benchmark import BenchmarkFacts, GenerationSpeed, DistanceFromLimit
 from pipeline.core.record.build import BuildFacts, KeptNode
 from pipeline.core.record.parse import CheckpointFacts, LoweredNode, ParseFacts
 from pipeline.core.record.run import RunRecord
@@ -179,7 +179,10 @@ def _check(check: Check, inputs: str | None) -> list[str]:
 
 
 def latency_parts(timed: BenchmarkFacts) -> dict[str, float]:
-    """Returns the median times of the copies and of the computation, in milliseconds."""
+    """Returns the median times of the copies and of the computation, or of a generation's two phases, in ms."""
+    if timed.generation:
+        first_ms = timed.generation.first_token_ms.median
+        return {"first token": first_ms, "later tokens": max(timed.latency_ms.median - first_ms, 0)}
     return {
         "copy in": timed.copy_in_ms.median,
         "compute": timed.compute_ms.median,
@@ -187,7 +190,21 @@ def latency_parts(timed: BenchmarkFacts) -> dict[str, float]:
     }
 
 
+def generation_lines(timed: BenchmarkFacts, speed: GenerationSpeed) -> list[str]:
+    """Describes the speed and the memory of a generation."""
+    rate = f", then {speed.tokens_per_s:,.0f} tokens/s" if speed.tokens_per_s else ""
+    tokens = count(speed.new_tokens, "sampled token" if speed.sampled else "token")
+    return [
+        f"first token in {format_ms(speed.first_token_ms.median)}{rate}",
+        f"{tokens} in {format_ms(timed.latency_ms.median)} at {describe(timed.shapes)}",
+        f"GPU memory {format_size(speed.memory_bytes)}, of which engines {format_size(speed.engine_bytes)} "
+        f"and cache {format_size(speed.cache_bytes)}",
+    ]
+
+
 def _benchmark(timed: BenchmarkFacts) -> list[str]:
+    if timed.generation:
+        return generation_lines(timed, timed.generation)
     parts = ", ".join(f"{name} {format_ms(ms)}" for name, ms in latency_parts(timed).items())
     return [
         f"latency {format_ms(timed.latency_ms.median)} (p99 {format_ms(timed.latency_ms.p99)}): {parts}",

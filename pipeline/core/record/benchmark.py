@@ -86,6 +86,19 @@ class DistanceFromLimit(Struct, frozen=True):
     estimated: bool  # the layers' times are those of TensorRT's profiler, less its overhead
 
 
+class GenerationSpeed(Struct, frozen=True):
+    """Records how fast a generative model answers one prompt, and the GPU memory that it allocates."""
+
+    prompt_tokens: int  # for a model of audio or images, the decoder's start tokens
+    new_tokens: int
+    sampled: bool
+    first_token_ms: LatencyStats  # with the encoder and the prompt
+    tokens_per_s: float | None  # after the first token; None if that was the only one
+    memory_bytes: int  # the engines, the cache, other tensors and scratch
+    engine_bytes: int
+    cache_bytes: int
+
+
 class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     """Holds the results of the benchmark stage."""
 
@@ -111,6 +124,7 @@ class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     runtime_cache: RuntimeCacheUse | None = None
     limit: DistanceFromLimit | None = None  # None unless the layers were timed and the GPU's peak rates are known
     parts_ms: dict[str, float] | None = None  # of a chain: each part's median time, with the copies that it needs
+    generation: GenerationSpeed | None = None  # the latency is then that of a whole generation
 
     def objective_ms(self, objective: str, latency_cap_ms: float | None) -> float | None:
         """Returns what a sweeper minimizes: the median latency, or for throughput the time per sample."""

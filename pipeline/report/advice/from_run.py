@@ -37,7 +37,7 @@ def read(folder: Path, record: RunRecord) -> Evidence:
         evidence.gpu = msgspec.convert(host.gpu, LoggedDevice, from_attributes=True)
     if source and record.build.facts:
         _add_build(evidence, source, record.build.facts)
-    if source and record.benchmark.facts:
+    if source and record.benchmark.facts and not record.benchmark.facts.generation:  # the rules are for one call
         _add_timing(evidence, source, record.benchmark.facts)
     if record.error:
         evidence.count_message(record.error.message)

@@ -200,14 +200,14 @@ class GpuStepRunner:
         context = self._batch.contexts.get((DECODER, 1))
         return context.graph if context else None
 
+    @property
+    def cache_bytes(self) -> int:
+        """Returns the size of the last batch's keys and values, those of cross-attention included."""
+        return self._memory.cache_bytes
+
     def memory_bytes(self) -> dict[str, int]:
-        """Returns the GPU memory that the runner has allocated, by use."""
-        cache_bytes = self._memory.cache_bytes
-        return {
-            "cache": cache_bytes,
-            "buffers": self._block.size_bytes - cache_bytes,
-            "scratch": self._scratch.size_bytes,
-        }
+        """Returns the GPU memory that the runner has allocated. The cache is among the buffers."""
+        return {"buffers": self._block.size_bytes, "scratch": self._scratch.size_bytes}
 
     def close(self) -> None:
         with self.lock:
