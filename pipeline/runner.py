@@ -1,4 +1,4 @@
-"""Runs one job from top to bottom. Stages and searches do the work, and only this module loops over attempts."""
+"""Runs one job from top to bottom: the set-up, the stages of one engine or of several, the gate and the export."""
 
 from __future__ import annotations
 
@@ -9,26 +9,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.build.build_stage import BuildResult
+from pipeline import engine_job
 from pipeline.config import unused
 from pipeline.config.resolved import Config
-from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.credentials import without_secrets
 from pipeline.core.errors import InputError, expected
 from pipeline.core.overrides import Values
 from pipeline.core.process import ChildProcess, Progress
-from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.folder import RunFolder
-from pipeline.core.record.run import RunRecord, RuntimeOptions
-from pipeline.core.record.stage_result import StageResult
-from pipeline.core.record.step import NOT_SELECTED, Skip
+from pipeline.core.record.run import RunRecord
 from pipeline.deploy import verify_export
 from pipeline.deploy.release_job import ReleaseJob
 from pipeline.job_context import JobContext
+from pipeline.parts import driver
 from pipeline.report.run_recorder import PENDING, RunRecorder
-from pipeline.verify.evaluation import Attempt, Evaluation, Proposal, RunStage, evaluate, parse
-from pipeline.verify.repair import workarounds
+from pipeline.verify.evaluation import Attempt, RunStage, parse
 
 log = logging.getLogger(__name__)
 
@@ -69,32 +65,21 @@ def run(
 
 
 def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, release: ReleaseJob) -> None:
-    settings = config.settings
-    _check_gpu(settings, context)
-    for note in unused.notes(settings):
+    engine_job.check_gpu(config.settings, context)
+    for note in unused.notes(config.settings):
         context.note(note)
-    recorder.update(tuning=PENDING if settings.tune else None)
+    recorder.update(tuning=PENDING if config.settings.tune else None)
     run_stage: RunStage = recorder.step
-    if settings.model.needs_converting:
+    if config.settings.model.needs_converting:
         config, run_stage = _convert(config, context, recorder)
-        settings = config.settings
-    attempt = Attempt(settings, parse(settings, context, run_stage), context, config, recorder.folder.path)
-    release.check_parsed()
-    while True:
-        recorder.update(runtime=_runtime(settings))
-        evaluation = evaluate(attempt, settings, verify_if=_needs_verifying, run_stage=run_stage)
-        proposal = _examine(evaluation, recorder)
-        if proposal.settings is None:
-            break
-        recorder.next_attempt()
-        attempt, settings = evaluation.attempt.with_reason(proposal.reason), proposal.settings
-    _stop_if_failed(proposal, settings)
-    timed = recorder.step("benchmark", _benchmark, evaluation.attempt, evaluation.built)
-    _stop_if_failed(timed, settings)
-    recorder.update(
-        objective=timed.step.facts
-        and timed.step.facts.objective_ms(settings.tuning.objective, settings.tuning.latency_cap_ms)
-    )
+    settings = config.settings
+    if in_parts := run_stage("parse", driver.parse, settings, context).model:
+        release.check_parsed()
+        driver.run_stages(in_parts, config, context, recorder, run_stage)
+    else:
+        attempt = Attempt(settings, parse(settings, context, run_stage), context, config, recorder.folder.path)
+        release.check_parsed()
+        engine_job.run_stages(attempt, recorder, run_stage)
 
 
 def _convert(config: Config, context: JobContext, recorder: RunRecorder) -> tuple[Config, RunStage]:
@@ -115,74 +100,6 @@ def _convert(config: Config, context: JobContext, recorder: RunRecorder) -> tupl
         return result
 
     return converted.config, run_stage
-
-
-def _needs_verifying(attempt: Attempt, built: BuildResult) -> bool:
-    """Says whether to verify an engine. One that is known to be wrong gets its recorded workaround at once."""
-    return "verify" in attempt.settings.stages and not workarounds.recorded(attempt, built)
-
-
-def _examine(evaluation: Evaluation, recorder: RunRecorder) -> Proposal[Any]:
-    """Asks the search that fits the outcome for better settings. Searches load onnx, so each is imported on use."""
-    attempt, built, verified = evaluation.attempt, evaluation.built, evaluation.verified
-    if built.error:
-        from pipeline.verify.repair import build_failures
-
-        return recorder.amend("build", build_failures.search, attempt, built)
-    if verified is None and (workaround := workarounds.recorded(attempt, built)):
-        return workarounds.propose(attempt, built.step, workaround)
-    _stop_if_failed(built, attempt.settings)
-    if verified is None:
-        recorder.step("verify", StageResult, Skip(NOT_SELECTED).step())
-    elif verified.error:
-        from pipeline.verify.repair import mismatches
-
-        return recorder.amend("verify", mismatches.search, attempt, built, verified)
-    else:
-        _stop_if_failed(verified, attempt.settings)
-    if attempt.settings.tune:
-        from pipeline.tuning import tuner
-
-        return recorder.amend("tuning", tuner.tune, attempt, built)
-    return Proposal(built.step)
-
-
-def _benchmark(attempt: Attempt, built: BuildResult) -> StageResult[BenchmarkFacts]:
-    """Times the engine, or says why that is skipped. The benchmark loads numpy, so it is imported only to run."""
-    if "benchmark" not in attempt.settings.stages:
-        return StageResult(Skip(NOT_SELECTED).step())
-    options = attempt.settings.benchmark
-    point = attempt.samples.source.point_to_time(options.shapes)
-    if built.cannot_run:
-        return StageResult(built.cannot_run.step())
-    from pipeline.tuning.benchmark import BenchmarkSpec, run_benchmark
-
-    assert built.plan
-    return run_benchmark(BenchmarkSpec(attempt.samples, options, point, built.plan, built.graph), attempt.context)
-
-
-def _stop_if_failed(result: StageResult[Any], settings: Settings) -> None:
-    if result.error:
-        raise result.error
-    if settings.require_gpu and result.step.wants_gpu:
-        raise _gpu_required(result.step.reason)
-
-
-def _check_gpu(settings: Settings, context: JobContext) -> None:
-    host = context.host
-    needs_gpu = {"verify", "benchmark"} | (set() if host.can.builds_without_gpu and not settings.tune else {"build"})
-    if settings.require_gpu and host.no_gpu and needs_gpu & set(settings.stages):
-        raise _gpu_required(host.no_gpu)
-
-
-def _gpu_required(reason: str) -> InputError:
-    fix = "run on a host with a suitable GPU, or set require_gpu=false."
-    return InputError(f"require_gpu=true, but {reason}.", fix)
-
-
-def _runtime(settings: Settings) -> RuntimeOptions:
-    cache, plugins = files.plain(settings.timing_cache), tuple(map(str, settings.builder.plugins))
-    return RuntimeOptions(cache, plugins, settings.benchmark.cuda_graph, settings.benchmark.streams)
 
 
 def _folder_of(baseline: str) -> Path | None:

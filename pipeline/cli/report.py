@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from pipeline.cli.compose.arguments import ArgumentParser, existing
 from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.core.record.stored import read_run
+from pipeline.core.record.folder import REPORT
+from pipeline.core.record.stored import part_folders, read_run
 from pipeline.report import comparison_page, markup, run_page, summary, terminal
-from pipeline.report.advice import from_run, layers, rules
 
 
 def main(words: Sequence[str]) -> int:
@@ -33,9 +31,11 @@ def main(words: Sequence[str]) -> int:
         raise InputError(f"'{target}' is not one of the pipeline's reports.", "move it, or name another file with -o.")
     if runs == folders[:1]:
         record = read_run(runs[0])
-        evidence = from_run.read(runs[0], record)
-        record = replace(record, profile=layers.overview(evidence), advice=tuple(rules.advise(evidence)))
-        run_page.write(target, runs[0], record, evidence)
+        for name, folder in part_folders(runs[0], record).items():
+            record.parts[name], evidence = run_page.with_advice(folder, record.parts[name])
+            if not arguments.output and (not (folder / REPORT).exists() or markup.is_report(folder / REPORT)):
+                run_page.write(folder / REPORT, folder, record.parts[name], evidence)
+        run_page.write(target, runs[0], *run_page.with_advice(runs[0], record))
     else:
         comparison_page.write(target, runs)
     terminal.say(f"Wrote {terminal.short(target)}")

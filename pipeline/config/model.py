@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.options import existing_path, flag, group, many, number, one_of, option, path, text
+from pipeline.config.options import checksum, existing_path, flag, group, many, number, one_of, option, path, text
 from pipeline.config.parts import PartSettings, read_parts
 from pipeline.config.postprocess import PostprocessSettings
 from pipeline.config.precision import PRECISIONS
@@ -15,13 +15,6 @@ from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import ProfileSetting, read_profile
 from pipeline.core.units import parse_size
-
-
-def _sha256(value: Any) -> str:
-    digest = str(value).strip().lower().removeprefix("sha256:")
-    if not re.fullmatch(r"[0-9a-f]{64}", digest):
-        raise ValueError("64 hexadecimal characters, in quotes if they are all digits")
-    return digest
 
 
 def _constants(value: object) -> dict[str, object]:
@@ -62,7 +55,7 @@ class ModelSettings:
         (), many(text), "Keys that a checkpoint must not fill in; those on the command line are added"
     )
     sha256: str | None = option(
-        None, _sha256, "The model's checksum, which covers external weights; required for a URL"
+        None, checksum, "The model's checksum, which covers external weights; required for a URL"
     )
     generator: str | None = option(None, text, "The untrained built-in graph to use when `model.onnx` is null")
     width: float = option(1.0, number(0.001, 16), "Scales a built-in graph's channels")

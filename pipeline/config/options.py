@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -94,6 +95,14 @@ def existing_path(value: Any) -> Path:
     if not resolved.exists():
         raise ValueError(f"a path that exists; there is nothing at '{resolved}'")
     return resolved
+
+
+def checksum(value: Any) -> str:
+    """Reads a sha256."""
+    digest = str(value).strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("64 hexadecimal characters, in quotes if they are all digits")
+    return digest
 
 
 def flag(value: Any) -> bool:

@@ -8,26 +8,36 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config import options
-from pipeline.core.errors import InputError, choices
+from pipeline.config.builder import BuilderSettings
+from pipeline.config.lowering import LoweringSettings
+from pipeline.config.options import checksum, group, many, one_of, option, text
+from pipeline.config.precision import PRECISIONS, CalibrationSettings, CastingSettings
+from pipeline.config.speed import TuningSettings
+from pipeline.config.verify import VerifySettings
+from pipeline.core.errors import InputError
 from pipeline.core.overrides import Overrides
 from pipeline.core.record.parts import Runtime
-from pipeline.core.signature.shapes import ProfileSetting
+from pipeline.core.signature.shapes import ProfileSetting, read_profile
+from pipeline.core.units import parse_size
 
 _FORM = "each part's name and settings, as in {encoder: {onnx: encoder.onnx}, head: {onnx: head.onnx}}"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,39}")
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
-_MODEL_KEYS = ("onnx", "sha256", "profiles")  # read as the `model.*` keys of the same names are
-_JOB_KEYS = ("precision", "workspace", "builder", "lowering", "casting", "calibration", "tuning")
-_OF_THE_WHOLE_MODEL = (
-    "builder.device",
-    "builder.plugins",
-    "builder.verbose",
+# These are about the host, or about the whole model's inputs, outputs and result.
+WHOLE_MODEL_KEYS = (
+    "lowering.fallback",
+    "casting.uint8_inputs",
     "calibration.data",
     "calibration.batches",
-    "casting.uint8_inputs",
-    "lowering.fallback",
+    "verify.data",
+    "verify.batches",
+    "verify.labels",
+    "verify.metric",
+    "verify.max_drop",
+    "verify.batch_check",
     "tuning.latency_cap_ms",
 )
+_HOST_KEYS = ("builder.device", "builder.plugins", "builder.verbose")
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,24 @@ class PartSettings:
     profiles: tuple[ProfileSetting, ...] = ()
     runtime: Runtime = "tensorrt"
     overrides: Overrides = field(default_factory=dict)  # of the job's settings, such as `precision`, by dotted key
+
+
+@dataclass(frozen=True)
+class _PartKeys:
+    """Declares the keys of one entry, so that they are read and refused as the job's own are."""
+
+    onnx: str | None = option(None, text, "As `model.onnx`")
+    sha256: str | None = option(None, checksum, "As `model.sha256`")
+    profiles: tuple[ProfileSetting, ...] = option((), many(read_profile), "As `model.profiles`")
+    runtime: Runtime = option("tensorrt", one_of("tensorrt", "onnxruntime"), "What runs the part")
+    precision: str | None = option(None, one_of(*PRECISIONS), "As `precision`")
+    workspace: int | None = option(None, parse_size, "As `workspace`")
+    builder: BuilderSettings = group(BuilderSettings)
+    lowering: LoweringSettings = group(LoweringSettings)
+    casting: CastingSettings = group(CastingSettings)
+    calibration: CalibrationSettings = group(CalibrationSettings)
+    verify: VerifySettings = group(VerifySettings)
+    tuning: TuningSettings = group(TuningSettings)
 
 
 def read_parts(value: Any) -> dict[str, PartSettings] | None:
@@ -64,32 +92,20 @@ def _check_names(names: list[str]) -> None:
 
 
 def _read_part(key: str, entry: Any) -> PartSettings:
-    from pipeline.config.model import ModelSettings  # it imports this module
-    from pipeline.config.settings import Settings
-
     if isinstance(entry, str):
         entry = {"onnx": entry}
-    valid = (*_MODEL_KEYS, "runtime", *_JOB_KEYS)
-    if not isinstance(entry, Mapping):
-        raise InputError(f"'{key}' is a group of settings, not {entry!r}.", choices("", valid))
-    entry = {name: setting for name, setting in entry.items() if setting is not None}
-    if unknown := [str(name) for name in entry if name not in valid]:
-        raise InputError(f"unknown key '{key}.{unknown[0]}'.", choices(unknown[0], valid))
-    model = options.read(ModelSettings, {name: entry[name] for name in _MODEL_KEYS if name in entry}, f"{key}.")
-    job_values = {name: entry[name] for name in _JOB_KEYS if name in entry}
-    job = options.read(Settings, job_values, f"{key}.")
-    overrides = dict(options.flatten(Settings, job_values)) | (
-        {"precision": job.precision} if "precision" in entry else {}
-    )
-    if shared := [name for name in overrides if name in _OF_THE_WHOLE_MODEL]:
-        raise InputError(f"{shared[0]} cannot be set for one part, as in {key}.", "set it for the whole model.")
-    try:
-        runtime = options.one_of("tensorrt", "onnxruntime")(entry.get("runtime", "tensorrt"))
-    except ValueError as error:
-        raise InputError(f"{key}.runtime={entry['runtime']} is not valid.", f"use {error}.") from error
-    if runtime == "onnxruntime" and (unusable := [*overrides, *(["profiles"] if model.profiles else [])]):
+    if isinstance(entry, Mapping):
+        entry = {name: value for name, value in entry.items() if value is not None}
+        for shared in (*WHOLE_MODEL_KEYS, *_HOST_KEYS):
+            group_name, _, name = shared.partition(".")
+            if isinstance(entry.get(group_name), Mapping) and name in entry[group_name]:
+                raise InputError(f"{shared} cannot be set for one part, as in {key}.", "set it for the whole model.")
+    read = options.read(_PartKeys, entry, f"{key}.")
+    overrides = dict(options.flatten(_PartKeys, entry)) | ({"precision": read.precision} if read.precision else {})
+    overrides = {name: value for name, value in overrides.items() if name not in PartSettings.__dataclass_fields__}
+    if read.runtime == "onnxruntime" and (unusable := [*overrides, *(["profiles"] if read.profiles else [])]):
         raise InputError(
             f"{key}.{unusable[0]} cannot apply, since onnxruntime runs that part's file as it is.",
             f"leave it out, or set {key}.runtime=tensorrt.",
         )
-    return PartSettings(model.onnx, model.sha256, model.profiles, runtime, overrides)
+    return PartSettings(read.onnx, read.sha256, read.profiles, read.runtime, overrides)

@@ -27,7 +27,7 @@ class Part:
     name: str
     onnx: Path  # the reference for this part's own check
     runtime: Runtime = "tensorrt"
-    profiles: tuple[ProfileSetting, ...] = ()
+    profiles: tuple[ProfileSetting, ...] = ()  # the kind of model takes those in `model.parts` into account
     verify_calls: Path | None = None  # from `recording.record`; synthetic inputs are used without it
     calibration_calls: Path | None = None  # likewise, from `calibration.data`
     # Settings of its job that differ from the whole model's, by dotted key. Those in `model.parts` are applied last.
@@ -44,6 +44,7 @@ class BuiltPart:
     settings: Settings | None = None  # after any repair and tuning
     build: BuildResult | None = None  # with `graph` and `plan`
     effective_precision: str | None = None  # the lossiest arithmetic in its engine
+    first_settings: Settings | None = None  # before any repair or tuning
 
 
 BuiltParts = Mapping[str, BuiltPart]

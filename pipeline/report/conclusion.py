@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.step import NOT_SELECTED
-from pipeline.report import headline
+from pipeline.report import headline, part_rows
 from pipeline.report.text import listed, short
 
 _FAILURES = {
@@ -51,7 +51,7 @@ def of_sweep(outcomes: Sequence[str]) -> str:
 
 
 def _has_engine(record: RunRecord) -> bool:
-    return bool(record.build.facts and record.build.facts.engine)
+    return bool(record.build.facts and record.build.facts.engine_bytes is not None)
 
 
 def _export_folder(record: RunRecord) -> str | None:
@@ -66,6 +66,11 @@ def _what_was_built(record: RunRecord) -> str:
         return f"Built nothing, because the export in {folder} is current"
     if build is None:
         return "Parsed the model and built nothing"
+    if record.layout:
+        if not _has_engine(record):
+            return "Prepared the parts' graphs but built no engine"
+        action = f"{'Reused' if build.reused else 'Built'} the model as {part_rows.engines(record)}"
+        return f"{action} and exported it to {folder}" if folder else action
     precision = "" if build.precision == "native" else f"{build.precision} "
     if not build.engine:
         return f"Prepared the {precision}graph but built no engine"
@@ -77,6 +82,8 @@ def _what_was_built(record: RunRecord) -> str:
 
 
 def _failure(record: RunRecord) -> str:
+    if part := part_rows.failed_part(record):
+        return f"Part '{part}' failed"
     failed = next((name for name in _FAILURES if (step := getattr(record, name)) and step.status == "failed"), None)
     if not _has_engine(record) and headline.export_state(record) != "current":
         return "The engine was not verified" if record.config.get("engine") else "No engine was built"
@@ -117,5 +124,5 @@ def _next_step(record: RunRecord) -> str:
         return "next, verify it on a host with a suitable GPU"
     if record.parse.facts and record.parse.facts.untrained:
         return "its weights are random, so next give a model of your own with model.onnx="
-    is_supplied = bool(record.build.facts and not record.build.facts.onnx)
+    is_supplied = bool(record.build.facts and not record.build.facts.onnx and not record.layout)
     return "it is ready to deploy" if folder or is_supplied else "next, add export.to=FOLDER to export it"

@@ -14,7 +14,8 @@ def model(record: RunRecord) -> str:
         return record.export.facts.figures.model.name
     asked = record.config.get("model")  # a config that was refused can have any form
     sources = map(asked.get, ("onnx", "checkpoint", "module", "generator")) if isinstance(asked, dict) else ()
-    return str(next(filter(None, sources), "run"))
+    parts = asked.get("parts") if isinstance(asked, dict) else None
+    return str(next(filter(None, sources), "+".join(map(str, parts)) if isinstance(parts, dict) else "run"))
 
 
 def precision(record: RunRecord) -> str:

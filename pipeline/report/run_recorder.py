@@ -25,7 +25,6 @@ from pipeline.core.record.step import STAGES, Note, Step
 from pipeline.core.record.verify import Check, VerifyFacts
 from pipeline.job_context import JobContext
 from pipeline.report import ci, run_page
-from pipeline.report.advice import from_run, layers, rules
 from pipeline.trt.environment import describe_machine
 
 R = TypeVar("R", bound=StageResult[Any])
@@ -139,8 +138,7 @@ class RunRecorder:
         record = replace(record, seconds=round(time.monotonic() - self._started, 3))
         try:
             try:
-                evidence = from_run.read(self.folder.path, record)
-                record = replace(record, profile=layers.overview(evidence), advice=tuple(rules.advise(evidence)))
+                record, evidence = run_page.with_advice(self.folder.path, record)
                 run_page.write(self.folder.claim(REPORT), self.folder.path, record, evidence)
                 if record.config.get("baseline"):
                     self.folder.claim("junit.xml")
@@ -162,6 +160,7 @@ class RunRecorder:
         handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported elsewhere
         loggers = logging.getLogger("pipeline"), logging.getLogger("onnx_ir")
         loggers[0].setLevel(logging.INFO)
+        propagated = loggers[0].propagate  # not so in a part's job, which logs to the whole run's file too
         for logger in loggers:
             logger.addHandler(handler)
             logger.propagate = False
@@ -170,7 +169,7 @@ class RunRecorder:
         finally:
             for logger in loggers:
                 logger.removeHandler(handler)
-                logger.propagate = True
+                logger.propagate = propagated
             with contextlib.suppress(OSError):
                 handler.close()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.cache import entries, plans
+from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.record.export_manifest import MANIFEST, read_manifest
 from pipeline.core.record.parts import PartsLayout
@@ -64,18 +65,27 @@ def _plan_of_run(folder: Path, record: RunRecord) -> LocatedPlan:
 def _parts_of_run(folder: Path, record: RunRecord, layout: PartsLayout) -> LocatedParts:
     if record.build.facts is None:
         raise InputError(f"the run in '{folder}' did not build all of its parts.", "run the pipeline again.")
-    on_cpu = {step.part for step in layout.chain.steps if step.runtime == "onnxruntime"} if layout.chain else set()
+    steps = layout.chain.steps if layout.chain else ()
+    on_cpu = {step.part for step in steps if step.runtime == "onnxruntime"}
+    with_graph = on_cpu | {step.part for step in steps if step.cpu_graph}
     processor = record.parse.facts and record.parse.facts.processor
     return LocatedParts(
         layout,
         plans={name: _plan_of_run(folder, part) for name, part in record.parts.items() if name not in on_cpu},
-        graphs={name: _graph_of_run(folder, name, part) for name, part in record.parts.items() if name in on_cpu},
+        graphs={name: _graph_of_run(folder, name, part) for name, part in record.parts.items() if name in with_graph},
         processor=Path(processor.folder) if processor else None,
     )
 
 
 def _graph_of_run(folder: Path, name: str, part: RunRecord) -> Path:
-    path = folder / str(part.build.facts and part.build.facts.onnx)
-    if not path.is_file():
-        raise InputError(f"part '{name}' of '{folder}' is no longer at '{path}'.", "run the pipeline again.")
+    """Returns the ONNX file of a part, once it is seen to be the one that was verified."""
+    parsed = part.parse.facts
+    assert parsed
+    path = folder / parsed.source
+    weights = {path.parent / file: sha256 for file, sha256 in (parsed.weights_sha256 or {}).items()}
+    for file, sha256 in ({path: parsed.sha256} | weights).items():
+        if not file.is_file() or files.sha256_of(file) != sha256:
+            raise InputError(
+                f"'{file}' was changed or removed since it was verified as part '{name}'.", "run the pipeline again."
+            )
     return path

@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.core.record.parts import PARTS
 from pipeline.core.record.stored import RECORD, read_run
 
 LOG, REPORT, CONFIG = "run.log", "report.html", "config.yaml"
@@ -37,8 +39,41 @@ class RunFolder:
 
         Refuses before touching anything.
         """
-        present = [name for name in _NAMES if (self.path / name).exists()]
-        written = self._written() if present else {}
+        self._check(values)
+        self.clear_parts(values)
+        present, written = self._present(), self._written()
+        self.path.mkdir(parents=True, exist_ok=True)
+        kept = [name for name in present if name in (*self._inputs, *_CONFIGS)]
+        for name in set(present) - set(kept):
+            (self.path / name).unlink()
+        left_in_parts = [name for name in written if _is_part(name) and (self.path / name).exists()]
+        (self.path / _LIST).unlink(missing_ok=True)
+        for name in (name for name in (*kept, *left_in_parts) if name in written):
+            self.claim(name, written[name])
+
+    def of_part(self, name: str) -> RunFolder:
+        """Returns the folder for the job of one of the model's parts, and lists it as this run's."""
+        return RunFolder(self.claim(f"{PARTS}/{name}"))
+
+    def clear_parts(self, values: object) -> None:
+        """Removes the results of the parts' jobs, and each part's folder if nothing else is in it."""
+        for part in self._parts():
+            part.clear(values)
+            for folder in (part.path, part.path.parent):
+                with contextlib.suppress(OSError):  # it is not empty
+                    folder.rmdir()
+
+    def _parts(self) -> list[RunFolder]:
+        paths = (self.path / name for name in self._written() if _is_part(name))
+        return [RunFolder(path) for path in paths if path.is_dir()]
+
+    def _present(self) -> list[str]:
+        return [name for name in _NAMES if (self.path / name).exists()]
+
+    def _check(self, values: object) -> None:
+        """Finds the files that this config reads, and refuses any other that a run did not write and may overwrite."""
+        present = self._present()
+        written = self._written()
         read = set(_paths_in(values)) if present else set()
         self._inputs = {name for name in present if self._is_read(name, read)}
         for name in present:
@@ -50,13 +85,8 @@ class RunFolder:
                     "overwrite it.",
                     "move it, or choose another hydra.run.dir.",
                 )
-        self.path.mkdir(parents=True, exist_ok=True)
-        kept = [name for name in present if name in (*self._inputs, *_CONFIGS)]
-        for name in set(present) - set(kept):
-            (self.path / name).unlink()
-        (self.path / _LIST).unlink(missing_ok=True)
-        for name in (name for name in kept if name in written):
-            self.claim(name, written[name])
+        for part in self._parts():
+            part._check(values)
 
     def claim(self, name: str, sha256: str | None = None) -> Path:
         """Lists a file as written by this run, and returns its path. With no checksum, it may hold anything later."""
@@ -80,12 +110,16 @@ class RunFolder:
 
     def _written(self) -> dict[str, str | None]:
         if not (self.path / _LIST).exists():
-            return dict.fromkeys(_implied_by_record(self.path))
+            return dict.fromkeys(_implied_by_record(self.path) if self._present() else ())
         checksums = {}
         for line in (self.path / _LIST).read_bytes().splitlines():
             with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a killed run left half written
                 checksums[json.loads(line)["name"]] = json.loads(line)["sha256"]
         return checksums
+
+
+def _is_part(name: str) -> bool:
+    return re.fullmatch(rf"{PARTS}/[\w-]+", name) is not None
 
 
 def _paths_in(value: object) -> Iterator[Path]:

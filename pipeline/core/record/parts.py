@@ -9,6 +9,7 @@ from msgspec import Struct
 from pipeline.core.record.generation import GenerationLayout
 
 PARTS = "parts"  # the folder of a run that holds a run folder for each part
+ON_CPU = "it runs on onnxruntime"  # why such a part's stages are skipped
 Runtime = Literal["tensorrt", "onnxruntime"]
 
 
@@ -27,6 +28,7 @@ class ChainStep(Struct, frozen=True, omit_defaults=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     when: StepCondition | None = None
+    cpu_graph: bool = False  # a call outside the engine's profiles runs the part's own graph on onnxruntime
 
 
 class ChainLayout(Struct, frozen=True):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.core.record.parts import PARTS
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.step import STAGES, Step
 
@@ -55,8 +56,19 @@ def read_run(location: Path) -> RunRecord:
     return from_json(files.read_json(path), path)
 
 
+def part_folders(folder: Path, record: RunRecord) -> dict[str, Path]:
+    """Returns the run folder of each part that has one, by the part's name."""
+    paths = {name: folder / PARTS / name for name in record.parts}
+    return {name: path for name, path in paths.items() if path.name == name and (path / RECORD).is_file()}
+
+
 def engine_of(folder: Path, record: RunRecord) -> Path:
     """Returns the path of a run's plan file, and raises an `InputError` if it has none."""
+    if record.layout:
+        raise InputError(
+            f"the model in '{folder}' is in several parts, and this works only with a single engine.",
+            "run it from Python, with pipeline.open_engine.",
+        )
     plan = record.build.facts and record.build.facts.engine
     if not plan:
         raise InputError(f"the run in '{folder}' built no engine.", "run the pipeline again.")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pipeline.core.errors import InputError
 from pipeline.core.record.benchmark import CurvePoint
-from pipeline.core.record.stored import RECORD, read_run
+from pipeline.core.record.run import RunRecord
+from pipeline.core.record.stored import RECORD, part_folders, read_run
 from pipeline.report.advice import from_run, layers
 from pipeline.report.advice.evidence import Evidence
 from pipeline.trt.trtexec import exports, log
@@ -20,7 +21,7 @@ def gather(paths: Sequence[Path]) -> list[Evidence]:
     has_log = False
     for path in paths:
         if path.is_dir() or path.name == RECORD:
-            runs.append(from_run.read(path if path.is_dir() else path.parent, read_run(path)))
+            runs += _of_run(path if path.is_dir() else path.parent, read_run(path))
             continue
         evidence, is_json = Evidence(label=str(path)), exports.is_json(path)
         read = exports.read if is_json else log.read
@@ -44,6 +45,14 @@ def gather(paths: Sequence[Path]) -> list[Evidence]:
         layers.join(evidence)
     _share_batch_curve(trtexec_runs)
     return runs + trtexec_runs
+
+
+def _of_run(folder: Path, record: RunRecord) -> list[Evidence]:
+    """Returns the evidence about each engine of a run, after any failure of a whole model that is no part's."""
+    parts = [from_run.read(path, record.parts[name]) for name, path in part_folders(folder, record).items()]
+    if parts and (record.error is None or any(evidence.failures for evidence in parts)):
+        return parts
+    return [from_run.read(folder, record), *parts]
 
 
 def _same_engine(first: Evidence, second: Evidence) -> bool:

@@ -1,0 +1,177 @@
+"""Verifies and times a chain as one model. Importing this loads numpy."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pipeline.build.build_stage import BuildResult
+from pipeline.build.prepared_graph import PreparedGraph
+from pipeline.cache.plans import PlanFile
+from pipeline.config.settings import Settings
+from pipeline.config.speed import BenchmarkSettings
+from pipeline.core import files
+from pipeline.core.errors import VerificationError
+from pipeline.core.record.benchmark import BenchmarkFacts
+from pipeline.core.record.parts import ChainLayout
+from pipeline.core.record.stage_result import StageResult
+from pipeline.core.record.step import Step
+from pipeline.core.record.verify import Check, VerifyFacts
+from pipeline.core.signature import shapes
+from pipeline.graph.execution import synthetic
+from pipeline.graph.execution.synthetic import Arrays
+from pipeline.job_context import JobContext
+from pipeline.parts import cpu_parts
+from pipeline.parts.check_variants import CheckVariants
+from pipeline.parts.multipart_model import BuiltParts, cannot_run
+from pipeline.runtime import chain_steps, engine_loading, remote_chain
+from pipeline.runtime.remote_chain import ChainFiles
+from pipeline.sources.samples import Samples
+from pipeline.sources.source_model import OnnxFile
+from pipeline.tuning import benchmark as engine_benchmark
+from pipeline.verify import noise_twin, verdict, verify_stage
+from pipeline.verify.metrics.tensor_errors import TOLERANCES
+from pipeline.verify.verdict import Comparator
+from pipeline.verify.verdict_rules import ByProfile
+from pipeline.verify.verify_stage import BuiltModel, VerifySpec
+
+
+@dataclass(frozen=True)
+class _ChainCheckSpec:
+    """Holds what decides the graph check of a chain, and so its key in the store."""
+
+    comparator: Comparator
+    digest: str  # of the layout, every graph and every profile
+
+
+def verify(
+    layout: ChainLayout,
+    parts: BuiltParts,
+    samples: Samples,
+    settings: Settings,
+    variants: CheckVariants,
+    context: JobContext,
+) -> StageResult[VerifyFacts]:
+    """Compares the chain with the whole model, within the limits of its least exact part."""
+    builds = {name: built.build for name, built in parts.items() if built.build}
+    prepared = {name: build.graph for name, build in builds.items() if build.graph}
+    on_cpu = {name: cpu_parts.read(path, context).file for name, path in _cpu_graphs(layout, parts).items()}
+    on_cpu |= variants.graphs
+    digests = {name: [graph.digest, graph.source.profiles] for name, graph in prepared.items()}
+    graph_digest = files.fingerprint([layout, digests, {name: file.digest for name, file in on_cpu.items()}])
+
+    twins = {  # an engine that draws random numbers is stood in for by one that has the reference's
+        name: twin.plan
+        for name, build in builds.items()
+        if not build.cannot_run and (twin := noise_twin.get_or_create(build.engine_spec, context))
+    }
+
+    def check_graphs(comparator: Comparator) -> Check:
+        def open_graphs() -> verdict.Simulation:
+            return _simulated(layout, prepared, on_cpu, variants.with_more_feeds, context)
+
+        spec = _ChainCheckSpec(comparator, graph_digest)
+        return verdict.check_simulation(spec, comparator, graph_digest, open_graphs, context)
+
+    def run_engines(cases: list[Arrays]) -> list[ByProfile]:
+        fed, graphs = list(map(variants.with_more_feeds, cases)), {name: file.path for name, file in on_cpu.items()}
+        with _loaded(layout, _plans(parts) | twins, graphs, context) as chain, context.gpu_alone():
+            return [{0: outputs} for outputs in context.child.call(remote_chain.check, chain, fed)]
+
+    precisions = [built.effective_precision for built in parts.values() if built.effective_precision]
+    whole = dataclasses.replace(settings, precision=max(precisions, key=_rms_limit, default="fp32"))
+    spec = dataclasses.replace(
+        VerifySpec.of(whole, samples, BuildResult(Step("passed"), cannot_run=cannot_run(parts))),
+        quantized_here=any(build.ranges for build in builds.values()),
+    )
+    engine_digest = files.fingerprint([graph_digest, [plan.sha256 for plan in _plans(parts).values()]])
+    verified = verify_stage.compare(spec, BuiltModel(graph_digest, check_graphs, engine_digest, run_engines), context)
+    if verified.mismatch is None or verified.error is None:
+        return verified
+    message = f"{verified.error.message} Each part passed its own check."
+    return dataclasses.replace(verified, error=VerificationError(message, verified.error.fix))
+
+
+def _rms_limit(precision: str) -> float:
+    return TOLERANCES[precision].rms_error
+
+
+def _plans(parts: BuiltParts) -> dict[str, PlanFile]:
+    return {name: built.build.plan for name, built in parts.items() if built.build and built.build.plan}
+
+
+def _cpu_graphs(layout: ChainLayout, parts: BuiltParts) -> dict[str, Path]:
+    """Returns the files that onnxruntime may have to run."""
+    on_cpu = [step.part for step in layout.steps if step.runtime == "onnxruntime" or step.cpu_graph]
+    return {name: parts[name].part.onnx for name in on_cpu}
+
+
+@contextlib.contextmanager
+def _simulated(
+    layout: ChainLayout,
+    prepared: Mapping[str, PreparedGraph],
+    on_cpu: Mapping[str, OnnxFile],
+    with_more_feeds: Callable[[Arrays], Arrays],
+    context: JobContext,
+) -> Iterator[Callable[[Arrays], ByProfile]]:
+    """Runs a chain on the CPU, with each engine's graph and its rounding in place of the engine."""
+    from pipeline.graph.execution import cpu
+    from pipeline.graph.files.normalize import load_normalized
+
+    with contextlib.ExitStack() as stack:
+        plain = {name: stack.enter_context(cpu.open_file(file.path)) for name, file in on_cpu.items()}
+        rounded = {
+            name: stack.enter_context(verdict.simulated(load_normalized(graph.readable(context))))
+            for name, graph in prepared.items()
+        }
+
+        def is_for_engine(part: str, tensors: Arrays) -> bool:
+            if part not in prepared or part not in plain:
+                return part in prepared
+            source = prepared[part].source
+            point = synthetic.shapes_of(source.info.inputs, tensors)
+            return any(shapes.holds(profile, point) for profile in source.profiles)
+
+        def run(feeds: Arrays) -> ByProfile:
+            tensors = with_more_feeds(feeds)
+            for step in chain_steps.due(layout, tensors):
+                part = step.part
+                tensors |= rounded[part](tensors)[0] if is_for_engine(part, tensors) else plain[part](tensors)
+            return {0: {name: tensors[name] for name in layout.outputs}}
+
+        yield run
+
+
+@contextlib.contextmanager
+def _loaded(
+    layout: ChainLayout, plans: Mapping[str, PlanFile], graphs: dict[str, Path], context: JobContext
+) -> Iterator[ChainFiles]:
+    with contextlib.ExitStack() as stack:
+        for plan in plans.values():
+            stack.enter_context(engine_loading.loaded(plan, context))
+        yield ChainFiles(layout, {name: plan.path for name, plan in plans.items()}, graphs)
+
+
+def benchmark(
+    layout: ChainLayout, parts: BuiltParts, samples: Samples, options: BenchmarkSettings, context: JobContext
+) -> StageResult[BenchmarkFacts]:
+    """Times calls of the chain on the host's clock, from host arrays to host arrays, as a user would make them."""
+    point = samples.source.point_to_time(options.shapes)
+    feeds = engine_benchmark.feeds_at(samples, point)
+    if not options.transfers or options.streams > 1 or not options.cuda_graph:
+        context.note(
+            "benchmark.transfers, .streams and .cuda_graph apply to each part alone. The whole chain is timed one "
+            "call at a time, with its copies."
+        )
+    options = dataclasses.replace(options, transfers=True, streams=1)
+    with _loaded(layout, _plans(parts), _cpu_graphs(layout, parts), context) as chain, context.gpu_alone():
+        context.progress("timing", 0, None)
+        timing, parts_ms = context.child.call(remote_chain.measure, chain, feeds, options, context.host.gpu)
+    facts = engine_benchmark.summarize(timing, options, point, shapes.batch_size(samples.source.info.inputs, point))
+    step = Step("passed", replace(facts, parts_ms=parts_ms))
+    return StageResult(step, files=engine_benchmark.sample_files(timing, options))
