@@ -107,7 +107,7 @@ class GenerativeEngine:
             if self._idle:
                 return self._idle.pop()
             sessions = {name: engine.session for name, engine in self.engines.items()}
-            cuda_graphs = self.engines[DECODER].lane_pool._use_graphs
+            cuda_graphs = self.engines[DECODER].cuda_graphs
             self.runners.append(GpuStepRunner(self.layout, sessions, cuda_graphs=cuda_graphs))
             return self.runners[-1]
 
