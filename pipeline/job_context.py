@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pipeline.cache import keys
 from pipeline.cache.entries import Store
@@ -28,6 +28,9 @@ from pipeline.trt.cuda.devices import find_driver
 from pipeline.trt.environment import Backend, Host, find_host
 from pipeline.trt.library import LibrarySpec
 
+if TYPE_CHECKING:
+    from pipeline.graph.precision.block_rounding import RoundedMatrix
+
 log = logging.getLogger(__name__)
 
 
@@ -44,6 +47,7 @@ class JobContext:
     notes: list[Note] = field(default_factory=list)
     first_loads: dict[Path, RuntimeCacheUse] = field(default_factory=dict)  # by plan
     measured_ranges: dict[str, dict[str, float]] = field(default_factory=dict)  # by the key of a graph and its inputs
+    rounded_weights: dict[str, dict[str, RoundedMatrix]] = field(default_factory=dict)  # likewise, and then by node
     data_at: Callable[[Path, Path | None], UserData] = field(default_factory=lambda: functools.cache(UserData.at))
 
     @staticmethod

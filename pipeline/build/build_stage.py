@@ -30,6 +30,7 @@ from pipeline.sources import pixel_inputs, supplied_engine
 from pipeline.sources.known_faults import FaultPolicy
 from pipeline.sources.source_model import RewrittenModel, SourceModel
 from pipeline.trt import plan_file, targets
+from pipeline.trt.environment import Host
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def build_engine(component: Component, settings: Settings, context: JobContext) 
     options, unused = targets.honoured(settings.builder, host, effective_precision(source, precision, settings.casting))
     rewritten, hold_out = RewrittenModel(source, settings.tuning.rewrites), component.range_inputs.held_out
     ranges = calibration.get_or_create(rewritten, precision, settings.calibration, context, hold_out=hold_out)
-    graph_spec = GraphSpec.of(component, settings, ranges, FaultPolicy.of(host.backend, settings.lowering, precision))
+    weight_data = calibration.data_for_weights(settings, context, hold_out=hold_out)
+    faults = FaultPolicy.of(host.backend, settings.lowering, precision)
+    graph_spec = GraphSpec.of(component, settings, ranges, faults, weight_data)
     graph = prepared_graph.get_or_create(graph_spec, context, unread="verify" not in settings.stages)
     costs = prepared_graph.costs(graph, source.opt, context)
     for note in (*unused, *_back_end_notes(settings, context)):
@@ -100,8 +103,8 @@ def _profiles(source: SourceModel, options: BuilderSettings) -> tuple[Profile, .
 
 def _engine(spec: EngineSpec, facts: BuildFacts, context: JobContext, *, may_build: bool) -> BuildResult:
     host = context.host
-    if host.gpu is None and not host.can.builds_without_gpu:
-        skip = Skip(f"{host.can.title} cannot build with {host.no_gpu}", wants_gpu=True)
+    if host.gpu is None and (problem := _needs_gpu(host, facts)):
+        skip = Skip(f"{problem} with {host.no_gpu}", wants_gpu=True)
         return BuildResult(skip.step(facts), spec, cannot_run=skip)
     try:
         lookup = engine_cache.get_or_create(spec, context, may_build=may_build)
@@ -136,6 +139,16 @@ def _engine(spec: EngineSpec, facts: BuildFacts, context: JobContext, *, may_bui
         timing_cache=lookup.timing_cache,
     )
     return BuildResult(Step("passed", facts) if may_build else Skip(NOT_SELECTED).step(facts), spec, plan, cannot_run)
+
+
+def _needs_gpu(host: Host, facts: BuildFacts) -> str | None:
+    """Says what this back end cannot do without a GPU, if the build needs that."""
+    if not host.can.builds_without_gpu:
+        return f"{host.can.title} cannot build"
+    release = tuple(int(part) for part in host.backend.version.split(".") if part.isdigit())
+    if {"int4", "int8"} & set(facts.weights or ()) and release < host.can.quantized_weights_without_gpu_from:
+        return f"{host.can.title} {host.backend.version} cannot build quantized weights"
+    return None
 
 
 def _back_end_notes(settings: Settings, context: JobContext) -> list[str]:

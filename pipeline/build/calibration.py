@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from pipeline.cache import keys, plans
 from pipeline.cache.entries import Store, StoreEntry
-from pipeline.config.precision import QUANTIZED, CalibrationSettings
+from pipeline.config.precision import CALIBRATED, CalibrationSettings
 from pipeline.config.preprocess import PreprocessSettings
+from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values, override
@@ -53,6 +54,15 @@ class CalibrationRanges(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class CalibrationData:
+    """Says which of the user's samples calibration reads."""
+
+    data: UserData
+    batches: int  # at most
+    hold_out: bool  # half of the samples are left for verification
+
+
+@dataclass(frozen=True)
 class CalibrationSpec:
     """Holds all that decides the result of a calibration, and so its key in the store."""
 
@@ -87,13 +97,13 @@ def get_or_create(
     *,
     hold_out: bool = False,
 ) -> CalibrationRanges | None:
-    """Returns the calibration ranges, or None if nothing is to be quantized.
+    """Returns the calibration ranges, or None if no activation is to be quantized.
 
     With `hold_out`, half of the samples are left for verification.
     """
-    if precision not in QUANTIZED or graph.source.info.precision in QUANTIZED:
-        if calibration.data or calibration.ranges or calibration.skip_nodes:
-            context.note("nothing is calibrated: that is only for precision=int8 or fp8 on a float model.")
+    if precision not in CALIBRATED or graph.source.info.precision in CALIBRATED:
+        if precision != "int4" and (calibration.data or calibration.ranges or calibration.skip_nodes):
+            context.note("nothing is calibrated: that is only for precision=int8, fp8 or int4 on a float model.")
         return None
     methods, percentile = _methods(precision, calibration), calibration.percentile or _PERCENTILE
     if methods[0] != "percentile" and percentile != _PERCENTILE:
@@ -122,6 +132,14 @@ def get_or_create(
     if earlier:
         context.note(f"{len(earlier)} of the nodes stay in fp16, as in the run that these ranges come from.")
     return replace(ranges, precision=precision, skip_nodes=tuple(dict.fromkeys((*earlier, *calibration.skip_nodes))))
+
+
+def data_for_weights(settings: Settings, context: JobContext, *, hold_out: bool) -> CalibrationData | None:
+    """Returns the samples that int4 fits its rounding to, or None if there are none or the precision is another."""
+    options = settings.calibration
+    if settings.precision != "int4" or not options.data:
+        return None
+    return CalibrationData(context.data_at(options.data, None), options.batches, hold_out)
 
 
 def _methods(precision: str, calibration: CalibrationSettings) -> list[str]:
@@ -251,10 +269,26 @@ def _from_store(
     )
 
 
-def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _RangesMetadata:
+def read_batches(source: SourceModel, samples: CalibrationData, warn: Callable[[str], None]) -> Iterator[Arrays]:
+    """Reads the calibration data as inputs of the source model."""
     from pipeline.data import batching
     from pipeline.data.padding import SequencePadding
     from pipeline.data.recorded_calls import recorded_cases
+
+    listing = samples.data.listing
+    if listing.is_recording:
+        return (case.feeds for case in recorded_cases(listing.path, source.info.inputs))
+    fed = pixel_inputs.with_frame_inputs(source)
+    reader = batching.DataLoader(
+        listing, fed.info.inputs, fed.opt, fed.preprocess, warn=warn, processor=fed.processor, profiles=fed.profiles
+    )
+    padding = SequencePadding(fed.info.inputs, fed.processor)
+    taken = itertools.islice(batching.calibration_batches(reader, hold_out=samples.hold_out), samples.batches)
+    fitted = (padding.in_a_profile(feeds, fed.profiles) or feeds for feeds in taken) if fed.processor else taken
+    return (pixel_inputs.source_feeds(source, feeds) for feeds in fitted)
+
+
+def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _RangesMetadata:
     from pipeline.graph.precision import calibrate, quantize
     from pipeline.sources import inspection, source_model
 
@@ -265,25 +299,7 @@ def _calibrate(spec: CalibrationSpec, folder: Path, context: JobContext) -> _Ran
     names = quantize.worth_calibrating(model)
 
     warn = functools.cache(context.warn)  # the data is read twice
-
-    def batches() -> Iterator[Arrays]:
-        if spec.data.listing.is_recording:
-            return (case.feeds for case in recorded_cases(spec.data.listing.path, source.info.inputs))
-        fed = pixel_inputs.with_frame_inputs(source)
-        reader = batching.DataLoader(
-            spec.data.listing,
-            fed.info.inputs,
-            fed.opt,
-            fed.preprocess,
-            warn=warn,
-            processor=fed.processor,
-            profiles=fed.profiles,
-        )
-        padding = SequencePadding(fed.info.inputs, fed.processor)
-        taken = itertools.islice(batching.calibration_batches(reader, hold_out=spec.hold_out), spec.batches)
-        fitted = (padding.in_a_profile(feeds, fed.profiles) or feeds for feeds in taken) if fed.processor else taken
-        return (pixel_inputs.source_feeds(source, feeds) for feeds in fitted)
-
+    batches = functools.partial(read_batches, source, CalibrationData(spec.data, spec.batches, spec.hold_out), warn)
     calibrated = (
         calibrate.calibrate(model, names, batches, spec.method, spec.percentile)
         if names

@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections import Counter
 
 import onnx_ir as ir
+from msgspec.structs import replace
 
-from pipeline.build import safe_forms
+from pipeline.build import int4_weights, safe_forms
 from pipeline.build.graph_spec import GraphSpec
 from pipeline.cache import keys
-from pipeline.config.precision import QUANTIZED
+from pipeline.config.precision import CALIBRATED
 from pipeline.core.errors import InputError
 from pipeline.core.record.build import AlteredConstants, Conversion, KeptNode
+from pipeline.core.signature import shapes
 from pipeline.data.input_cases import samples_for_ranges
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, all_nodes
 from pipeline.graph.execution import cpu
 from pipeline.graph.files.normalize import at_opset
+from pipeline.graph.generation import engine_form
 from pipeline.graph.lowering import scan_slices
-from pipeline.graph.precision import hazards, mixed, quantize, ranges, simulate
+from pipeline.graph.precision import hazards, mixed, quantize, ranges, simulate, weight_only
 from pipeline.graph.precision.calibrate import CalibrationResult
 from pipeline.graph.precision.retype import own_type, retype
 from pipeline.job_context import JobContext
@@ -37,11 +40,37 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
         model = quantize.prepared(model)
     elif spec.precision == "bf16":
         model = at_opset(model, _BF16_OPSET, "precision=bf16")
+    elif spec.int4:
+        model = prepared_for_int4(model)
     conversion = _set_types(model, spec, context)
+    model = engine_form.finish(model, shapes.all_corners(spec.source.profiles))
     model, conversion = safe_forms.apply(model, conversion, spec, context)
+    if spec.int4 or any(map(weight_only.is_block_dequantizer, all_nodes(model.graph))):
+        conversion = replace(conversion, weights=weight_only.weight_shares(model))
+    if spec.int4:
+        _warn_of_wide_weights(conversion.weights or {}, context)
     model = pixel_inputs.adapt(model, spec.source, spec.casting.io, context)
     scan_slices.add_identity_after_slices(model)
     return model, conversion
+
+
+def prepared_for_int4(model: ir.Model) -> ir.Model:
+    """Returns the model at an opset that has int4, and in fp32 unless someone has converted it to fp16."""
+    if not _computes_in(model, DT.FLOAT16):
+        retype(model, lambda node: DT.FLOAT)
+    return at_opset(model, weight_only.OPSET, "precision=int4")
+
+
+def _warn_of_wide_weights(shares: dict[str, float], context: JobContext) -> None:
+    if not {"int4", "int8"} & set(shares):
+        context.warn(
+            "precision=int4 quantizes the constant weights of MatMul and Gemm nodes and embedding tables, from 32 "
+            "inputs and 8 outputs up. This model has none left to quantize, so it runs in fp16. For convolutions, "
+            "use precision=int8."
+        )
+    elif (share := shares.get("int4", 0.0)) < 0.5:
+        most = max(shares, key=shares.__getitem__)
+        context.warn(f"only {share:.1%} of the weights are in int4, and {shares[most]:.1%} are in {most}.")
 
 
 def _set_types(model: ir.Model, spec: GraphSpec, context: JobContext) -> Conversion:
@@ -53,11 +82,14 @@ def _set_types(model: ir.Model, spec: GraphSpec, context: JobContext) -> Convers
         retype(model, lambda node: DT.FLOAT, io=io)
         return Conversion()
     if precision == "native" or (spec.ranges is None and _computes_in(model, low)):
-        if precision != "native":
+        quantized = int4_weights.quantize(model, spec, pins, context) if spec.int4 else None
+        if precision not in ("native", "int4"):
             context.note(f"the model is {precision} already, so it is not converted.")
+        pins = weight_only.dequantizers_of(pins) | pins
         if pins or io:
             retype(model, lambda node: DT.FLOAT if node in pins else None, io=io)
-        return Conversion(tuple(KeptNode(str(node.name), node.op_type, reason) for node, reason in pins.items()))
+        kept = tuple(KeptNode(str(node.name), node.op_type, reason) for node, reason in pins.items())
+        return Conversion(kept, quantized=quantized)
     reasons, ranges_from = mixed.already_quantized(model), None
     if spec.samples:
         measured, ranges_from = _ranges(model, spec, spec.samples, context)
@@ -66,8 +98,11 @@ def _set_types(model: ir.Model, spec: GraphSpec, context: JobContext) -> Convers
         reasons |= hazards.too_large_constants(model, low)
     reasons |= pins
     quantized = None if spec.ranges is None else _quantize(model, spec, reasons, context)
-    if quantized is None and precision in QUANTIZED:
+    if spec.int4:
+        quantized = int4_weights.quantize(model, spec, pins, context)
+    elif quantized is None and precision in CALIBRATED:
         context.note("the model is quantized already, so its own Q/DQ nodes are used and nothing is calibrated.")
+    reasons = weight_only.dequantizers_of(reasons) | reasons
     # None becomes infinite, since a node with too large a constant stays in fp32.
     constants = AlteredConstants(became_zero=mixed.vanishing_constants(model, low, reasons), became_infinite=0)
     kept = tuple(KeptNode(node.node, node.op, node.reason) for node in mixed.narrow(model, low, reasons, io))

@@ -5,15 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.build.calibration import CalibrationRanges
+from pipeline.build.calibration import CalibrationData, CalibrationRanges
 from pipeline.build.component import Component
-from pipeline.config.precision import QUANTIZED, CastingSettings
+from pipeline.config.precision import CALIBRATED, QUANTIZED, CastingSettings
 from pipeline.config.settings import Settings
 from pipeline.sources.known_faults import FaultPolicy
 from pipeline.sources.samples import Samples
 from pipeline.sources.source_model import RewrittenModel, SourceModel
 
-_LOSSINESS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
+_LOSSINESS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class Int4Spec:
+    """Holds what decides how precision=int4 rounds the weights."""
+
+    block_size: int
+    int8_nodes: tuple[str, ...]
+    data: CalibrationData | None
 
 
 @dataclass(frozen=True)
@@ -28,14 +37,23 @@ class GraphSpec:
     skip_nodes: tuple[str, ...]
     means: dict[str, list[float]]
     faults: FaultPolicy | None  # None for a graph that only the CPU will run
+    int4: Int4Spec | None = None
 
     @staticmethod
     def of(
-        component: Component, settings: Settings, calibration: CalibrationRanges | None, faults: FaultPolicy | None
+        component: Component,
+        settings: Settings,
+        calibration: CalibrationRanges | None,
+        faults: FaultPolicy | None,
+        weight_data: CalibrationData | None = None,
     ) -> GraphSpec:
         """Returns the spec of the graph that these settings ask for."""
         precision, casting = settings.precision.replace("tf32", "fp32"), settings.casting
-        skip_nodes = (*calibration.skip_nodes, *settings.calibration.skip_nodes) if calibration else ()
+        options = settings.calibration
+        int4 = Int4Spec(options.block_size, options.int8_nodes, weight_data) if precision == "int4" else None
+        skip_nodes = (
+            (*calibration.skip_nodes, *options.skip_nodes) if calibration else options.skip_nodes if int4 else ()
+        )
         return GraphSpec(
             base=RewrittenModel(component.source, settings.tuning.rewrites),
             precision=precision,
@@ -45,6 +63,7 @@ class GraphSpec:
             skip_nodes=tuple(dict.fromkeys(skip_nodes)),
             means=calibration.means if calibration else {},
             faults=faults,
+            int4=int4,
         )
 
     @property
@@ -54,8 +73,8 @@ class GraphSpec:
 
     def shortfall(self, shares: Mapping[str, float]) -> str | None:
         """Returns a warning if under half of the multiply-adds are in the precision asked for or a narrower one."""
-        share = sum(part for name, part in shares.items() if name in (self.precision, *QUANTIZED))
-        if self.precision in ("native", "fp32") or not shares or share >= 0.5:
+        share = sum(part for name, part in shares.items() if name in (self.precision, *CALIBRATED))
+        if self.precision in ("native", "fp32", "int4") or not shares or share >= 0.5:
             return None
         most = max(shares, key=shares.__getitem__)
         return (

@@ -36,7 +36,7 @@ Main keys (--cfg job prints them all):
   model.onnx     a path, hf://owner/repo/file, or an https URL with model.sha256
   model.checkpoint
                  hf://owner/repo or a checkpoint's folder, to convert to ONNX first
-  precision      native (default), fp32, tf32, fp16, bf16, int8, fp8
+  precision      native (default), fp32, tf32, fp16, bf16, int8, fp8, int4
   shapes         name:1x3x8x8, or '[ids:1x128,mask:1x128]'
   batch          8, or [min,opt,max]
   workspace      3GiB, 512MiB; a bare number is MiB

@@ -1,4 +1,4 @@
-"""Declares the settings for conversion to a narrower type, and for calibration of int8 and fp8."""
+"""Declares the settings for conversion to a narrower type, and for quantization to int8, fp8 and int4."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ from pathlib import Path
 
 from pipeline.config.options import existing_path, flag, many, number, one_of, option, text, whole
 
-PRECISIONS = ("native", "fp32", "tf32", "fp16", "bf16", "int8", "fp8")
-QUANTIZED = ("int8", "fp8")
+PRECISIONS = ("native", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")
+CALIBRATED = ("int8", "fp8")  # these quantize activations too, and so need their ranges
+QUANTIZED = (*CALIBRATED, "int4")
+
+
+def _block_size(value: object) -> int:
+    return int(one_of("16", "32", "64", "128")(str(value)))
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class CastingSettings:
 
 @dataclass(frozen=True)
 class CalibrationSettings:
-    """Sets how int8 and fp8 get their ranges, and which nodes stay unquantized."""
+    """Sets how int8 and fp8 get their ranges, how int4 rounds weights, and which nodes stay unquantized."""
 
     data: Path | None = option(None, existing_path, "Real inputs: .npy, .npz, or a folder of those or of images")
     method: str | None = option(
@@ -43,5 +48,9 @@ class CalibrationSettings:
     batches: int = option(512, whole(1), "Most batches to read")
     ranges: Path | None = option(None, existing_path, "A `ranges.json` from an earlier run, in place of data")
     skip_nodes: tuple[str, ...] = option((), many(text), "Node names to leave unquantized, in fp16; with wildcards")
-    search_trials: int = option(32, whole(0), "Most trials to find the nodes that must stay in fp16; 0 turns that off")
+    int8_nodes: tuple[str, ...] = option(
+        (), many(text), "With int4, node names whose weights get 8 bits; with wildcards"
+    )
+    block_size: int = option(64, _block_size, "With int4, the most weights that share a scale: 16, 32, 64 or 128")
+    search_trials: int = option(32, whole(0), "Most trials to find the nodes that need more bits; 0 turns that off")
     search_s: float | None = option(None, number(0), "Most seconds for that, no limit if null; 0 turns it off")

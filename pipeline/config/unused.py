@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator
 
 from pipeline.config import options
-from pipeline.config.precision import QUANTIZED
+from pipeline.config.precision import CALIBRATED, QUANTIZED
 from pipeline.config.settings import Settings
 
 # With engine= nothing is built. The other settings still say what the plan is to be compared with.
@@ -43,8 +43,15 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not settings.tune:
         yield "without tune=true", ("tuning.precisions", "tuning.budget_s", "tuning.workers")
     if precisions.isdisjoint(QUANTIZED):
-        yield "without precision=int8 or fp8", (*_FOR_CALIBRATING, "calibration.search_s", "calibration.search_trials")
-    if settings.calibration.ranges:
+        yield (
+            "without precision=int8, fp8 or int4",
+            (*_FOR_CALIBRATING, "calibration.search_s", "calibration.search_trials"),
+        )
+    if precisions.isdisjoint(CALIBRATED) and "int4" in precisions:
+        yield "with precision=int4", ("calibration.method", "calibration.percentile", "calibration.ranges")
+    if "int4" not in precisions:
+        yield "without precision=int4", ("calibration.int8_nodes", "calibration.block_size")
+    if settings.calibration.ranges and "int4" not in precisions:
         yield "with calibration.ranges", _FOR_CALIBRATING
     if not settings.calibration.data:
         yield "without calibration.data", ("calibration.batches",)

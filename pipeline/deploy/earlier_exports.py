@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pipeline.cache.entries import Store
 from pipeline.config.postprocess import PostprocessSettings
-from pipeline.config.precision import QUANTIZED
+from pipeline.config.precision import CALIBRATED
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values
@@ -84,7 +84,7 @@ def corrections(settings: Settings, manifest: ExportManifest, folder: Path) -> I
             yield "its plan was never checked against the model"
         return
     precision, built = manifest.settings["precision"], manifest.runs_on
-    if precision in QUANTIZED:  # the quantizer wrote that pattern itself, whatever the model
+    if precision in CALIBRATED:  # the quantizer wrote that pattern itself, whatever the model
         yield "it was made before the pipeline corrected fp16_channel_scales"
         return
     if settings.model.postprocess.nms:

@@ -11,7 +11,7 @@ import msgspec
 
 from pipeline.build import calibration
 from pipeline.cache.entries import Store
-from pipeline.config.precision import QUANTIZED
+from pipeline.config.precision import CALIBRATED
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values
@@ -32,7 +32,7 @@ class _RangesUsed(msgspec.Struct, frozen=True):
 def describe(run_folder: Path, record: RunRecord) -> Values:
     """Returns what an export records of the stored ranges that its run took, if it took any."""
     build, path = record.build.facts, run_folder / calibration.FILE
-    if record.config.get("engine") or not (build and build.precision in QUANTIZED and path.is_file()):
+    if record.config.get("engine") or not (build and build.precision in CALIBRATED and path.is_file()):
         return {}
     taken = calibration.read(path)
     if not taken.families:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from pipeline.cache import plans
 from pipeline.core.overrides import Overrides, override
 from pipeline.core.record.advice import ProfileOverview
-from pipeline.core.record.benchmark import BenchmarkFacts, GenerationSpeed, DistanceFromLimit
+from pipeline.core.record.benchmark import BenchmarkFacts, DistanceFromLimit, GenerationSpeed
 from pipeline.core.record.build import BuildFacts, KeptNode
 from pipeline.core.record.parse import CheckpointFacts, LoweredNode, ParseFacts
 from pipeline.core.record.run import RunRecord
@@ -138,6 +138,8 @@ def _build(build: BuildFacts, source: ParseFacts | None) -> list[str]:
         lines.append(_signature(build.inputs, build.outputs))
     if shares := build.multiply_adds:
         lines.append("multiply-adds: " + ", ".join(f"{share:.1%} {name}" for name, share in shares.items()))
+    if shares := build.weights:
+        lines.append("weights: " + ", ".join(f"{share:.1%} {name}" for name, share in shares.items()))
     if kept := build.kept_fp32:
         basis = f" (ranges from {build.ranges_from})" if build.ranges_from else ""
         lines.append(f"{_nodes(len(kept))} kept in fp32{basis}:")

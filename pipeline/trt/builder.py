@@ -191,7 +191,7 @@ def _raise_for_failure(lib: Library, target: LibrarySpec, request: BuildRequest,
     if re.search(r"workspace|out of memory", errors, re.IGNORECASE):
         raise BuildError(message, "raise workspace=, or use smaller shapes.")
     fix = "the log has TensorRT's messages; builder.verbose=true adds more."
-    if re.search(r"\b(int8|i8|fp8|e4m3|bf16)", errors, re.IGNORECASE):
+    if re.search(r"\b(int4|int8|i8|fp8|e4m3|bf16)", errors, re.IGNORECASE):
         fix = f"{target.backend} {lib.trt.__version__} may lack this precision here: upgrade it, or use precision=fp16."
     raise UnbuildableError(message, fix)
 

@@ -19,6 +19,9 @@ class Capabilities:
     oldest: tuple[int, int]
     listed_gpus: tuple[str, ...] = ()  # compute capabilities known to work, so never probed
     builds_without_gpu: bool = False
+    quantized_weights_without_gpu_from: tuple[
+        int, ...
+    ] = ()  # earlier releases need a GPU to build weight-only products
     portable_engines: bool = False  # for listed compute capabilities on any OS, not for the GPU and OS at hand
     compiles_at_run_time: bool = False  # so it has a runtime cache
     uses_timing_cache: bool = False
@@ -36,6 +39,7 @@ _BY_NAME = {
         (1, 4),
         RTX_CAPABILITIES,
         builds_without_gpu=True,
+        quantized_weights_without_gpu_from=(1, 5),  # 1.4 needs one and 1.7 does not; those between are left to try
         portable_engines=True,
         compiles_at_run_time=True,
         ignores_tf32_off=True,

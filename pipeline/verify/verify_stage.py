@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from pipeline.build.build_stage import BuildResult
+from pipeline.build.engine_cache import EngineSpec
 from pipeline.build.graph_spec import effective_precision
 from pipeline.build.prepared_graph import PreparedGraph
 from pipeline.cache.plans import PlanFile
@@ -25,14 +26,15 @@ from pipeline.graph.execution.synthetic import Arrays
 from pipeline.job_context import JobContext
 from pipeline.sources import pixel_inputs
 from pipeline.sources.samples import Samples
-from pipeline.verify import pictures, reference, verdict
+from pipeline.verify import noise_twin, pictures, reference, verdict
 from pipeline.verify.metrics import describe
 from pipeline.verify.metrics.tensor_errors import Tolerance
 from pipeline.verify.verdict import Comparator, TaskConfig
 from pipeline.verify.verdict_rules import ByProfile
 
 WIDER_CALIBRATION = "calibrate on images that span the pixel range, or give the real inputs as verify.data="
-_WIDER = {"int8": "fp16", "fp8": "fp16", "bf16": "tf32", "fp16": "tf32", "tf32": "fp32"}
+_OWN_NOISE = "the plan of engine= draws its own noise, which the reference cannot share; verify without engine="
+_WIDER = {"int4": "fp16", "int8": "fp16", "fp8": "fp16", "bf16": "tf32", "fp16": "tf32", "tf32": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class VerifySpec:
     graph: PreparedGraph | None
     plan: PlanFile | None
     cannot_run: Skip | None
+    engine_spec: EngineSpec | None = None  # None for a plan from another tool
 
     @staticmethod
     def of(settings: Settings, samples: Samples, built: BuildResult) -> VerifySpec:
@@ -62,12 +65,13 @@ class VerifySpec:
             at_tf32=verdict.tolerance_for(verify, "tf32") if precision == "fp32" else None,
             # A file's own fp16 or Q/DQ nodes round in any precision.
             wider_precision=wider if wider and effective_precision(source, wider, settings.casting) == wider else None,
-            quantized_here=built.ranges is not None,
+            quantized_here=built.ranges is not None or bool(built.graph and built.graph.conversion.quantized),
             task=TaskConfig.of(verify),
             mixing_fails=verify.batch_check == "fail" or (verify.batch_check == "auto" and bool(settings.batch)),
             graph=built.graph,
             plan=built.plan,
-            cannot_run=built.cannot_run,
+            cannot_run=built.cannot_run or (Skip(_OWN_NOISE) if settings.engine and source.info.draws_noise else None),
+            engine_spec=built.engine_spec,
         )
 
 
@@ -100,7 +104,16 @@ def run_verify(spec: VerifySpec, context: JobContext) -> VerifyResult:
 
     def run_engine(feeds: list[Arrays]) -> list[ByProfile]:
         assert spec.plan
-        return _run_engine(spec.plan, feeds, context)
+        twin = noise_twin.get_or_create(spec.engine_spec, context)
+        results = _run_engine(spec.plan, feeds, context)
+        if twin is None:
+            return results
+        context.note("the model draws random numbers, so its engine was checked through a twin with fixed noise.")
+        same_shapes = not context.host.can.data_dependent_shapes
+        return [
+            {index: twin.to_compare(shipped[index], fixed[index], same_shapes=same_shapes) for index in shipped}
+            for shipped, fixed in zip(results, _run_engine(twin.plan, feeds, context), strict=True)
+        ]
 
     graph_digest, engine_digest = spec.graph.digest if spec.graph else None, spec.plan.sha256 if spec.plan else ""
     return compare(spec, BuiltModel(graph_digest, check_graph, engine_digest, run_engine), context)

@@ -43,6 +43,8 @@ BASE = {
 # What must be set for a setting, or a group, to have any use. The longest name that fits decides.
 NEEDS = {
     "calibration": {"precision": "int8", "calibration.data": "data"},
+    "calibration.block_size": {"precision": "int4"},
+    "calibration.int8_nodes": {"precision": "int4"},
     "builder.opt_profile": {"batch": [1, 2, 4]},
     "model.postprocess": {"model.postprocess.nms": True},
     "model.postprocess.nms": {},
@@ -90,6 +92,8 @@ VALUES = {
     "calibration.data": "other_data",
     "calibration.ranges": "ranges.json",
     "calibration.skip_nodes": ["make_c"],
+    "calibration.int8_nodes": ["make_c"],
+    "calibration.block_size": 32,
     "tuning.rewrites": ["pad_channels"],
     "tuning.precisions": ["bf16"],
     "verify.data": "data",

@@ -58,6 +58,7 @@ class Conversion(Struct, frozen=True):
     constants: AlteredConstants | None = None  # None where nothing was narrowed
     quantized: tuple[str, ...] | None = None
     avoided_faults: tuple[AvoidedFault, ...] | None = None
+    weights: dict[str, float] | None = None  # the share in each type, where weights alone are quantized
 
 
 class BuiltOn(Struct, frozen=True):
@@ -100,6 +101,7 @@ class BuildFacts(Struct, frozen=True, omit_defaults=True):
     ranges_from: str | None = None
     constants: AlteredConstants | None = None
     quantized: tuple[str, ...] | None = None
+    weights: dict[str, float] | None = None
     avoided_faults: tuple[AvoidedFault, ...] | None = None  # None in a record from before faults were avoided
     rewrites: tuple[str, ...] | None = None
     workarounds: tuple[Workaround, ...] | None = None

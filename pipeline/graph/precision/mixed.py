@@ -13,6 +13,7 @@ from pipeline.core.errors import InputError, choices
 from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, all_nodes, floats, magnitudes, subgraphs
 from pipeline.graph.precision.hazards import FloatLimits, Reasons
 from pipeline.graph.precision.retype import own_type, retype, supports
+from pipeline.graph.precision.weight_only import is_block_dequantizer
 
 # Exact in any precision, so between fp32 neighbours they are not worth two casts.
 _FOLLOWERS = MOVEMENT_OPS | {"Cast", "ConstantOfShape", "Relu", "MaxPool"}
@@ -61,10 +62,13 @@ def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reas
 
 
 def already_quantized(model: ir.Model) -> Reasons:
-    """Finds the model's own Q/DQ nodes and their readers. Their scales stay, and no Cast may come between them."""
+    """Finds the model's own Q/DQ nodes and their readers. Their scales stay, and no Cast may come between them.
+
+    Weights in blocks are left out: their product runs in floats, of whichever type their scales have.
+    """
     reasons: Reasons = {}
     for node in all_nodes(model.graph):
-        if node.op_type in _QDQ and own_type(node) == DT.FLOAT:
+        if node.op_type in _QDQ and own_type(node) == DT.FLOAT and not is_block_dequantizer(node):
             users = node.outputs[0].consumers() if node.op_type == "DequantizeLinear" else ()
             reasons |= dict.fromkeys([node, *users], "part of the model's own quantization")
     return reasons

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from pipeline.core.errors import InputError
 from pipeline.graph.edit import DT, PRODUCT_OPS, Editor, all_nodes, attribute, constant, operand, prune, weights_of
 from pipeline.graph.files.normalize import at_opset
-from pipeline.graph.precision import placement, rounding
+from pipeline.graph.precision import placement, rounding, weight_only
 from pipeline.graph.precision.calibrate import CalibrationResult
 from pipeline.graph.precision.retype import retype
 from pipeline.graph.precision.rounding import largest_by_channel, output_axis, scale_for
@@ -29,6 +29,7 @@ _LARGEST_GAIN = 2.0**14  # well within fp16
 def prepared(model: ir.Model) -> ir.Model:
     """Return the model in fp32, at an opset that will do, with each product's weights as direct constants."""
     retype(model, lambda node: DT.FLOAT)
+    weight_only.unpack(model)
     editor = Editor(model)
     for node in list(model.graph):
         value = node.inputs[1] if node.op_type in PRODUCT_OPS else None

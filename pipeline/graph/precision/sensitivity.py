@@ -16,9 +16,11 @@ import onnx_ir as ir
 from pipeline.graph.edit import DT, MOVEMENT_OPS, Editor, constant, floats, operand, prune
 from pipeline.graph.execution import cpu
 from pipeline.graph.execution.cpu import Arrays
-from pipeline.graph.precision import rounding
+from pipeline.graph.precision import rounding, weight_only
+from pipeline.graph.precision.block_rounding import RoundedMatrix
 from pipeline.graph.precision.calibrate import CalibrationResult
 from pipeline.graph.precision.quantize import add_pair
+from pipeline.graph.precision.weight_only import WeightMatrix
 
 MOST_PARTS = 64  # more products are measured in runs of neighbours, so that the cost stays linear in the model's size
 Error = Callable[[Arrays, Arrays, Arrays], Sequence[float]]
@@ -35,6 +37,21 @@ def measure(
     """Yields each product's name, and the mean `error(exact, actual, feed)` of quantizing it. The model is used up."""
     editor = Editor(model)
     switches = [_Switch(editor, node, precision, calibrated) for node in nodes]
+    return _measure_switches(model, switches, feeds, error)
+
+
+def measure_weights(
+    model: ir.Model, rounded: Mapping[WeightMatrix, RoundedMatrix], *, feeds: Sequence[Arrays], error: Error
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each matrix's name, and the mean error of rounding its weights. The model is used up."""
+    editor = Editor(model)
+    switches = [_WeightSwitch(editor, matrix, rounded_matrix) for matrix, rounded_matrix in rounded.items()]
+    return _measure_switches(model, switches, feeds, error)
+
+
+def _measure_switches(
+    model: ir.Model, switches: Sequence[_Switch | _WeightSwitch], feeds: Sequence[Arrays], error: Error
+) -> Iterator[tuple[str, np.ndarray]]:
     prune(model)
     off = {name: array for switch in switches for name, array in switch.off.items()}
     size = math.ceil(len(switches) / MOST_PARTS) or 1
@@ -76,6 +93,20 @@ def measure_rounding(
             on = off | {flag_name: np.array(True)}
             errors = [error(expected, run(feed | on), feed) for feed, expected in zip(feeds, exact, strict=True)]
             yield name, np.mean(errors, axis=0)
+
+
+class _WeightSwitch:
+    """Makes a weight matrix exact or rounded, by what is fed."""
+
+    def __init__(self, editor: Editor, matrix: WeightMatrix, rounded: RoundedMatrix) -> None:
+        self.node, self._rounded, self._name = matrix.readers[0], rounded, editor.name("switched")
+        exact = matrix.array()
+        editor.model.graph.inputs.append(fed := ir.val(self._name, DT.FLOAT, ir.Shape(exact.shape)))
+        weight_only.read_instead(editor, matrix, fed)
+        self.off: Arrays = {self._name: exact}
+
+    def on(self) -> Mapping[str, np.ndarray]:
+        return {self._name: self._rounded.values()}
 
 
 class _Switch:

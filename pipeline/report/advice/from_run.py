@@ -76,6 +76,8 @@ def _add_build(evidence: Evidence, source: ParseFacts, build: BuildFacts) -> Non
     evidence.model, evidence.build_s, evidence.rewrites = source.model, build.build_s, build.rewrites or ()
     evidence.native = build.precision == "native"
     evidence.precision = source.precision.replace("fp32", "tf32") if evidence.native else build.precision
+    if evidence.precision == "int4":  # that is how weights are stored, and advice is about arithmetic
+        evidence.precision = "fp16"
     if build.recipe:
         evidence.workspace_bytes, evidence.optimization_level = build.recipe.workspace, build.recipe.optimization_level
     evidence.timing_cache = build.timing_cache.enabled if build.timing_cache else True

@@ -54,6 +54,7 @@ TOLERANCES = {
     "bf16": replace(_COARSE, corner_rounding=1 / 64),
     "int8": _QUANTIZED,
     "fp8": _QUANTIZED,
+    "int4": _QUANTIZED,
 }
 
 

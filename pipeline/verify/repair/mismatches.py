@@ -19,7 +19,6 @@ from pipeline.core.record.build import Workaround
 from pipeline.core.record.stage_result import failed
 from pipeline.core.record.verify import Check, Divergence, VerifyFacts
 from pipeline.core.trials import TrialLimit
-from pipeline.graph.edit import all_nodes, expose, is_random
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.verify import verdict_store
 from pipeline.verify.evaluation import Attempt, Proposal
@@ -91,15 +90,6 @@ def _cause_other_than_precision(
     expected = verified.comparator.reference.expected(check.failing_case)
     if any(expected[name].size and not np.isfinite(expected[name]).any() for name in wrong if name in expected):
         return VerificationError(message, "give inputs that suit the model with verify.data=, or fix the model.")
-    model = attempt.samples.source.graph()
-    feeding = expose(model, wrong) if set(wrong) <= {value.name for value in model.graph.outputs} else model
-    if random_nodes := [node for node in all_nodes(feeding.graph) if is_random(node)]:
-        more = f" and {len(random_nodes) - 1} more nodes" if random_nodes[1:] else ""
-        return VerificationError(
-            f"{message} The model draws random numbers at {random_nodes[0].op_type} '{random_nodes[0].name}'{more}, "
-            "so no two runs of it need agree.",
-            "export it with the noise as an input, or build without verifying: stages=[parse,build,benchmark].",
-        )
     if built.engine_spec is None:
         fix = "check that engine= was built from this model, and set precision= to its precision."
         return VerificationError(message, fix)
@@ -174,9 +164,10 @@ class _RepairSearch:
         if not limit.enabled:
             return SearchResult()
         trials = self._trials(limit)
-        if nodes := quantization.nodes_to_skip(trials, self._case):
+        setting, nodes = quantization.nodes_to_widen(trials, self._case)
+        if nodes:
             remark = "" if quantization.has_other_samples(self._comparator) else _SAME_SAMPLES
-            return self._fixed_by(precision_fixes.UNQUANTIZED, nodes, remark)
+            return self._fixed_by(setting, nodes, remark)
         plain = precision_fixes.with_unquantized_nodes(trials.settings, self._quantized)
         if limit.start_trial() and trials.passes(plain):
             return self._without_fix(trials, "use precision=fp16, as it passes only with no node quantized.")

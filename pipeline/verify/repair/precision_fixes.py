@@ -18,8 +18,9 @@ from pipeline.verify.evaluation import Attempt, Proposal
 # The settings that a fix can add nodes to, by the names that records and the store have for them
 FP32 = "casting.keep_nodes"
 UNQUANTIZED = "calibration.skip_nodes"
+EIGHT_BIT = "calibration.int8_nodes"
 LOWER = "lowering.nodes"
-_WORDS = {FP32: "kept in fp32", UNQUANTIZED: "left unquantized"}
+_WORDS = {FP32: "kept in fp32", UNQUANTIZED: "left unquantized", EIGHT_BIT: "given 8-bit weights"}
 _MOST_SHOWN = 12
 _MOST_REPAIRS = 3
 
@@ -36,6 +37,12 @@ def with_unquantized_nodes(settings: Settings, names: Sequence[str]) -> Settings
     return dataclasses.replace(settings, calibration=calibration)
 
 
+def with_int8_nodes(settings: Settings, names: Sequence[str]) -> Settings:
+    """Returns the settings with the weights of these nodes in 8 bits too."""
+    calibration = dataclasses.replace(settings.calibration, int8_nodes=(*settings.calibration.int8_nodes, *names))
+    return dataclasses.replace(settings, calibration=calibration)
+
+
 def with_lowered_nodes(settings: Settings, names: Sequence[str]) -> Settings:
     """Returns the settings with these nodes lowered too."""
     lowering = dataclasses.replace(settings.lowering, nodes=(*settings.lowering.nodes, *names))
@@ -44,7 +51,12 @@ def with_lowered_nodes(settings: Settings, names: Sequence[str]) -> Settings:
 
 def with_fix(settings: Settings, fix: PrecisionFix) -> Settings:
     """Returns the settings with a fix's nodes added to the user's own."""
-    add_nodes = {FP32: with_fp32_nodes, UNQUANTIZED: with_unquantized_nodes, LOWER: with_lowered_nodes}[fix.setting]
+    add_nodes = {
+        FP32: with_fp32_nodes,
+        UNQUANTIZED: with_unquantized_nodes,
+        EIGHT_BIT: with_int8_nodes,
+        LOWER: with_lowered_nodes,
+    }[fix.setting]
     return add_nodes(settings, fix.nodes)
 
 

@@ -1,4 +1,4 @@
-"""Looks for the fewest nodes to leave in fp16, after a quantized graph fails verification.
+"""Looks for the fewest nodes to give more bits, after a quantized graph fails verification.
 
 The nodes are ranked, and their number is chosen, on other samples than the verdict's. A search that stopped at the
 fewest nodes that pass on the verdict's own samples would fit their noise, and report more accuracy than new data gets.
@@ -9,9 +9,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable, Sequence
 
-from pipeline.build import conversion
-from pipeline.graph.precision import quantize, sensitivity
+from pipeline.build import conversion, int4_weights
+from pipeline.config.settings import Settings
+from pipeline.graph.edit import DT
+from pipeline.graph.precision import quantize, sensitivity, weight_only
+from pipeline.graph.precision.retype import retype
 from pipeline.verify import reference
 from pipeline.verify.repair import precision_fixes, ranking
 from pipeline.verify.repair.trial_runner import TrialRunner, with_margin
@@ -20,22 +24,34 @@ from pipeline.verify.verdict import Comparator
 log = logging.getLogger(__name__)
 
 
-def nodes_to_skip(trials: TrialRunner, case: int) -> list[str]:
-    """Names the nodes to leave in fp16: none if nothing is quantized, the trials run out, or only all would do."""
-    if not trials.graph.conversion.quantized:
-        return []
+def nodes_to_widen(trials: TrialRunner, case: int) -> tuple[str, list[str]]:
+    """Returns a setting, and the nodes to add to it. There are none if the trials run out, or only fp16 would do.
+
+    int4 gives the nodes 8-bit weights, unless the model fails even with all of its weights in 8 bits.
+    """
+    quantized = list(trials.graph.conversion.quantized or ())
+    if not quantized:
+        return precision_fixes.UNQUANTIZED, []
+    if trials.graph.spec.int4 and trials.limit.start_trial():
+        trials.context.progress("trying all weights in 8 bits", 0, None)
+        if trials.passes(precision_fixes.with_int8_nodes(trials.settings, quantized)):
+            return precision_fixes.EIGHT_BIT, _fewest(trials, case, precision_fixes.with_int8_nodes) or quantized
+    return precision_fixes.UNQUANTIZED, _fewest(trials, case, precision_fixes.with_unquantized_nodes)
+
+
+def _fewest(trials: TrialRunner, case: int, widen: Callable[[Settings, Sequence[str]], Settings]) -> list[str]:
     on_other_samples = _comparator_of_other_samples(trials)
     search_comparator = with_margin(on_other_samples or trials.comparator)
     if on_other_samples:
         case = next((index for index, other in enumerate(on_other_samples.reference.cases) if other.real), 0)
-    shares = _ranked(trials, search_comparator, case)
+    shares = (_ranked_weights if trials.graph.spec.int4 else _ranked)(trials, search_comparator, case)
     names, errors = list(shares), list(shares.values())
 
     def passes(comparator: Comparator, count: int) -> bool:
-        trials.context.progress(f"trying {count} of {len(names)} nodes in fp16", 0, None)
-        passed = trials.passes(precision_fixes.with_unquantized_nodes(trials.settings, names[:count]), comparator)
+        trials.context.progress(f"trying {count} of {len(names)} nodes with more bits", 0, None)
+        passed = trials.passes(widen(trials.settings, names[:count]), comparator)
         samples = "verdict's" if comparator is trials.comparator else "search's"
-        log.info("With %d nodes in fp16 it %s on the %s samples.", count, "passes" if passed else "fails", samples)
+        log.info("With %d wider nodes it %s on the %s samples.", count, "passes" if passed else "fails", samples)
         return passed
 
     count = ranking.fewest(errors, functools.partial(passes, search_comparator), trials.limit)
@@ -81,3 +97,19 @@ def _ranked(trials: TrialRunner, comparator: Comparator, case: int) -> dict[str,
         error=functools.partial(ranking.squared_errors, comparator),
     )
     return ranking.rank(trials, measured, work)
+
+
+def _ranked_weights(trials: TrialRunner, comparator: Comparator, case: int) -> dict[str, float]:
+    """Ranks int4's matrices by their error for their size, since more bits cost memory and no arithmetic."""
+    quantized = set(trials.graph.conversion.quantized or ())
+    model = conversion.prepared_for_int4(trials.base.clone())
+    retype(model, lambda node: DT.FLOAT)
+    matrices = [matrix for matrix in weight_only.find(model) if matrix.name in quantized]
+    sizes = {matrix.name: matrix.size for matrix in matrices}
+    measured = sensitivity.measure_weights(
+        model,
+        int4_weights.in_4_bits(model, matrices, trials.graph.spec, trials.context),
+        feeds=ranking.feeds_to_rank_on(comparator, case),
+        error=functools.partial(ranking.squared_errors, comparator),
+    )
+    return ranking.rank(trials, measured, sizes)

@@ -13,13 +13,14 @@ import onnx_ir as ir
 from pipeline.build import conversion, engine_cache
 from pipeline.build.build_stage import BuildResult
 from pipeline.build.graph_spec import GraphSpec
-from pipeline.config.precision import QUANTIZED
+from pipeline.config.precision import CALIBRATED
 from pipeline.config.settings import Settings
 from pipeline.core.trials import TrialLimit
 from pipeline.graph.edit import DT, expose
 from pipeline.graph.execution import cpu
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.graph.files.normalize import load_normalized
+from pipeline.graph.noise import with_fixed_noise
 from pipeline.graph.precision.retype import retype
 from pipeline.runtime import remote
 from pipeline.verify.evaluation import Attempt
@@ -34,11 +35,14 @@ _MARGIN = 0.8  # the share of each limit that a repair may use
 def convert(attempt: Attempt, built: BuildResult, settings: Settings) -> ir.Model:
     """Returns the graph that a build would give TensorRT with other settings of precision, without storing it.
 
-    It keeps the calibration ranges of the earlier build, and avoids the same faults.
+    It keeps the calibration of the earlier build, and avoids the same faults.
     """
     assert built.graph
-    ranges = built.ranges if settings.precision in QUANTIZED else None
-    spec = GraphSpec.of(attempt.component, settings, ranges, built.graph.spec.faults)
+    ranges = built.ranges if settings.precision in CALIBRATED else None
+    earlier = built.graph.spec
+    spec = GraphSpec.of(
+        attempt.component, settings, ranges, earlier.faults, earlier.int4.data if earlier.int4 else None
+    )
     return conversion.convert(spec, attempt.context.quiet())[0]
 
 
@@ -97,7 +101,7 @@ class TrialRunner:
     def _as_engine(self, model: ir.Model) -> Iterator[Callable[[Arrays], ByProfile]]:
         """Builds and loads a trial engine. Trials share most kernels, so each takes the last one's runtime cache."""
         context, call = self.context, self.context.child.call
-        with engine_cache.trial(self._engine_spec, model, context) as plan, context.gpu_alone():
+        with engine_cache.trial(self._engine_spec, with_fixed_noise(model), context) as plan, context.gpu_alone():
             call(remote.load, context.target(gpu=True), plan, self._kernels)
             yield lambda feeds: call(remote.run, plan, feeds)
             self._kernels = call(remote.runtime_cache, plan)[0]

@@ -114,7 +114,7 @@ def test_an_embedding_that_shares_the_packed_weights_of_the_last_product():
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     feeds = {"ids": np.array([[0, 19, 7]])}
     outcome = lowering.lower(prepared(model), (), frozenset(), refusing("GatherBlockQuantized", "MatMulNBits"))
-    assert operators(outcome.model) == ["Gather", "MatMul"]
+    assert operators(outcome.model) == ["DequantizeLinear", "Gather", "DequantizeLinear", "Transpose", "MatMul"]
     assert_same(run(outcome.model, feeds), by_onnxruntime(model, feeds))
 
 

@@ -1,17 +1,20 @@
 """Gives quantized weights another form with the same values.
 
-Those that onnxruntime packs into a few bits each become floats. Those behind a DequantizeLinear take a safe form.
+Those that onnxruntime packs into a few bits each go behind a DequantizeLinear, in 4 or 8 bits. Those that are behind
+one already take a safe form.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import PRODUCT_OPS, attribute, made_by, operand
+from pipeline.graph.edit import DT, PRODUCT_OPS, attribute, made_by, operand
 from pipeline.graph.faults.patterns import weight_dequantizer
-from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, Results
-from pipeline.graph.precision import rounding
+from pipeline.graph.lowering.rule import DeclinedError, LoweringContext, LoweringRule, OldOpsetError, Results
+from pipeline.graph.precision import rounding, weight_only
 
 _LARGEST_GAIN = 2.0**14  # well within fp16
 
@@ -22,38 +25,106 @@ def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
     return parts.reshape(*packed.shape[:-1], -1)
 
 
+@dataclass(frozen=True)
+class _BlockRows:
+    """Holds rows of weights in whole blocks. A weight is its level times its block's scale, plus its block's offset."""
+
+    levels: np.ndarray  # signed, [rows, blocks * block size]
+    scales: np.ndarray  # [rows, blocks]
+    offsets: np.ndarray  # [rows, blocks]; TensorRT has no zero points, so they are added apart
+
+    @staticmethod
+    def of(levels: np.ndarray, scales: np.ndarray, zeros: np.ndarray, *, bits: int, block_size: int) -> _BlockRows:
+        """Takes levels and zero points that are counted from the middle of their range."""
+        filled = np.pad(levels, ((0, 0), (0, scales.shape[1] * block_size - levels.shape[1])))
+        offsets = -zeros.astype(np.float32) * scales.astype(np.float32)
+        if (is_empty := scales == 0).any():  # TensorRT refuses a scale of 0
+            filled[np.repeat(is_empty, block_size, axis=1)] = 0
+            scales = np.where(is_empty, np.ones_like(scales), scales)
+        return _BlockRows(filled.astype(weight_only.STORED_TYPES[max(bits, 4)].numpy()), scales, offsets)
+
+    def write(self, ctx: LoweringContext) -> ir.Value:
+        """Writes the levels times the scales."""
+        if ctx.opsets[""] < weight_only.OPSET:
+            raise OldOpsetError(weight_only.OPSET)
+        block_size = self.levels.shape[1] // self.scales.shape[1]
+        return ctx.op.DequantizeLinear(
+            ctx.constant(self.levels), ctx.constant(self.scales), axis=1, block_size=block_size
+        )
+
+
+def _centred(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Unpacks unsigned levels, and counts them from the middle of their range."""
+    return (_unpacked(packed, bits) - np.uint8(1 << (bits - 1))).view(np.int8)
+
+
 def _matmul_n_bits(ctx: LoweringContext) -> Results:
     depth, columns, block, bits = *map(ctx.attribute, ("K", "N", "block_size")), ctx.attribute("bits", 4)
     if bits not in (2, 4, 8) or ctx.attribute("weight_prepacked"):
         raise DeclinedError("its weights are packed for one kernel, or in a width other than 2, 4 or 8 bits")
-    scales = ctx.fixed(ctx.input(2)).reshape(columns, -1)
-    ctx.afford(depth * columns * scales.itemsize)
-    zeros = np.full(scales.shape, 1 << (bits - 1))
+    scales = ctx.fixed(ctx.input(2)).reshape(columns, -(-depth // block))
+    zeros = np.zeros(scales.shape)
     if zero_points := ctx.optional(3):
         zeros = ctx.fixed(zero_points).reshape(columns, -1)
-        zeros = _unpacked(zeros, bits) if zeros.dtype == np.uint8 else zeros
-    order = ctx.optional(4)
-    blocks = ctx.fixed(order)[:depth] if order else np.arange(depth) // block
-    weights = _unpacked(ctx.fixed(ctx.input(1)).reshape(columns, -1), bits)[:, :depth].astype(np.float32)
-    weights -= zeros.astype(np.float32)[:, blocks]
-    weights *= scales.astype(np.float32)[:, blocks]
-    result = ctx.op.MatMul(ctx.input(0), weights.T.astype(scales.dtype, order="C"))
+        zeros = _centred(zeros, bits) if zeros.dtype == np.uint8 else zeros.astype(np.float32) - (1 << (bits - 1))
+    data, levels = ctx.input(0), _centred(ctx.fixed(ctx.input(1)).reshape(columns, -1), bits)[:, :depth]
+    if block_indices := ctx.optional(4):
+        data, levels = _sorted_into_blocks(ctx, levels, ctx.fixed(block_indices)[:depth], block)
+    rows = _BlockRows.of(levels, scales, zeros[:, : scales.shape[1]], bits=bits, block_size=block)
+    weights = ctx.op.Transpose(rows.write(ctx), perm=[1, 0])
+    if filling := rows.levels.shape[1] - levels.shape[1]:
+        data = ctx.op.Pad(data, [0, filling], axes=[-1])
+    result = ctx.op.MatMul(data, weights)
+    if rows.offsets.any():
+        sums = ctx.op.ReduceSum(
+            ctx.reshape(data, ctx.dims(data, 0, -1), [scales.shape[1], block]), axes=[-1], keepdims=0
+        )
+        with ctx.marked(weight_only.KEEP_WEIGHTS, "zero points"):
+            result = ctx.op.Add(result, ctx.op.MatMul(sums, rows.offsets.T))
     return ctx.op.Add(result, bias) if (bias := ctx.optional(5)) else result
 
 
+def _sorted_into_blocks(
+    ctx: LoweringContext, levels: np.ndarray, block_indices: np.ndarray, block_size: int
+) -> tuple[ir.Value, np.ndarray]:
+    """Reorders the data and the levels alike, for weights whose blocks are scattered, as GPTQ leaves them."""
+    order, in_place = np.argsort(block_indices, kind="stable"), np.arange(len(block_indices))
+    if not np.array_equal(block_indices[order], in_place // block_size):
+        raise DeclinedError(f"its g_idx does not put {block_size} weights in each block")
+    if np.array_equal(order, in_place):
+        return ctx.input(0), levels
+    return ctx.op.Gather(ctx.input(0), order, axis=-1), levels[:, order]
+
+
 def _gather_block_quantized(ctx: LoweringContext) -> Results:
-    table, scales = ctx.fixed(ctx.input(0)), ctx.fixed(ctx.input(2))
-    zeros = ctx.fixed(zero_points) if (zero_points := ctx.optional(3)) else np.zeros(scales.shape)
-    axis, bits = ctx.attribute("quantize_axis", 1), ctx.attribute("bits", 4)
-    if table.dtype == np.uint8:
-        table = _unpacked(table, bits)
-        zeros = _unpacked(zeros, bits) if zero_points else zeros + (1 << (bits - 1))
-    ctx.afford(table.size * scales.itemsize)
-    blocks = np.arange(table.shape[axis]) // ctx.attribute("block_size", 128)
-    rows = table.astype(np.float32)
-    rows -= zeros.astype(np.float32).take(blocks, axis)
-    rows *= scales.astype(np.float32).take(blocks, axis)
-    return ctx.op.Gather(rows.astype(scales.dtype), ctx.input(1), axis=ctx.attribute("gather_axis", 0))
+    table, scales, block = ctx.fixed(ctx.input(0)), ctx.fixed(ctx.input(2)), ctx.attribute("block_size", 128)
+    axis, gather_axis = ctx.attribute("quantize_axis", 1) % table.ndim, ctx.attribute("gather_axis", 0) % table.ndim
+    bits = ctx.attribute("bits", 4) if table.dtype == np.uint8 else 4
+
+    def centred(array: np.ndarray) -> np.ndarray:
+        if array.dtype == np.uint8:
+            return _centred(array, bits)
+        return array.astype(np.int8) - np.int8(8 if array.dtype == DT.UINT4.numpy() else 0)
+
+    levels = centred(table)
+    # With no zero points, packed bytes count from the middle of their range, and 4-bit types from 0.
+    zeros = np.full(scales.shape, -8 if table.dtype == DT.UINT4.numpy() else 0)
+    if zero_points := ctx.optional(3):
+        zeros = centred(ctx.fixed(zero_points))[..., : scales.shape[-1]]
+    blocks = np.arange(levels.shape[axis]) // block
+    if (levels.ndim, gather_axis, axis) != (2, 0, 1):  # not an embedding table
+        ctx.afford(levels.size * scales.itemsize)
+        weights = (levels - zeros.astype(np.float32).take(blocks, axis)) * scales.astype(np.float32).take(blocks, axis)
+        return ctx.op.Gather(weights.astype(scales.dtype), ctx.input(1), axis=gather_axis)
+    rows = _BlockRows.of(levels, scales, zeros, bits=bits, block_size=block)
+    result = ctx.op.Gather(rows.write(ctx), ctx.input(1))
+    if rows.levels.shape != levels.shape:
+        result = ctx.slice(result, -1, 0, levels.shape[1])
+    if rows.offsets.any():
+        with ctx.marked(weight_only.KEEP_WEIGHTS, "zero points"):
+            offsets = ctx.op.Gather(ctx.constant(rows.offsets.astype(scales.dtype)), ctx.input(1))
+        result = ctx.op.Add(result, ctx.op.Gather(offsets, blocks, axis=-1))
+    return result
 
 
 def _levels_and_scales(ctx: LoweringContext) -> tuple[np.ndarray, np.ndarray, ir.DataType]:
@@ -115,7 +186,7 @@ def _with_scales_after(ctx: LoweringContext) -> Results:
 
 PACKED_WEIGHTS = LoweringRule(
     "packed_weights",
-    "the plain operator on dequantized weights",
+    "the plain operator, with the same few bits behind a DequantizeLinear",
     {"com.microsoft.MatMulNBits": _matmul_n_bits, "com.microsoft.GatherBlockQuantized": _gather_block_quantized},
 )
 FLOAT_WEIGHTS = LoweringRule(
