@@ -80,7 +80,7 @@ def get_or_create(spec: EngineSpec, context: JobContext, *, may_build: bool) -> 
         return CacheLookup(entry)
     if may_build and (fix := stored_fixes.recall(store, spec.as_failure(context.host))):
         return CacheLookup(None, known_failure=fix.failure)
-    structure, rewrites = (source.info.nodes, source.info.parameters), spec.graph.rewrites
+    structure, rewrites = (source.info.nodes, source.info.parameters), spec.graph.spec.base.changes
     summary = plans.ModelSummary(source.name, source.file.digest, structure, spec.precision, rewrites)
 
     def explain_miss() -> str:

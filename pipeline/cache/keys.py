@@ -45,7 +45,9 @@ def key_of(spec: object) -> str:
 
 def _keyed(value: object) -> object:
     if dataclasses.is_dataclass(value):
-        return {field.name: _keyed(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare}
+        # A field that a later release added can ask to be left out while it is empty, so that older keys stay valid.
+        fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
+        return {field.name: _keyed(held) for field, held in fields if held or "keyed_only_if_set" not in field.metadata}
     if isinstance(value, Path):
         raise TypeError(f"a spec names a file by its content, not by its path: {value}")
     return [_keyed(element) for element in value] if isinstance(value, tuple | list) else value

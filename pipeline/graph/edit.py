@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,12 @@ SHAPE_OPS = frozenset({"Shape", "Size"})
 SMALL_BYTES = 1024
 KEEP_FP32 = "keep_fp32"  # a key of a node's metadata; its value is the reason
 NOISE_NAME = "noise_name"  # likewise; its value names the random node or the loop that this node came from
+STANDS_FOR = "stands_for"  # another such key; its value lists the name and operator of each node that this replaces
+
+
+def identities(node: ir.Node) -> list[tuple[str, str]]:
+    """Returns the name and operator of a node, and of each node that it was written in place of."""
+    return [(str(node.name), node.op_type), *map(tuple, json.loads(node.metadata_props.get(STANDS_FOR, "[]")))]
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

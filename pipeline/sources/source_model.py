@@ -116,18 +116,28 @@ def check_fits(what: str, size_bytes: int, gpu_bytes: int | None = None) -> None
 
 @dataclass(frozen=True)
 class RewrittenModel:
+    """Holds a model with the rewrites and then the forms that the settings ask for."""
+
     source: SourceModel
     rewrites: tuple[str, ...]
+    forms: tuple[str, ...] = field(default=(), metadata={"keyed_only_if_set": True})
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        """Returns the rewrites and the forms, as one list."""
+        return (*self.rewrites, *self.forms)
 
     def apply(self) -> tuple[ir.Model, list[str]]:
         """Return a graph of one's own to edit, and the rewrites that matched something in it."""
         from pipeline.graph import rewrites
+        from pipeline.graph.forms.catalog import apply_forms
         from pipeline.graph.lowering import explicit_padding
 
         source, model = self.source, self.source.graph()
         points = shapes.all_corners(source.profiles)
         explicit_padding.make_explicit(model, points, source.shape_tensors)
-        return rewrites.apply(model, self.rewrites, points, source.shape_tensors)
+        model, matched = rewrites.apply(model, self.rewrites, points, source.shape_tensors)
+        return apply_forms(model, self.forms, points, source.shape_tensors), matched
 
     def model(self) -> ir.Model:
         return self.apply()[0]

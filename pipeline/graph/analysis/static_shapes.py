@@ -127,9 +127,14 @@ def _check_volume(node: ir.Node, source: StaticTensor, result: StaticTensor) -> 
         raise ReshapeError(str(node.name), source.shape, result.shape)
 
 
+def can_evaluate(node: ir.Node) -> bool:
+    """Tells whether `evaluate` tries to compute this node."""
+    return not (node.domain or node.op_type.startswith(_NOT_FOLDED) or subgraphs(node))
+
+
 def evaluate(node: ir.Node, inputs: dict[str, np.ndarray], opsets: dict[str, int]) -> list[np.ndarray]:
     """Computes the node's outputs from constants; none if it is random, quantizes, or cannot be computed here."""
-    if node.domain or node.op_type.startswith(_NOT_FOLDED) or subgraphs(node):
+    if not can_evaluate(node):
         return []
     from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs never need it
 

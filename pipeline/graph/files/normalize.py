@@ -21,6 +21,7 @@ from pipeline.graph.analysis.type_inference import holds_map, infer_missing_type
 from pipeline.graph.edit import (
     KEEP_FP32,
     NOISE_NAME,
+    STANDS_FOR,
     Editor,
     all_graphs,
     all_nodes,
@@ -184,7 +185,7 @@ def at_opset(model: ir.Model, opset: int, purpose: str) -> ir.Model:
         if (weight := model.graph.initializers.get(str(value.name))) is not None:
             value.const_value = weight.const_value
             upgraded.graph.register_initializer(value)
-    ours = {KEEP_FP32, NOISE_NAME}
+    ours = {KEEP_FP32, NOISE_NAME, STANDS_FOR}
     notes = {node.name: node.metadata_props for node in all_nodes(model.graph) if ours & node.metadata_props.keys()}
     for node in all_nodes(upgraded.graph):
         node.metadata_props.update(notes.get(node.name, {}))

@@ -7,7 +7,7 @@ Whether one is faster depends on the model and the GPU, so none is applied until
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -15,62 +15,47 @@ from pipeline.core.errors import InputError, choices
 from pipeline.core.signature.shapes import Point
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import prune
-from pipeline.graph.files.normalize import at_opset
+from pipeline.graph.forms.catalog import upgraded
 from pipeline.graph.rewrites import (
     cancel_transposes,
     chain_pools,
-    conv_before_shuffle,
-    conv_by_rows,
-    deconv_as_conv,
-    deconv_as_shuffle,
-    dilated_as_products,
+    fixed_forms,
     fold_constants,
-    gates_as_sums,
-    merge_siblings,
-    pad_channels,
     pad_products,
     pixel_shuffle,
     plain_attention,
-    pointwise_as_gemm,
-    pool_in_steps,
     select_early,
-    space_to_depth,
     split_clips,
     unfuse_gelu,
 )
-
-Rewrite = Callable[[ir.Model, ShapeAnalysis], bool]
+from pipeline.graph.rewrites.fixed_forms import Rewrite
 
 # In the order of application: earlier ones make patterns for later ones.
 REWRITES: dict[str, Rewrite] = {
     "fold_constants": fold_constants.rewrite,
     "pixel_shuffle": pixel_shuffle.rewrite,
     "cancel_transposes": cancel_transposes.rewrite,
-    "deconv_as_conv": deconv_as_conv.rewrite,
-    "deconv_as_shuffle": deconv_as_shuffle.rewrite,
-    "conv_before_shuffle_offset": conv_before_shuffle.rewrite_offset,
-    "conv_before_shuffle": conv_before_shuffle.rewrite,
+    "deconv_as_conv": fixed_forms.deconv_as_conv,
+    "deconv_as_shuffle": fixed_forms.deconv_as_shuffle,
+    "conv_before_shuffle_offset": fixed_forms.conv_before_shuffle_offset,
+    "conv_before_shuffle": fixed_forms.conv_before_shuffle,
     "plain_attention": plain_attention.rewrite,
     "select_early": select_early.rewrite,
     "unfuse_gelu": unfuse_gelu.rewrite,
-    "space_to_depth": space_to_depth.rewrite,
-    "dilated_as_products": dilated_as_products.rewrite,
-    "merge_siblings": merge_siblings.rewrite,
+    "space_to_depth": fixed_forms.space_to_depth,
+    "dilated_as_products": fixed_forms.dilated_as_products,
+    "merge_siblings": fixed_forms.merge_siblings,
     "chain_pools": chain_pools.rewrite,
-    "pad_channels": pad_channels.rewrite,
+    "pad_channels": fixed_forms.pad_channels,
     "pad_products": pad_products.rewrite,
-    "conv_by_rows": conv_by_rows.rewrite,
-    "pointwise_as_gemm": pointwise_as_gemm.rewrite,
-    "gates_as_sums": gates_as_sums.rewrite,
-    "pool_in_steps": pool_in_steps.rewrite,
+    "conv_by_rows": fixed_forms.conv_by_rows,
+    "pointwise_as_gemm": fixed_forms.pointwise_as_gemm,
+    "gates_as_sums": fixed_forms.gates_as_sums,
+    "pool_in_steps": fixed_forms.pool_in_steps,
     "split_clips": split_clips.rewrite,
 }
-_OPSET = 11  # Slice takes inputs, and DepthToSpace has a mode
-
-
-def upgraded(model: ir.Model) -> ir.Model:
-    """Returns the model at an opset that the rewrites can write."""
-    return at_opset(model, _OPSET, "rewriting")
+# These give a form to every layer within fixed limits, so timing each layer's forms covers them.
+AS_FORMS = frozenset(name for name, rewrite in REWRITES.items() if rewrite.__module__ == fixed_forms.__name__)
 
 
 def apply(

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, only_consumer
-from pipeline.graph.rewrites.conv import ACTIVATIONS
+from pipeline.graph.forms.reader import ACTIVATIONS
 
 
 def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:

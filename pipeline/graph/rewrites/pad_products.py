@@ -11,7 +11,14 @@ import onnx_ir as ir
 
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, constant, is_float, operand, set_attribute, weights_of
-from pipeline.graph.rewrites.conv import ACTIVATIONS, MULTIPLE, add_slice, padded
+from pipeline.graph.forms.padding import with_zeros
+from pipeline.graph.forms.reader import ACTIVATIONS
+from pipeline.graph.forms.writer import slice_after
+from pipeline.graph.rewrites.fixed_forms import MULTIPLE, aligned
+
+
+def _padded(array: np.ndarray, axis: int) -> np.ndarray:
+    return with_zeros(array, axis, aligned(array.shape[axis]))
 
 
 def _weights(node: ir.Node) -> np.ndarray | None:
@@ -34,7 +41,7 @@ def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
             return value and wide[value][0]
         array = constant(value)
         assert array is not None
-        return editor.constant(padded(array, -1), f"{value.name}_padded") if array.shape[-1:] == (width,) else value
+        return editor.constant(_padded(array, -1), f"{value.name}_padded") if array.shape[-1:] == (width,) else value
 
     def follows(value: ir.Value | None, width: int) -> bool:
         array = constant(value)
@@ -44,7 +51,7 @@ def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
         twin = next((wide[value] for value in node.inputs if value in wide), None)
         if (weights := _weights(node)) is not None and (twin or weights.shape[1] % MULTIPLE):
             width, changed = weights.shape[1], True
-            weights = padded(padded(weights, 0) if twin else weights, 1)
+            weights = _padded(_padded(weights, 0) if twin else weights, 1)
             inputs = [twin[0] if twin else node.inputs[0], editor.constant(weights, f"{node.name}_weights")]
             inputs += [widened(value, width) for value in node.inputs[2:]]
             if node.op_type == "Gemm":
@@ -58,7 +65,7 @@ def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
             node.replace_input_with(index, value)
         if width % MULTIPLE:
             result = node.outputs[0]
-            narrow = add_slice(editor, result, result, axes=[-1], start=0, end=width)
+            narrow = slice_after(editor, result, -1, (0, width, 1))
             editor.replace(result, narrow, keep=narrow.producer())
             result.shape = None
             wide[narrow] = result, width

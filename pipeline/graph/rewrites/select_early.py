@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute
-from pipeline.graph.rewrites.conv import ACTIVATIONS, END, add_window
+from pipeline.graph.forms.reader import ACTIVATIONS
+from pipeline.graph.forms.writer import END, slice_after
 
 _ELEMENTWISE = ACTIVATIONS | {"Add", "Sub", "Mul", "Div", "Pow", "Erf", "Sqrt", "Reciprocal", "Neg", "Cast", "Identity"}
 # For each input that has the rows, by its index: the axis that they lie on, counted from the end.
@@ -103,5 +104,5 @@ def _move(editor: Editor, region: dict[ir.Node, Axes], rows: slice) -> None:
             assert value is not None
             if value.producer() not in region:
                 if (value, axis) not in selected:
-                    selected[value, axis] = add_window(editor, value, value, {axis: (rows.start, rows.stop, rows.step)})
+                    selected[value, axis] = slice_after(editor, value, axis, (rows.start, rows.stop, rows.step))
                 node.replace_input_with(index, selected[value, axis])

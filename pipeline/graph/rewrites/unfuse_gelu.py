@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import Editor, attribute, constant, only_consumer
-from pipeline.graph.rewrites.conv import add_reshape
 
 _ARITHMETIC = frozenset({"Add", "Mul", "Div", "Erf", "Gelu"})
 
@@ -26,7 +25,8 @@ def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
         # With more axes, TensorRT keeps the two apart already.
         if not nodes or not shape or len(shape) > 3 or not (width := shape[-1]) or width % 2:
             continue
-        halves, result = add_reshape(editor, source, [-1, width // 2]), nodes[-1].outputs[0]
+        halves = editor.add("Reshape", [source, editor.integers([-1, width // 2], "shape")], source)
+        result = nodes[-1].outputs[0]
         for node in nodes:
             for index in (index for index, value in enumerate(node.inputs) if value is source):
                 node.replace_input_with(index, halves)

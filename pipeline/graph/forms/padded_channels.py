@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Editor
-from pipeline.graph.rewrites.conv import add_slice
+from pipeline.graph.forms.writer import FormWriter
 
 Slots = tuple[int, ...]
 
@@ -20,6 +19,7 @@ class PaddedChannels:
     wide: ir.Value
     slots: Slots  # where each channel lies
     width: int
+    rank: int
 
     @property
     def in_order(self) -> bool:
@@ -33,15 +33,15 @@ class PaddedChannels:
 
     def select(self, channels: slice | np.ndarray) -> PaddedChannels:
         """Returns the same for some of the channels, without moving any data."""
-        return PaddedChannels(self.wide, tuple(np.array(self.slots)[channels].tolist()), self.width)
+        return replace(self, slots=tuple(np.array(self.slots)[channels].tolist()))
 
-    def narrow(self, editor: Editor, before: ir.Node) -> ir.Value:
+    def narrow(self, writer: FormWriter) -> ir.Value:
         """Returns the tensor itself, by adding a Slice or a Gather where one is needed."""
         if not self.in_order:
-            return editor.add("Gather", [self.wide, editor.integers(self.slots, "channels")], before, axis=1)
+            return writer.add("Gather", self.wide, writer.integers(self.slots, "channels"), axis=1)
         if len(self.slots) == self.width:
             return self.wide
-        return add_slice(editor, self.wide, before, axes=[1], start=self.slots[0], end=self.slots[-1] + 1)
+        return writer.slice(self.wide, {1: (self.slots[0], self.slots[-1] + 1)})
 
 
 def scatter_channels(array: np.ndarray, axis: int, slots: Slots, width: int, fill: float = 0) -> np.ndarray:

@@ -1,0 +1,143 @@
+"""Composes transformations into forms: lists the plausible ones, reads a form's name, and writes its nodes.
+
+A transformation computes a layer by way of another layer, to which the next transformation applies. A form's name
+joins theirs with `+`, each followed by its numbers: `pad_inputs_4+fold_space_2x2`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from pipeline.graph.forms.layers import Layer, Operands
+from pipeline.graph.forms.sizes import Size, largest, timed
+from pipeline.graph.forms.writer import FormWriter
+
+Compute = Callable[[Operands], ir.Value]
+Numbers = tuple[int, ...]
+
+_MOST_STEPS = 4
+_MOST_ARITHMETIC = 64  # times the plain form's
+_MOST_ELEMENTS = 1 << 28  # that a form may add, at the largest shapes
+
+
+@dataclass(frozen=True)
+class Step:
+    """Computes a layer by way of an inner layer, or with none."""
+
+    inner: Layer | None
+    write: Callable[[FormWriter, Operands, Compute], ir.Value]  # its last argument writes the inner layer
+    overhead_us: float = 0.0  # a rough time for the nodes around the inner layer
+    only_moves: bool = True  # it only moves the inner result, so an activation can go inside, and fuse there
+    calls: int = 1  # of the inner layer
+    elements: Size = 0  # of the largest tensor that is not the inner layer's
+
+
+@dataclass(frozen=True)
+class Transformation:
+    """Holds one way to change a kind of layer."""
+
+    name: str
+    layer_type: type[Layer]
+    step: Callable[..., Step | None]  # takes the layer and the numbers; None if they do not fit it
+    offers: Callable[[Any], Iterable[Numbers]] = lambda layer: [()]  # the numbers worth timing on a layer
+    number_count: int | None = 0  # None stands for one for each spatial axis
+
+
+def part_name(name: str, numbers: Numbers) -> str:
+    """Returns how a transformation with these numbers is written in a form."""
+    return f"{name}_{'x'.join(map(str, numbers))}" if numbers else name
+
+
+def read_part(part: str) -> tuple[str, Numbers]:
+    """Splits one part of a form's name into the transformation's name and its numbers."""
+    parsed = re.fullmatch(r"(.*)_([1-9]\d{0,5}(?:x[1-9]\d{0,5})*)", part, re.ASCII)
+    return (parsed[1], tuple(map(int, parsed[2].split("x")))) if parsed else (part, ())
+
+
+def steps_of(layer: Layer, form: str, transformations: Sequence[Transformation]) -> list[Step] | None:
+    """Returns the steps of a form, or None if it does not fit the layer."""
+    steps: list[Step] = []
+    inner: Layer | None = layer
+    for name, numbers in map(read_part, form.split("+")):
+        fitting = (t for t in transformations if t.name == name and isinstance(inner, t.layer_type))
+        if inner is None or (transformation := next(fitting, None)) is None:
+            return None
+        count = transformation.number_count
+        if len(numbers) != (len(inner.shape) - 2 if count is None else count):
+            return None
+        if (step := transformation.step(inner, *numbers)) is None or _is_too_large(layer, step):
+            return None
+        steps.append(step)
+        inner = step.inner
+    return steps
+
+
+def write(
+    writer: FormWriter,
+    steps: Sequence[Step],
+    operands: Operands,
+    activation: Callable[[ir.Value], ir.Value] = lambda value: value,
+) -> ir.Value:
+    """Adds the nodes of a form, with the activation as close to the innermost layer as it can be."""
+    step, rest = steps[0], steps[1:]
+    inside = activation if step.only_moves else lambda value: value
+
+    def compute(inner_operands: Operands) -> ir.Value:
+        assert step.inner is not None
+        return write(writer, rest, inner_operands, inside) if rest else inside(step.inner.write(writer, inner_operands))
+
+    result = step.write(writer, operands, compute)
+    return result if step.only_moves else activation(result)
+
+
+def plausible_forms(layer: Layer, transformations: Sequence[Transformation]) -> list[str]:
+    """Lists a layer's forms, the most promising first.
+
+    Estimates are rough, so each repeat of a transformation counts against a form. The first few are then unlike.
+    """
+    estimates = dict(_compositions(layer, layer, transformations, depth=1))
+    forms, uses = [], Counter[str]()
+    names = {parts: [read_part(part)[0] for part in parts] for parts in estimates}
+    while estimates:
+        best = min(estimates, key=lambda parts: estimates[parts] * (1 + sum(uses[name] for name in names[parts]) / 4))
+        forms.append("+".join(best))
+        uses.update(names[best])
+        del estimates[best]
+    return forms
+
+
+def _compositions(
+    source: Layer, layer: Layer, transformations: Sequence[Transformation], depth: int
+) -> Iterator[tuple[tuple[str, ...], float]]:
+    """Yields the parts and the estimated time of each form whose transformations are in the order of the list."""
+    for index, transformation in enumerate(transformations):
+        offers = transformation.offers(layer) if isinstance(layer, transformation.layer_type) else ()
+        inner_layers: set[Layer | None] = set()
+        for numbers in offers:
+            step = transformation.step(layer, *numbers)
+            if step is None or step.inner in inner_layers or _is_too_large(source, step) or _is_wasteful(source, step):
+                continue
+            inner_layers.add(step.inner)
+            part = part_name(transformation.name, numbers)
+            inner_us = step.inner.estimate_us() if step.inner else 0.0
+            yield (part,), step.overhead_us + step.calls * inner_us
+            if step.inner and depth < _MOST_STEPS:
+                for parts, rest_us in _compositions(source, step.inner, transformations[index + 1 :], depth + 1):
+                    if rest_us < 1.5 * inner_us or depth == 1:  # a long form must promise something in each step
+                        yield (part, *parts), step.overhead_us + step.calls * rest_us
+
+
+def _is_too_large(source: Layer, step: Step) -> bool:
+    elements = largest(step.elements) + (largest(step.inner.elements) if step.inner else 0)
+    return elements > 2 * largest(source.elements) + _MOST_ELEMENTS
+
+
+def _is_wasteful(source: Layer, step: Step) -> bool:
+    arithmetic = step.calls * timed(step.inner.multiply_adds) if step.inner else 0
+    return arithmetic > _MOST_ARITHMETIC * timed(source.multiply_adds)
