@@ -56,7 +56,8 @@ def build_engine(component: Component, settings: Settings, context: JobContext) 
         return BuildResult(Skip(NOT_SELECTED).step(), cannot_run=Skip(NOT_SELECTED))
     host, source, precision = context.host, component.source, settings.precision
     options, unused = targets.honoured(settings.builder, host, effective_precision(source, precision, settings.casting))
-    rewritten, hold_out = RewrittenModel(source, settings.tuning.rewrites), component.range_inputs.held_out
+    rewritten = RewrittenModel(source, settings.tuning.rewrites, settings.tuning.forms)
+    hold_out = component.range_inputs.held_out
     ranges = calibration.get_or_create(rewritten, precision, settings.calibration, context, hold_out=hold_out)
     weight_data = calibration.data_for_weights(settings, context, hold_out=hold_out)
     faults = FaultPolicy.of(host.backend, settings.lowering, precision)
@@ -134,6 +135,7 @@ def _engine(spec: EngineSpec, facts: BuildFacts, context: JobContext, *, may_bui
         recipe=metadata.recipe,
         profiles=spec.profiles,
         rewrites=spec.graph.rewrites,
+        forms=spec.graph.spec.base.forms or None,
         warnings=metadata.warnings,
         miss=lookup.miss,
         timing_cache=lookup.timing_cache,

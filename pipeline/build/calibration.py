@@ -157,7 +157,7 @@ def _family(graph: RewrittenModel, method: str, percentile: float) -> str:
         source.interface,
         outputs=source.outputs,
         lowered_digest=source.lowered.digest if source.lowered else None,
-        rewrites=graph.rewrites,
+        rewrites=graph.changes,
         method=method,
         percentile=percentile,
     )

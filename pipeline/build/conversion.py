@@ -18,6 +18,7 @@ from pipeline.data.input_cases import samples_for_ranges
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, all_nodes
 from pipeline.graph.execution import cpu
 from pipeline.graph.files.normalize import at_opset
+from pipeline.graph.forms import origins
 from pipeline.graph.generation import engine_form
 from pipeline.graph.lowering import scan_slices
 from pipeline.graph.precision import hazards, mixed, quantize, ranges, simulate, weight_only
@@ -44,6 +45,7 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
         model = prepared_for_int4(model)
     conversion = _set_types(model, spec, context)
     model = engine_form.finish(model, shapes.all_corners(spec.source.profiles))
+    origins.forget(model)
     model, conversion = safe_forms.apply(model, conversion, spec, context)
     if spec.int4 or any(map(weight_only.is_block_dequantizer, all_nodes(model.graph))):
         conversion = replace(conversion, weights=weight_only.weight_shares(model))

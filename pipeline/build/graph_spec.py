@@ -55,7 +55,7 @@ class GraphSpec:
             (*calibration.skip_nodes, *options.skip_nodes) if calibration else options.skip_nodes if int4 else ()
         )
         return GraphSpec(
-            base=RewrittenModel(component.source, settings.tuning.rewrites),
+            base=RewrittenModel(component.source, settings.tuning.rewrites, settings.tuning.forms),
             precision=precision,
             casting=casting,
             samples=component.range_inputs if casting.protect and precision not in ("native", "fp32") else None,

@@ -28,11 +28,22 @@ class BenchmarkSettings:
     batch_curve: bool = option(True, flag, "Also time other batch sizes that the profiles allow")
 
 
+def _read_forms(value: object) -> tuple[str, ...]:
+    """Reads a list of `SITE:FORM`, or a mapping from sites to forms."""
+    entries = many(text)([f"{site}:{form}" for site, form in value.items()] if isinstance(value, dict) else value)
+    if not all(all(entry.rpartition(":")) for entry in entries):
+        raise ValueError("a list of SITE:FORM, as tune=true prints it, such as [/stem/Conv:fold_space_2x2]")
+    return entries
+
+
 @dataclass(frozen=True)
 class TuningSettings:
     """Holds how a faster engine is searched for."""
 
     rewrites: tuple[str, ...] = option((), many(text), "Graph rewrites to apply; `tune=true` finds them")
+    forms: tuple[str, ...] = option(
+        (), _read_forms, "Equal forms to give layers, each as `SITE:FORM`; `tune=true` finds them"
+    )
     objective: str = option("latency", one_of("latency", "throughput"), "`latency` or `throughput`")
     latency_cap_ms: float | None = option(
         None, number(0.001), "Most median latency that the engine may have; exit 5 if it has more"

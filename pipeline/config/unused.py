@@ -28,6 +28,7 @@ _FOR_BUILDING = (
     "casting.keep_ops",
     "lowering",
     "tuning.rewrites",
+    "tuning.forms",
 )
 _FOR_CALIBRATING = ("calibration.method", "calibration.percentile", "calibration.batches")
 

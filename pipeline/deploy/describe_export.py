@@ -123,7 +123,8 @@ def manifest_of(record: RunRecord, plan: Path, task_facts: TaskFacts) -> ExportM
         source_sha256=combined_sha256(parsed.sha256, parsed.weights_sha256),
         graph_sha256=parsed.sha256,
         weights_sha256=parsed.weights_sha256 or {},
-        settings={"precision": build.precision, "rewrites": build.rewrites or (), **files.plain(build.recipe or {})},
+        settings={"precision": build.precision, "rewrites": build.rewrites or (), **files.plain(build.recipe or {})}
+        | ({"forms": build.forms} if build.forms else {}),
         inputs=build.inputs or parsed.inputs,
         outputs=build.outputs or parsed.outputs,
         profiles=build.profiles or parsed.profiles,

@@ -72,8 +72,8 @@ class Attempt:
 
     @property
     def rewritten_model(self) -> RewrittenModel:
-        """Returns the model with the settings' rewrites, before any change of precision."""
-        return RewrittenModel(self.samples.source, self.settings.tuning.rewrites)
+        """Returns the model with the settings' rewrites and forms, before any change of precision."""
+        return RewrittenModel(self.samples.source, self.settings.tuning.rewrites, self.settings.tuning.forms)
 
     @property
     def effective_precision(self) -> str:

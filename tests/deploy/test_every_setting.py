@@ -57,6 +57,7 @@ NEEDS = {
     "model.width": {"model.onnx": None, "model.constants": None, "model.outputs": [], "model.generator": "dual_input"},
     "tuning": {"tune": True},
     "tuning.rewrites": {},
+    "tuning.forms": {},
     "verify.max_drop": {"verify.metric": "score.py:score"},
     "verify.labels": {"verify.data": "data"},
 }
@@ -95,6 +96,7 @@ VALUES = {
     "calibration.int8_nodes": ["make_c"],
     "calibration.block_size": 32,
     "tuning.rewrites": ["pad_channels"],
+    "tuning.forms": ["make_c:as_product"],
     "tuning.precisions": ["bf16"],
     "verify.data": "data",
     "verify.labels": "labels.npy",

@@ -104,6 +104,7 @@ class BuildFacts(Struct, frozen=True, omit_defaults=True):
     weights: dict[str, float] | None = None
     avoided_faults: tuple[AvoidedFault, ...] | None = None  # None in a record from before faults were avoided
     rewrites: tuple[str, ...] | None = None
+    forms: tuple[str, ...] | None = None  # each as SITE:FORM
     workarounds: tuple[Workaround, ...] | None = None
     repairs: tuple[Repair, ...] | None = None
     # The engine

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
-from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, all_nodes, floats, magnitudes, subgraphs
+from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, all_nodes, floats, identities, magnitudes, subgraphs
 from pipeline.graph.precision.hazards import FloatLimits, Reasons
 from pipeline.graph.precision.retype import own_type, retype, supports
 from pipeline.graph.precision.weight_only import is_block_dequantizer
@@ -35,8 +35,11 @@ class Fp32Node:
 
 
 def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Node]:
-    """Finds the nodes that match these patterns, and refuses a pattern that matches none."""
-    by_name = {str(node.name): node for node in all_nodes(model.graph)}
+    """Finds the nodes that match these patterns, or that stand for one that does, and refuses an idle pattern."""
+    by_name: dict[str, list[ir.Node]] = {}
+    for node in all_nodes(model.graph):
+        for name, _ in identities(node):
+            by_name.setdefault(name, []).append(node)
     nodes = []
     for pattern in patterns:
         glob = pattern.replace("[", "[[]")
@@ -44,7 +47,7 @@ def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Nod
         if not names:
             examples = ", ".join(list(by_name)[:5])
             raise InputError(f"{setting}: no node matches '{pattern}'.", f"node names look like: {examples}.")
-        nodes += [by_name[name] for name in names]
+        nodes += dict.fromkeys(node for name in names for node in by_name[name])
     return nodes
 
 
@@ -53,7 +56,7 @@ def pinned(model: ir.Model, patterns: Sequence[str], ops: Sequence[str]) -> Reas
     nodes = list(all_nodes(model.graph))
     reasons = dict.fromkeys(named(model, patterns, "casting.keep_nodes"), "pinned by casting.keep_nodes")
     for op in ops:
-        matching = [node for node in nodes if node.op_type.lower() == op.lower()]
+        matching = [node for node in nodes if any(op_type.lower() == op.lower() for _, op_type in identities(node))]
         if not matching:
             present = sorted({node.op_type for node in nodes})
             raise InputError(f"casting.keep_ops: the model has no {op} node.", choices(op, present))
