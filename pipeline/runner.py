@@ -14,7 +14,7 @@ from pipeline.config import unused
 from pipeline.config.resolved import Config
 from pipeline.core import files
 from pipeline.core.credentials import without_secrets
-from pipeline.core.errors import InputError, expected
+from pipeline.core.errors import GraphRefusedError, InputError, expected
 from pipeline.core.overrides import Values
 from pipeline.core.process import ChildProcess, Progress
 from pipeline.core.record.folder import RunFolder
@@ -22,7 +22,7 @@ from pipeline.core.record.run import RunRecord
 from pipeline.deploy import verify_export
 from pipeline.deploy.release_job import ReleaseJob
 from pipeline.job_context import JobContext
-from pipeline.parts import driver
+from pipeline.parts import after_refusal, driver, part_settings
 from pipeline.report.run_recorder import PENDING, RunRecorder
 from pipeline.verify.evaluation import Attempt, RunStage, parse
 
@@ -73,13 +73,23 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
     if config.settings.model.needs_converting:
         config, run_stage = _convert(config, context, recorder)
     settings = config.settings
-    if in_parts := run_stage("parse", driver.parse, settings, context).model:
-        release.check_parsed()
-        driver.run_stages(in_parts, config, context, recorder, run_stage)
-    else:
-        attempt = Attempt(settings, parse(settings, context, run_stage), context, config, recorder.folder.path)
-        release.check_parsed()
-        engine_job.run_stages(attempt, recorder, run_stage)
+    if (in_parts := run_stage("parse", driver.parse, settings, context).model) is None:
+        notes_before = list(context.notes)
+        try:
+            samples = parse(settings, context, run_stage)
+            part_settings.check_names(settings, ())
+            release.check_parsed()
+            engine_job.run_stages(
+                Attempt(settings, samples, context, config, recorder.folder.path), recorder, run_stage
+            )
+            return
+        except GraphRefusedError as refusal:
+            if not after_refusal.may_divide(refusal, settings, context):
+                raise
+            recorder.start_over(notes_before)
+            in_parts = run_stage("parse", driver.parse, settings, context, refusal).model
+    release.check_parsed()
+    driver.run_stages(in_parts, config, context, recorder, run_stage)
 
 
 def _convert(config: Config, context: JobContext, recorder: RunRecorder) -> tuple[Config, RunStage]:

@@ -53,6 +53,7 @@ def test_keys_and_links_exist(path):
     text, keys = path.read_text(encoding="utf-8"), {key for key, _ in options.walk(Settings)}
     groups = "model|builder|casting|calibration|cache|verify|benchmark|tuning|gate|lowering|export"
     named = set(re.findall(rf"(?<![\w./])(?:{groups})\.[a-z_0-9.]*[a-z_0-9]", text))
+    named = {name for name in named if not name.startswith("model.parts.")}  # users name their parts
     sections = {key.rpartition(".")[0] for key in keys}
     files = {"model.plan", "model.data", "model.onnx.data", "export.json", "tuning.md", "lowering.md"}
     assert {name.removesuffix(".0") for name in named} - keys - sections - files == set()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from pipeline.build.build_stage import BuildResult
-from pipeline.build.prepared_graph import PreparedGraph
 from pipeline.cache.plans import PlanFile
 from pipeline.config.settings import Settings
 from pipeline.config.speed import BenchmarkSettings
@@ -19,26 +18,25 @@ from pipeline.core import files
 from pipeline.core.errors import VerificationError
 from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.parts import ChainLayout
-from pipeline.core.record.stage_result import StageResult
+from pipeline.core.record.stage_result import StageResult, failed
 from pipeline.core.record.step import Step
 from pipeline.core.record.verify import Check, VerifyFacts
 from pipeline.core.signature import shapes
-from pipeline.graph.execution import synthetic
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.job_context import JobContext
 from pipeline.parts import cpu_parts
+from pipeline.parts.chain_simulation import SimulatedChain
 from pipeline.parts.check_variants import CheckVariants
 from pipeline.parts.multipart_model import BuiltParts, cannot_run
-from pipeline.runtime import chain_steps, engine_loading, remote_chain
+from pipeline.runtime import engine_loading, remote_chain
 from pipeline.runtime.remote_chain import ChainFiles
 from pipeline.sources.samples import Samples
-from pipeline.sources.source_model import OnnxFile
 from pipeline.tuning import benchmark as engine_benchmark
 from pipeline.verify import noise_twin, verdict, verify_stage
 from pipeline.verify.metrics.tensor_errors import TOLERANCES
 from pipeline.verify.verdict import Comparator
 from pipeline.verify.verdict_rules import ByProfile
-from pipeline.verify.verify_stage import BuiltModel, VerifySpec
+from pipeline.verify.verify_stage import BuiltModel, VerifyResult, VerifySpec
 
 
 @dataclass(frozen=True)
@@ -62,21 +60,12 @@ def verify(
     prepared = {name: build.graph for name, build in builds.items() if build.graph}
     on_cpu = {name: cpu_parts.read(path, context).file for name, path in _cpu_graphs(layout, parts).items()}
     on_cpu |= variants.graphs
-    digests = {name: [graph.digest, graph.source.profiles] for name, graph in prepared.items()}
-    graph_digest = files.fingerprint([layout, digests, {name: file.digest for name, file in on_cpu.items()}])
-
+    simulated = SimulatedChain(layout, prepared, on_cpu, variants.with_more_feeds)
     twins = {  # an engine that draws random numbers is stood in for by one that has the reference's
         name: twin.plan
         for name, build in builds.items()
         if not build.cannot_run and (twin := noise_twin.get_or_create(build.engine_spec, context))
     }
-
-    def check_graphs(comparator: Comparator) -> Check:
-        def open_graphs() -> verdict.Simulation:
-            return _simulated(layout, prepared, on_cpu, variants.with_more_feeds, context)
-
-        spec = _ChainCheckSpec(comparator, graph_digest)
-        return verdict.check_simulation(spec, comparator, graph_digest, open_graphs, context)
 
     def run_engines(cases: list[Arrays]) -> list[ByProfile]:
         fed, graphs = list(map(variants.with_more_feeds, cases)), {name: file.path for name, file in on_cpu.items()}
@@ -87,14 +76,43 @@ def verify(
     whole = dataclasses.replace(settings, precision=max(precisions, key=_rms_limit, default="fp32"))
     spec = dataclasses.replace(
         VerifySpec.of(whole, samples, BuildResult(Step("passed"), cannot_run=cannot_run(parts))),
-        quantized_here=any(build.ranges for build in builds.values()),
+        quantized_here=any(graph.conversion.quantized for graph in prepared.values()),
     )
-    engine_digest = files.fingerprint([graph_digest, [plan.sha256 for plan in _plans(parts).values()]])
-    verified = verify_stage.compare(spec, BuiltModel(graph_digest, check_graphs, engine_digest, run_engines), context)
-    if verified.mismatch is None or verified.error is None:
-        return verified
-    message = f"{verified.error.message} Each part passed its own check."
-    return dataclasses.replace(verified, error=VerificationError(message, verified.error.fix))
+    built = BuiltModel(
+        graph_digest=simulated.digest,
+        check_graph=lambda comparator: _check_graphs(simulated, comparator, context),
+        engine_digest=files.fingerprint([simulated.digest, [plan.sha256 for plan in _plans(parts).values()]]),
+        run_engine=run_engines,
+    )
+    verified = verify_stage.compare(spec, built, context)
+    return _explained(verified, simulated, parts, settings, context) if verified.mismatch else verified
+
+
+def _check_graphs(chain: SimulatedChain, comparator: Comparator, context: JobContext) -> Check:
+    spec = _ChainCheckSpec(comparator, chain.digest)
+    return verdict.check_simulation(spec, comparator, chain.digest, lambda: chain.open(context), context)
+
+
+def _explained(
+    verified: VerifyResult, chain: SimulatedChain, parts: BuiltParts, settings: Settings, context: JobContext
+) -> StageResult[VerifyFacts]:
+    """Adds to a failure the inputs that show it, and the part whose rounding causes it if there is one."""
+    from pipeline.verify.repair.mismatches import FAILING_INPUTS, as_npz  # loads onnx
+
+    facts, error, mismatch = verified.step.facts, verified.error, verified.mismatch
+    assert facts and error and mismatch
+    message, fix, saved = f"{error.message} No part fails alone.", error.fix, dict(verified.files)
+    rounding = [name for name, built in parts.items() if built.effective_precision not in (None, "fp32", "tf32")]
+    for name in rounding[: settings.verify.repair_trials] if facts.graph.status == "failed" else ():
+        if _check_graphs(chain.without_rounding_in(name), verified.comparator, context).status == "passed":
+            message += f" What follows part '{name}' magnifies its rounding."
+            fix = f"set model.parts.{name}.precision=tf32, since the graphs pass without that rounding; or {fix}"
+            break
+    if mismatch.failing_case is not None:
+        saved[FAILING_INPUTS] = as_npz(verified.comparator.reference.cases[mismatch.failing_case].feeds)
+        facts = replace(facts, failing_inputs=FAILING_INPUTS)
+    error = VerificationError(message, fix)
+    return StageResult(failed(error, facts), error=error, files=saved)
 
 
 def _rms_limit(precision: str) -> float:
@@ -109,42 +127,6 @@ def _cpu_graphs(layout: ChainLayout, parts: BuiltParts) -> dict[str, Path]:
     """Returns the files that onnxruntime may have to run."""
     on_cpu = [step.part for step in layout.steps if step.runtime == "onnxruntime" or step.cpu_graph]
     return {name: parts[name].part.onnx for name in on_cpu}
-
-
-@contextlib.contextmanager
-def _simulated(
-    layout: ChainLayout,
-    prepared: Mapping[str, PreparedGraph],
-    on_cpu: Mapping[str, OnnxFile],
-    with_more_feeds: Callable[[Arrays], Arrays],
-    context: JobContext,
-) -> Iterator[Callable[[Arrays], ByProfile]]:
-    """Runs a chain on the CPU, with each engine's graph and its rounding in place of the engine."""
-    from pipeline.graph.execution import cpu
-    from pipeline.graph.files.normalize import load_normalized
-
-    with contextlib.ExitStack() as stack:
-        plain = {name: stack.enter_context(cpu.open_file(file.path)) for name, file in on_cpu.items()}
-        rounded = {
-            name: stack.enter_context(verdict.simulated(load_normalized(graph.readable(context))))
-            for name, graph in prepared.items()
-        }
-
-        def is_for_engine(part: str, tensors: Arrays) -> bool:
-            if part not in prepared or part not in plain:
-                return part in prepared
-            source = prepared[part].source
-            point = synthetic.shapes_of(source.info.inputs, tensors)
-            return any(shapes.holds(profile, point) for profile in source.profiles)
-
-        def run(feeds: Arrays) -> ByProfile:
-            tensors = with_more_feeds(feeds)
-            for step in chain_steps.due(layout, tensors):
-                part = step.part
-                tensors |= rounded[part](tensors)[0] if is_for_engine(part, tensors) else plain[part](tensors)
-            return {0: {name: tensors[name] for name in layout.outputs}}
-
-        yield run
 
 
 @contextlib.contextmanager

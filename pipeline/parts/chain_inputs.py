@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cache import keys
-from pipeline.config.precision import QUANTIZED
+from pipeline.config.precision import CALIBRATED
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
 from pipeline.core.record.parts import ChainLayout
@@ -71,7 +71,7 @@ def complete(
     chain = _RecordedChain(layout, graphs, given, context)
     calls = recording.record(spec, lambda: chain.calls(_opt_first(samples), _MOST_VERIFIED_BYTES), context)
     calibration: Mapping[str, Path] = {}
-    if settings.calibration.data and _may_quantize(parts, settings):
+    if settings.calibration.data and _may_calibrate(parts, settings):
         data, batches = context.data_at(settings.calibration.data, None), settings.calibration.batches
         calibration = recording.record(
             _CalibrationSpec(spec, data, batches),
@@ -108,9 +108,9 @@ def _given_profiles(part: Part, graph: SavedGraph, settings: Settings) -> tuple[
     return tuple(shapes.by_input(graph.info.inputs, profile) for profile in asked)
 
 
-def _may_quantize(parts: Sequence[Part], settings: Settings) -> bool:
+def _may_calibrate(parts: Sequence[Part], settings: Settings) -> bool:
     precisions = [part_settings.precision_of(part.name, settings) for part in parts]
-    return not set(QUANTIZED).isdisjoint([*precisions, *(settings.tuning.precisions if settings.tune else ())])
+    return not set(CALIBRATED).isdisjoint([*precisions, *(settings.tuning.precisions if settings.tune else ())])
 
 
 def _opt_first(samples: Samples) -> list[Case]:

@@ -74,7 +74,7 @@ class ChainSizes:
             if name in self._sized_by_data or len(seen) > len({whole for whole, _ in seen}):
                 span = _spanning([name], [point for _, point in calls])[name]
                 corners = {which: format_shape(getattr(span, which)) for which in shapes.CORNERS}
-                paste = shell_quote("+" + override(f"model.parts.{part}.profiles", [{name: corners}]))
+                paste = shell_quote(override(f"model.parts.{part}.profiles", [{name: corners}]))
                 raise InputError(
                     f"the data decides the size of '{name}', so part '{part}' needs a profile for it.",
                     f"add {paste}, which is what these inputs gave, and widen it to what any may give.",

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from pipeline import engine_job
 from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
-from pipeline.core.errors import InputError, PipelineError
+from pipeline.core.errors import GraphRefusedError, InputError, PipelineError
 from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.parse import ParseFacts
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import NOT_SELECTED, Skip, Step
 from pipeline.job_context import JobContext
-from pipeline.parts import kinds, part_settings, totals
+from pipeline.parts import after_refusal, kinds, totals
 from pipeline.parts.chain_model import ChainModel
 from pipeline.parts.multipart_model import BuiltPart, BuiltParts, MultipartModel, cannot_run
 from pipeline.parts.part_jobs import PartFailedError, PartJobs
@@ -31,10 +31,10 @@ class ParsedParts(StageResult[ParseFacts]):
     model: MultipartModel | None = None
 
 
-def parse(settings: Settings, context: JobContext) -> ParsedParts:
-    """Reads the model if it is in several parts, and refuses the settings that cannot apply to what it is."""
-    if (model := kinds.parse(settings, context)) is None:
-        part_settings.check_names(settings, ())
+def parse(settings: Settings, context: JobContext, refusal: GraphRefusedError | None = None) -> ParsedParts:
+    """Reads the model if it is in several parts, or divides one that TensorRT has refused as a single engine."""
+    model = after_refusal.divide(refusal, settings, context) if refusal else kinds.parse(settings, context)
+    if model is None:
         return ParsedParts(PENDING)
     if settings.engine:
         raise InputError(

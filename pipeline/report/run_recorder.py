@@ -108,6 +108,12 @@ class RunRecorder:
         self._attempt_notes = []
         self.update(verify=replace(PENDING, seconds=self.record.verify.seconds))
 
+    def start_over(self, notes: list[Note]) -> None:
+        """Forgets the stages so far, but for their time, and all notes but these."""
+        assert self._context
+        self._context.notes[:], self._attempt_notes, self._running = notes, [], None
+        self.update(**{name: replace(PENDING, seconds=getattr(self.record, name).seconds) for name in STAGES})
+
     def amend(self, name: str, run: Callable[..., R], *arguments: object) -> R:
         """Runs a search, whose result takes the step's place.
 

@@ -19,7 +19,7 @@ from pipeline.core.record.verify import Check, OutputCheck
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import describe
 from pipeline.core.units import format_ms, format_shape, format_size
-from pipeline.report import headline
+from pipeline.report import headline, part_rows
 from pipeline.report.text import count, short
 from pipeline.trt.roofline.engine_layers import EngineLayer
 
@@ -181,11 +181,11 @@ def _check(check: Check, inputs: str | None) -> list[str]:
 
 
 def latency_parts(timed: BenchmarkFacts) -> dict[str, float]:
-    """Returns the median times of the copies and of the computation, or of a generation's two phases, in ms."""
+    """Returns the median times in ms of the copies and the computation, a generation's phases or a chain's parts."""
     if timed.generation:
         first_ms = timed.generation.first_token_ms.median
         return {"first token": first_ms, "later tokens": max(timed.latency_ms.median - first_ms, 0)}
-    return {
+    return timed.parts_ms or {
         "copy in": timed.copy_in_ms.median,
         "compute": timed.compute_ms.median,
         "copy out": timed.copy_out_ms.median,
@@ -289,7 +289,11 @@ def stage_rows(record: RunRecord) -> list[StepRow]:
     rows = (
         _row("parse", record.parse, _parse),
         _tuning_row(record.tuning),
-        _row("build", record.build, lambda build: _build(build, record.parse.facts)),
+        _row(
+            "build",
+            record.build,
+            lambda build: part_rows.build_lines(record) if record.layout else _build(build, record.parse.facts),
+        ),
         _check_row("verify graph", verify.graph, verify.inputs),
         _check_row("verify engine", verify.engine, verify.inputs),
         _row("benchmark", record.benchmark, _benchmark),

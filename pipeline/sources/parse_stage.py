@@ -129,7 +129,7 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
         remainder=inspection.REMAINDER if rest else None,
         framing=source.framing or None,
         processor=ProcessorFacts(str(processor.folder), processor.digest) if processor else None,
-        padding=padding_check.harmless_padding(source, context),
+        padding=None if spec.in_parts else padding_check.harmless_padding(source, context),
     )
     return ParseResult(Step("passed", facts), source, peak_bytes, files=rest)
 

@@ -90,6 +90,9 @@ def _clean(override: str, sweep: bool) -> str:
     if not equals and not key.startswith("~"):
         raise InputError(f"'{override}' is not key=value.", "put quotes around an override that holds a space.")
     name = key.lstrip("+")
+    if f"{name}.".startswith("model.parts."):  # the schema cannot list these keys, so Hydra would want a + for them
+        key, override = f"++{name}", f"++{name}={value}"
+        name = re.sub(r"^model\.parts\.[^.]+\.(?=(onnx|sha256)$)", "model.", name)
     if name == "model.onnx":  # a comma or a quote in a password must not end the value
         value = USER_INFO.sub(lambda match: match[0] if "${" in match[0] else _percent_encoded(match[0]), value)
         override = key + equals + value

@@ -64,7 +64,7 @@ def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Prop
         return precision_fixes.propose(attempt, verified.step, result.precision_fix)
     case = verified.comparator.reference.cases[check.failing_case]
     feeds = case.feeds | case.frames  # as verify.data takes them
-    message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: _as_npz(feeds)}
+    message, fix, saved = error.message, result.fix or error.fix, {FAILING_INPUTS: as_npz(feeds)}
     if result.fix and case.stretched:
         fix = f"{WIDER_CALIBRATION}; or {fix}"
     if result.limit_reached:
@@ -214,7 +214,7 @@ def _like_rounding(engine: Check, graph: Check) -> bool:
     return all(real and simulated and real <= _LIKE_ROUNDING * simulated for real, simulated in pairs)
 
 
-def _as_npz(feeds: Arrays) -> bytes:
+def as_npz(feeds: Arrays) -> bytes:
     """Packs arrays as numpy.savez would, but under any tensor name."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, array in feeds.items():
