@@ -29,8 +29,8 @@ class BenchmarkSettings:
 
 
 def _read_forms(value: object) -> tuple[str, ...]:
-    """Reads a list of `SITE:FORM`, or a mapping from sites to forms."""
-    entries = many(text)([f"{site}:{form}" for site, form in value.items()] if isinstance(value, dict) else value)
+    """Reads a list of `SITE:FORM`."""
+    entries = many(text)(value)
     if not all(all(entry.rpartition(":")) for entry in entries):
         raise ValueError("a list of SITE:FORM, as tune=true prints it, such as [/stem/Conv:fold_space_2x2]")
     return entries

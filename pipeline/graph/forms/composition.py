@@ -139,5 +139,7 @@ def _is_too_large(source: Layer, step: Step) -> bool:
 
 
 def _is_wasteful(source: Layer, step: Step) -> bool:
-    arithmetic = step.calls * timed(step.inner.multiply_adds) if step.inner else 0
-    return arithmetic > _MOST_ARITHMETIC * timed(source.multiply_adds)
+    if step.inner is None:
+        return False
+    arithmetic, weights = step.calls * timed(step.inner.multiply_adds), step.calls * step.inner.weight_count
+    return arithmetic > _MOST_ARITHMETIC * timed(source.multiply_adds) or weights > 5 * source.weight_count + (1 << 21)

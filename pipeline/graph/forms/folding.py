@@ -46,6 +46,10 @@ class UpsampledConvolution(Layer):
         return self.convolution.result_shape
 
     @property
+    def weight_count(self) -> int:
+        return self.convolution.weight_count
+
+    @property
     def multiply_adds(self) -> Size:
         return self.convolution.multiply_adds
 

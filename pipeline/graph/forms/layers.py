@@ -237,8 +237,12 @@ class TransposedConvolution(Layer):
         return (self.shape[0], self.outputs, *((n - 1) * w.stride + (w.span - w.before - w.after) for n, w in pairs))
 
     @property
+    def weight_count(self) -> int:
+        return timed(self.shape[1]) * self.outputs // self.groups * math.prod(w.kernel for w in self.windows)
+
+    @property
     def multiply_adds(self) -> Size:
-        return product(self.shape) * (self.outputs // self.groups * math.prod(w.kernel for w in self.windows))
+        return product((self.shape[0], *self.shape[2:])) * self.weight_count
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def model():
 
 
 def test_a_form_is_built_verified_and_recorded(cli, model):
-    run = cli(model, "precision=fp16", "batch=[1,2,4]", "tuning.forms={make_c:as_product}").ok()
+    run = cli(model, "precision=fp16", "batch=[1,2,4]", "tuning.forms=[make_c:as_product]").ok()
     graph = onnx.load(run["build"]["onnx"]).graph
     assert {node.name: node.op_type for node in graph.node}["make_c"] == "MatMul"
     assert not any(node.metadata_props for node in graph.node)
