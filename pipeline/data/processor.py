@@ -254,3 +254,10 @@ class Processor:
     def audio_windows(self, audio: Path | np.ndarray, rate: int | None = None) -> Iterator[AudioWindow]:
         """Yields the spectrograms of a whole file or waveform. One that is too long is divided at its pauses."""
         return self.feature_extractor.windows(audio, rate)
+
+    @property
+    def features_shape(self) -> tuple[int, ...] | None:
+        """Returns the shape of one spectrogram or image, or None if the processor makes neither."""
+        if self.takes_audio and (log_mel := self.feature_extractor.log_mel):
+            return log_mel.bands, log_mel.seconds * self.feature_extractor.rate // log_mel.hop
+        return (3, self._image_processor.height, self._image_processor.width) if self.takes_images else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.config.settings import Settings
 from pipeline.job_context import JobContext
-from pipeline.parts import part_files
+from pipeline.parts import generative_files, part_files
 from pipeline.parts.multipart_model import MultipartModel
 
 
@@ -13,7 +13,13 @@ def parse(settings: Settings, context: JobContext) -> MultipartModel | None:
 
     Any checkpoint is ONNX by now. Every run calls this, so a kind is imported only if the settings ask for it.
     """
+    if settings.generation.max_length and settings.model.onnx:
+        settings = generative_files.as_decoder_part(settings)
     if named := part_files.fetch(settings.model, context):
+        if generative_files.generates(named, settings):
+            from pipeline.parts import generative_model
+
+            return generative_model.parse(named, settings, context)
         from pipeline.parts import named_chain
 
         return named_chain.parse(named, settings, context)

@@ -37,6 +37,11 @@ def _hub_file(source: str) -> tuple[str, str, str]:
     return match[1], unquote(match[2] or "main"), match[3]
 
 
+def repository_of(source: str) -> str | None:
+    """Returns the address of the repository and revision that a file is in, or None if it is not on the hub."""
+    return source[: match.start(3) - 1] if (match := _HUB.fullmatch(source)) else None
+
+
 def _hub_key(source: str, pin: str | None) -> list[str | None]:
     repository, revision, name = _hub_file(source)
     return ["hf", repository.lower(), revision, name, pin]

@@ -18,6 +18,10 @@ from pipeline.sources.model_storage import is_disk_error
 _FOLDER = "processor"
 
 
+class NoProcessorError(InputError):
+    """A hub's repository has none of a processor's files."""
+
+
 def fetch(source: str, store: Store, progress: Progress) -> Processor:
     """Returns the processor in a folder or in a hub repository, of which no weights are downloaded."""
     if "://" not in source:
@@ -62,7 +66,7 @@ def _download(source: str, repository: str, revision: str, folder: Path) -> None
     from huggingface_hub import hf_hub_download
 
     if not (names := sorted(set(hub.list_files(source)[1]) & set(FILE_NAMES))):
-        raise InputError(
+        raise NoProcessorError(
             f"'{source}' has no tokenizer.json, preprocessor_config.json or config.json.",
             "set model.processor to the repository that the model was exported from.",
         )

@@ -14,9 +14,10 @@ from pipeline.core import files
 from pipeline.core.errors import InputError
 
 Digest = Callable[[Path], str]
-_CONFIG_SUFFIXES = (".json", ".txt", ".model", ".codes")
+_CONFIG_SUFFIXES = (".json", ".txt", ".model", ".codes", ".jinja", ".spm")
 _TRAINING_STATE = ("trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")
 _MOST_LISTED = 8
+LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")  # the ends of their architectures' names
 USE_MODULE = "load it in a function of your own, and give that as model.module=FILE.py:FUNCTION."
 
 
@@ -31,6 +32,7 @@ class Checkpoint:
     path: Path | None = field(default=None, compare=False)  # None for a hub's, until it is downloaded
     weights: Path | None = field(default=None, compare=False)
     commit: str | None = field(default=None, compare=False)
+    is_language_model: bool = field(default=False, compare=False)  # so it can either generate or score whole texts
 
 
 def is_on_hub(model: ModelSettings) -> bool:
@@ -92,7 +94,10 @@ def in_folder(folder: Path, name: str, digest: Digest = files.sha256_of) -> Chec
     names = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
     needed = needed_files([file for file in names if (folder / file).is_file()], name)
     content = files.fingerprint({file: digest(folder / file) for file in needed})
-    return Checkpoint(library_of_folder(folder, name), content, name=name, path=folder)
+    library = library_of_folder(folder, name)
+    architectures = read_config(folder / "config.json").get("architectures") or ()
+    is_language_model = library == "transformers" and any(str(kind).endswith(LANGUAGE_MODELS) for kind in architectures)
+    return Checkpoint(library, content, name=name, path=folder, is_language_model=is_language_model)
 
 
 def needed_files(names: Collection[str], checkpoint: str) -> list[str]:

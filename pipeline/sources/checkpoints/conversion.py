@@ -18,6 +18,8 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.cache import keys
+from pipeline.config.model import ModelSettings
+from pipeline.config.parts import PartSettings
 from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
 from pipeline.core import time_limits
@@ -29,10 +31,10 @@ from pipeline.core.record.step import Step
 from pipeline.core.signature import shapes
 from pipeline.core.signature.shapes import NamedSizes, Point, Profile, ProfileSetting
 from pipeline.job_context import JobContext
+from pipeline.sources import generation_lengths
 from pipeline.sources.checkpoints import checkpoint as checkpoints
-from pipeline.sources.checkpoints import hub, known_settings, worker
+from pipeline.sources.checkpoints import generative_shapes, hub, known_settings, worker
 from pipeline.sources.checkpoints.specs import ComparedGraph, ExportedGraph, ExportSpec
-from pipeline.sources.model_storage import MODEL_FILE
 
 _KIND = "checkpoints"
 _INSTALL_EXTRA = 'install the torch extra: in the clone of the pipeline, run pip install ".[torch]"'
@@ -89,44 +91,72 @@ def convert(config: Config, context: JobContext) -> ConvertedModel:
     spec = _export_spec(config.settings, context)
     with _TorchProcess(spec, context) as process:
         exported = _exported(spec, process, context)
-        graph, path = exported.value, exported.entry.folder / MODEL_FILE
+        graph, folder = exported.value, exported.entry.folder
         filled = known_settings.left_to_checkpoint(graph.settings, config.settings)
         config = config.changed(filled)
-        profiles, _ = shapes.resolve(graph.inputs, _requested(config.settings), config.settings.batch)
-        points = _points_to_compare(graph, profiles)
-        compared = keys.get_or_create(
-            context.store,
-            "checkpoint_comparisons",
-            _ComparisonSpec(spec, exported.entry.digest, points),
-            ComparedGraph,
-            lambda _: process.call("comparing the ONNX graph with the checkpoint", worker.compare, path, points),
-        )
+        compared = [
+            keys.get_or_create(
+                context.store,
+                "checkpoint_comparisons",
+                _ComparisonSpec(spec, exported.entry.digest, points),
+                ComparedGraph,
+                functools.partial(_compare, process, folder, part, points),
+            ).value
+            for part, points in _points_by_part(graph, config.settings).items()
+        ]
     for note in graph.notes:
         context.note(note)
-    model, processor = config.settings.model, exported.entry.folder / worker.PROCESSOR
-    as_onnx = dataclasses.replace(
-        model,
-        name=model.name or checkpoints.checkpoint_name(model),
-        onnx=str(path),
-        checkpoint=None,
-        module=None,
-        weights=None,
-        processor=model.processor or (str(processor) if processor.is_dir() else None),
-    )
-    config.settings = dataclasses.replace(config.settings, model=as_onnx)
+    config.settings = dataclasses.replace(config.settings, model=_as_onnx(config.settings.model, graph, folder))
     facts = CheckpointFacts(
         name=spec.checkpoint.name,
         digest=spec.checkpoint.digest,
         library=spec.checkpoint.library,
         versions=spec.versions,
-        comparisons=compared.value.comparisons,
-        limit=compared.value.limit,
+        comparisons=tuple(comparison for part in compared for comparison in part.comparisons),
+        limit=compared[0].limit,
         settings=filled,
         reused=exported.reused,
         commit=spec.checkpoint.commit,
         dependencies=graph.dependencies,
     )
     return ConvertedModel(Step("passed"), config, facts)
+
+
+def _compare(
+    process: _TorchProcess, folder: Path, part: str | None, points: Sequence[Point], entry_folder: Path
+) -> ComparedGraph:
+    compared: ComparedGraph = process.call(
+        f"comparing the {part or 'ONNX graph'} with the checkpoint", worker.compare, folder, part, points
+    )
+    return compared
+
+
+def _as_onnx(model: ModelSettings, graph: ExportedGraph, folder: Path) -> ModelSettings:
+    """Returns the settings that name the export's files in place of the checkpoint."""
+    parts = dict(model.parts or {})
+    for name in graph.parts:
+        parts[name] = dataclasses.replace(parts.get(name, PartSettings()), onnx=str(worker.graph_file(folder, name)))
+    processor = folder / worker.PROCESSOR
+    return dataclasses.replace(
+        model,
+        name=model.name or checkpoints.checkpoint_name(model),
+        onnx=None if graph.parts else str(worker.graph_file(folder, None)),
+        parts=parts or None,
+        checkpoint=None,
+        module=None,
+        weights=None,
+        processor=model.processor or (str(processor) if processor.is_dir() else None),
+    )
+
+
+def _points_by_part(graph: ExportedGraph, settings: Settings) -> dict[str | None, tuple[Point, ...]]:
+    if graph.parts:
+        generation_lengths.check_within(graph.limits, settings.generation)
+        return {
+            name: generative_shapes.points_to_compare(part, settings.generation) for name, part in graph.parts.items()
+        }
+    profiles, _ = shapes.resolve(graph.inputs, _requested(settings), settings.batch)
+    return {None: _points_to_compare(graph, profiles)}
 
 
 def _points_to_compare(graph: ExportedGraph, profiles: Sequence[Profile]) -> tuple[Point, ...]:
@@ -163,6 +193,7 @@ def _export_spec(settings: Settings, context: JobContext) -> ExportSpec:
         profiles=tuple(profile.inputs if isinstance(profile, NamedSizes) else profile for profile in requested),
         dynamic_batch=bool(model.module and (settings.batch or names_batch)),
         token_vectors=bool(model.postprocess.pooling),
+        one_pass=checkpoint.is_language_model and known_settings.asks_for_one_pass(settings),
     )
 
 

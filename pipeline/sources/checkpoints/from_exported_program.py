@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from pipeline.core.errors import InputError
-from pipeline.sources.checkpoints.specs import ExportSpec
-from pipeline.sources.checkpoints.torch_model import BATCH, Tensors, TorchModel, like_examples
+from pipeline.sources.checkpoints.specs import BATCH, ExportSpec
+from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel, like_examples
 
 _UNBOUNDED_MAX = 8  # for a size with no upper bound, unless its example is larger
 

@@ -19,8 +19,8 @@ import pipeline
 from pipeline.core import files
 from pipeline.core.errors import InputError, choices
 from pipeline.sources.checkpoints.failures import failing_as
-from pipeline.sources.checkpoints.specs import ExportSpec
-from pipeline.sources.checkpoints.torch_model import BATCH, Tensors, TorchModel, like_examples
+from pipeline.sources.checkpoints.specs import BATCH, ExportSpec
+from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel, like_examples
 
 _RETURN = "end the function with `return model, (example,)`, or with a dict of examples by argument name."
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")  # of DataParallel, torch.compile and Lightning

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ import transformers
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import Point
-from pipeline.sources.checkpoints.checkpoint import USE_MODULE, read_config
-from pipeline.sources.checkpoints.specs import ExportSpec
+from pipeline.sources.checkpoints import generative_model
+from pipeline.sources.checkpoints.checkpoint import LANGUAGE_MODELS, USE_MODULE, read_config
+from pipeline.sources.checkpoints.generative_model import GenerativeModel
+from pipeline.sources.checkpoints.specs import BATCH, ExportSpec
 from pipeline.sources.checkpoints.text_model import text_model
-from pipeline.sources.checkpoints.torch_model import BATCH, Tensors, TorchModel, default_profile, image_model
+from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel, default_profile, image_model
 
 # Eager attention exports as the plain products and softmax that TensorRT fuses.
 LOADING = {"dtype": torch.float32, "attn_implementation": "eager", "weights_only": True}
@@ -31,12 +33,15 @@ _TASKS = {  # by the end of the architecture's name
     "ForSemanticSegmentation": "masks",
     "ForDepthEstimation": "depth",
     "ForMaskedLM": "tokens",
-    "ForCausalLM": "tokens",
-    "LMHeadModel": "tokens",
+    **dict.fromkeys(LANGUAGE_MODELS, "tokens"),
 }
 _ANSWERS = ("logits", "start_logits", "end_logits", "pred_boxes", "pred_masks", "predicted_depth")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 _PILLOW_BICUBIC = 3
+_SCORES_ONLY = (
+    "this engine scores whole texts. For one that generates, leave out verify.task, batch, shapes, model.profiles, "
+    "model.outputs, model.constants and model.postprocess."
+)
 Call = Callable[[Tensors], Tensors]
 
 
@@ -58,7 +63,7 @@ def read_architecture(folder: Path, name: str) -> Any:
     )
 
 
-def load(spec: ExportSpec) -> TorchModel:
+def load(spec: ExportSpec) -> TorchModel | GenerativeModel:
     """Loads the folder. Outputs keep the names that transformers gives them."""
     folder, name = spec.checkpoint.path, spec.checkpoint.name
     assert folder
@@ -66,8 +71,16 @@ def load(spec: ExportSpec) -> TorchModel:
     model, loading = model_class.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **LOADING)
     model = (model.base_model if spec.token_vectors else model).eval()
     describe = {"input_ids": _text, "pixel_values": _images, "input_values": _audio}.get(model.main_input_name)
-    generates = model.can_generate() and (model.config.is_encoder_decoder or model.main_input_name != "input_ids")
-    if describe is None or generates:
+    notes: tuple[str, ...] = ()
+    is_language_model = type(model).__name__.endswith(LANGUAGE_MODELS)
+    if model.can_generate() and (model.config.is_encoder_decoder or (is_language_model and not spec.one_pass)):
+        if generative := generative_model.describe(model, _tokenizer(folder), folder, name):
+            _outputs_without_weights(generative.parts.values(), model, loading["missing_keys"], name)
+            return generative
+        notes = (f"'{name}' has no plain cache of keys and values, so its engine scores texts and cannot generate.",)
+    elif is_language_model:
+        notes = (_SCORES_ONLY,)
+    if describe is None or (model.can_generate() and model.main_input_name != "input_ids"):
         raise InputError(
             f"'{name}' is a {type(model).__name__}, which is not one pass over text, images or a waveform.",
             f"pick the part to build, such as its encoder: {USE_MODULE}",
@@ -82,14 +95,15 @@ def load(spec: ExportSpec) -> TorchModel:
         return {key: value for key, value in outputs.items() if key in answers} or outputs
 
     described = describe(model, call, folder)
-    untrained |= _outputs_without_weights(described, loading["missing_keys"], name)
+    untrained |= _outputs_without_weights([described], model, loading["missing_keys"], name)
     task = next((task for ending, task in _TASKS.items() if type(model).__name__.endswith(ending)), None)
     if task == "classes" and model.config.num_labels == 1:
         task = "rankings"
-    return dataclasses.replace(described, settings=described.settings | ({"verify.task": task} if task else {}))
+    settings = described.settings | ({"verify.task": task} if task else {})
+    return dataclasses.replace(described, settings=settings, notes=described.notes + notes)
 
 
-def _outputs_without_weights(described: TorchModel, missing: Collection[str], name: str) -> set[str]:
+def _outputs_without_weights(parts: Iterable[TorchModel], model: Any, missing: Collection[str], name: str) -> set[str]:
     """Returns the outputs to leave out because the checkpoint lacks their weights, which may only be a pooler's.
 
     transformers fills missing weights at random. Some serve only in training, so NaN shows which reach an output.
@@ -97,11 +111,11 @@ def _outputs_without_weights(described: TorchModel, missing: Collection[str], na
     if not missing:
         return set()
     with torch.no_grad():
-        for key, parameter in described.module.named_parameters():
+        for key, parameter in model.named_parameters():
             if key in missing:
                 parameter.fill_(math.nan)
-        outputs = described.run(described.make_inputs(described.shapes))
-    reached = {key for key, tensor in outputs.items() if tensor.isnan().any()}
+        outputs = [output for part in parts for output in part.run(part.make_inputs(part.shapes)).items()]
+    reached = {key for key, tensor in outputs if tensor.isnan().any()}
     if reached - {"pooler_output"}:
         raise InputError(
             f"'{name}' lacks weights that its outputs need, such as {', '.join(sorted(missing)[:3])}.",

@@ -109,13 +109,25 @@ def _download(address: str, progress: Progress, check_library: Callable[[str], o
 def find(address: str, store: Store, progress: Progress, check_library: Callable[[str], object]) -> Checkpoint:
     """Describes a hub's checkpoint. The store remembers its commit and digest, so later runs need no network."""
 
-    def make(_: Path) -> dict[str, str]:
+    def make(_: Path) -> dict[str, object]:
         folder = _download(address, progress, check_library)
         checkpoint = checkpoints.in_folder(folder, address)
-        return {"model": address, "commit": folder.name, "library": checkpoint.library, "digest": checkpoint.digest}
+        return {
+            "model": address,
+            "commit": folder.name,
+            "library": checkpoint.library,
+            "digest": checkpoint.digest,
+            "is_language_model": checkpoint.is_language_model,
+        }
 
     known = store.get_or_create(_KIND, _key(address), make)[0].data
-    return Checkpoint(known["library"], known["digest"], name=address, commit=known["commit"])
+    return Checkpoint(
+        known["library"],
+        known["digest"],
+        name=address,
+        commit=known["commit"],
+        is_language_model=known.get("is_language_model", True),
+    )
 
 
 def with_files(checkpoint: Checkpoint, progress: Progress) -> Checkpoint:

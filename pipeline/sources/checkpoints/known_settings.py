@@ -10,6 +10,20 @@ from pipeline.config.settings import Settings
 from pipeline.core.overrides import Overrides
 
 
+def asks_for_one_pass(settings: Settings) -> bool:
+    """Tells whether the settings are those of an engine that is called once, which a language model can also be."""
+    model = settings.model
+    of_one_pass = (
+        settings.shapes,
+        settings.batch,
+        model.profiles,
+        model.outputs,
+        model.constants,
+        settings.verify.task,
+    )
+    return settings.generation.max_length is None and (any(of_one_pass) or model.postprocess != PostprocessSettings())
+
+
 def left_to_checkpoint(known: Overrides, settings: Settings) -> Overrides:
     """Returns the known settings that the user left at their defaults, and that suit those that the user gave."""
     model, fields = settings.model, dict(options.walk(Settings))

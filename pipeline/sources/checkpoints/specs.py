@@ -11,6 +11,12 @@ from pipeline.core.signature.shapes import Profile
 from pipeline.sources.checkpoints.checkpoint import Checkpoint
 
 REVISION = 1  # raise it when a checkpoint would be converted differently
+BATCH = "batch"
+# The parts of a checkpoint that generates, the prefixes of their cache tensors, and their other axes.
+ENCODER, DECODER = "encoder", "decoder"
+PAST, PRESENT = "past_key_values", "present"
+SEQUENCE, PAST_SEQUENCE, TOTAL_SEQUENCE = "sequence", "past_sequence", "total_sequence"
+ENCODER_SEQUENCE = "encoder_sequence"
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class ExportSpec:
     profiles: tuple[Profile, ...]  # the shapes that the user gave for inputs by name
     dynamic_batch: bool  # for a `model.module`, whose sizes are otherwise those of its examples
     token_vectors: bool  # leave out the model's own head or pooling, since the user asked for another
+    one_pass: bool = False  # a language model is to score whole texts, and not to generate
     revision: int = REVISION
 
 
@@ -35,6 +42,8 @@ class ExportedGraph:
     notes: tuple[str, ...] = ()
     dependencies: dict[str, str] = field(default_factory=dict)
     doubtful_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by dimension; see `guards`
+    parts: dict[str, ExportedGraph] = field(default_factory=dict)  # of a model that generates, which has no `inputs`
+    limits: dict[str, int] = field(default_factory=dict)  # the most that a setting may be, by dotted key
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import torch
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import Point
-from pipeline.sources.checkpoints.torch_model import BATCH, Tensors, TorchModel, default_profile
+from pipeline.sources.checkpoints.specs import BATCH
+from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel, default_profile
 
 _PROSE = "the old ferry left Lisbon at 7 and nobody on board knew why it turned back before noon, in calm water"
 _LONGEST = 512

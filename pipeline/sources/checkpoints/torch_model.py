@@ -12,9 +12,9 @@ import torch
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import Point
+from pipeline.sources.checkpoints.specs import BATCH
 
 Tensors = dict[str, torch.Tensor]
-BATCH = "batch"
 _LARGE_IMAGE_PIXELS = 512 * 512
 
 
