@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from pipeline.core.record.verify import Check, GeneratedText
 
 _MOST_SAMPLES = 2  # the report has them all
@@ -20,7 +18,9 @@ def _lines_of(text: GeneratedText) -> list[str]:
     sample = _quoted(text.sample, 0, _SAMPLE_WIDTH)
     if text.identical:
         return [f"{sample} -> {_quoted(text.generated, 0, _TEXT_WIDTH)}"]
-    start = max(len(os.path.commonprefix([text.reference, text.generated])) - _CONTEXT_WIDTH, 0)
+    pairs = list(zip(text.reference, text.generated, strict=False))
+    parting = next((place for place, (expected, actual) in enumerate(pairs) if expected != actual), len(pairs))
+    start = max(parting - _CONTEXT_WIDTH, 0)
     return [
         f"{sample} differs:",
         f"  source model  {_quoted(text.reference, start, _TEXT_WIDTH)}",
