@@ -104,12 +104,12 @@ def largest_gap_px(engine_outputs: dict[str, np.ndarray], peer_rows: np.ndarray)
     return float(max(gaps))
 
 
-def _engine(arguments: argparse.Namespace, name: str, *overrides: str) -> pipeline.Engine:
+def _run(arguments: argparse.Namespace, name: str, *overrides: str) -> pipeline.Run:
     places = override("model.onnx", str(arguments.yolo)), override("engines_dir", str(arguments.out / "engines"))
     run = pipeline.run(*places, "precision=fp16", "require_gpu=true", *overrides, folder=arguments.out / name)
     if run.exit_code:
         raise RuntimeError(run.record["error"])
-    return pipeline.open_engine(run.folder)
+    return run
 
 
 def _streamed(engine: pipeline.Engine, frame: np.ndarray) -> Callable[[], object]:
@@ -119,7 +119,8 @@ def _streamed(engine: pipeline.Engine, frame: np.ndarray) -> Callable[[], object
 def boxes(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     np.save(data := scratch / "frame.npy", frame := scene())
     checked = override("verify.data", str(data)), "benchmark.duration_s=0.3"
-    with _engine(arguments, "whole", *FRAME, NMS, *checked) as whole, _engine(arguments, "plain", BUILD) as plain:
+    runs = _run(arguments, "whole", *FRAME, NMS, *checked), _run(arguments, "plain", BUILD)
+    with pipeline.open_engine(runs[0].folder) as whole, pipeline.open_engine(runs[1].folder) as plain:
         yield from _compare(whole, plain, frame)
 
 
@@ -147,27 +148,22 @@ def _compare(whole: pipeline.Engine, plain: pipeline.Engine, frame: np.ndarray) 
 
 
 def settings(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
-    """What each part adds to the GPU's time."""
+    """Times what each part adds to the GPU's work on an ordinary frame."""
 
-    def compute_ms(name: str, *overrides: str) -> float:
-        with _engine(arguments, name, BUILD, *overrides) as engine:
+    def compute_ms(location: Path, frame: np.ndarray | float) -> float:
+        with pipeline.open_engine(location, cache=arguments.out / "engines" / "caches") as engine:
             feeds = engine.pinned_inputs()
             for array in feeds.values():
-                array[...] = scene() if overrides else 0.5
+                array[...] = frame
             timing = timer.measure(engine, feeds, BenchmarkSettings(duration_s=0.3, warmup_ms=50))
         return float(np.median(timing.column("compute_ms")))
 
-    plain_ms = compute_ms("plain")
-    fewer = "model.postprocess={nms:true,max_candidates:256,max_detections:100,rounds:8}"
-    for index, (work, overrides) in enumerate(
-        {
-            "frames in": FRAME,
-            "frames in, boxes out": (*FRAME, NMS),
-            "the same with 1,024 candidates": (*FRAME, NMS, "model.postprocess.max_candidates=1024"),
-            "the same with 256 candidates, 100 detections and 8 rounds": (*FRAME, fewer),
-        }.items()
-    ):
-        yield Row(f"YOLOv5n compute, {work}", "the plain engine", compute_ms(f"part{index}", *overrides), plain_ms)
+    plain_ms = compute_ms(_run(arguments, "plain", BUILD).folder, 0.5)
+    frames_ms = compute_ms(_run(arguments, "frames", BUILD, *FRAME).folder, scene())
+    yield Row("YOLOv5n compute, frames in", "the plain engine", frames_ms, plain_ms)
+    built = _run(arguments, "boxes", BUILD, *FRAME, NMS).record["stages"]["build"]
+    for work, plan in (("uncrowded", built["uncrowded"]["engine"]), ("crowded", built["engine"])):
+        yield Row(f"YOLOv5n compute, {work} frames to boxes", "frames in", compute_ms(Path(plan), scene()), frames_ms)
 
 
 if __name__ == "__main__":

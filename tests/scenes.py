@@ -56,11 +56,11 @@ def with_extras(rows, extras):
     return np.concatenate([rows, np.broadcast_to(extras, (*rows.shape[:2], np.shape(extras)[-1]))], 2, dtype=np.float32)
 
 
-def suppressing(head, output, opset=17):
+def suppressing(head, output, opset=17, uncrowded=False):
     """A graph that is given the head's output itself."""
     kind, sizes = {"float32": "float", "float16": "float16"}[output.dtype.name], ", ".join(map(str, output.shape[1:]))
     model = support.graph(f"g ({kind}[n, {sizes}] x) => ({kind}[n, {sizes}] y) {{ y = Identity(x) }}", opset=opset)
-    return wrapping.wrap(model, PrePostProcessing(detector=head), {})
+    return wrapping.wrap(model, PrePostProcessing(detector=head), {}, uncrowded=uncrowded)
 
 
 def detector_file(path, *, in_rows=True, batch="n", opset=17):

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
-from pipeline.build import calibration, engine_cache, prepared_graph
+from pipeline.build import calibration, engine_cache, prepared_graph, uncrowded_engine
 from pipeline.build.calibration import CalibrationRanges
 from pipeline.build.component import Component
 from pipeline.build.engine_cache import EngineSpec
@@ -20,7 +20,7 @@ from pipeline.config.builder import BuilderSettings
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import BuildError, GraphRefusedError, InputError, UnbuildableError
-from pipeline.core.record.build import BuildFacts, BuiltOn
+from pipeline.core.record.build import BuildFacts, BuiltOn, UncrowdedEngine
 from pipeline.core.record.stage_result import StageResult, failed
 from pipeline.core.record.step import NOT_SELECTED, Skip, Step
 from pipeline.core.signature import shapes
@@ -83,8 +83,19 @@ def build_engine(component: Component, settings: Settings, context: JobContext) 
     spec = EngineSpec(graph, options, profiles, settings.workspace, precision=precision, strict=settings.cache.strict)
     saved = {"costs.json": files.as_json(costs, compact=True)}
     saved |= {calibration.FILE: files.as_json(ranges)} if ranges else {}
-    built = _engine(spec, facts, context, may_build="build" in settings.stages)
+    may_build = "build" in settings.stages
+    built = _engine(spec, facts, context, may_build=may_build)
+    if built.plan and settings.model.postprocess.uncrowded_engine:
+        built = _with_uncrowded(built, uncrowded_engine.get_or_create(spec, context, may_build=may_build))
     return dataclasses.replace(built, ranges=ranges, files=saved)
+
+
+def _with_uncrowded(built: BuildResult, second: tuple[PlanFile, UncrowdedEngine] | None) -> BuildResult:
+    if second is None:
+        return built
+    assert built.plan and built.step.facts
+    step = replace(built.step, facts=replace(built.step.facts, uncrowded=second[1]))
+    return dataclasses.replace(built, step=step, plan=dataclasses.replace(built.plan, uncrowded=second[0]))
 
 
 def _supplied(location: Path, precision: str, context: JobContext) -> BuildResult:
@@ -93,7 +104,10 @@ def _supplied(location: Path, precision: str, context: JobContext) -> BuildResul
     plan, no_gpu = PlanFile(path, files.sha256_of(path)), context.host.no_gpu
     facts = BuildFacts(precision, None, str(path), False, engine_bytes=path.stat().st_size, engine_sha256=plan.sha256)
     cannot_run = Skip(no_gpu, wants_gpu=True) if no_gpu else None
-    return BuildResult(Skip("engine= supplied the plan").step(facts), None, plan, cannot_run)
+    built = BuildResult(Skip("engine= supplied the plan").step(facts), None, plan, cannot_run)
+    if second := supplied_engine.uncrowded_plan_of(path):
+        return _with_uncrowded(built, (second, UncrowdedEngine(None, str(second.path), second.sha256)))
+    return built
 
 
 def _profiles(source: SourceModel, options: BuilderSettings) -> tuple[Profile, ...]:

@@ -51,7 +51,7 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
         conversion = replace(conversion, weights=weight_only.weight_shares(model))
     if spec.int4:
         _warn_of_wide_weights(conversion.weights or {}, context)
-    model = pixel_inputs.adapt(model, spec.source, spec.casting.io, context)
+    model = pixel_inputs.adapt(model, spec.source, spec.casting.io, context, uncrowded=spec.uncrowded)
     scan_slices.add_identity_after_slices(model)
     return model, conversion
 

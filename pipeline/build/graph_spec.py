@@ -38,6 +38,7 @@ class GraphSpec:
     means: dict[str, list[float]]
     faults: FaultPolicy | None  # None for a graph that only the CPU will run
     int4: Int4Spec | None = None
+    uncrowded: bool = False  # suppression has room only for an uncrowded frame
 
     @staticmethod
     def of(

@@ -20,6 +20,7 @@ from pipeline.core.record.build import EngineCacheKey
 from pipeline.core.units import format_size
 
 PLAN = "engine.plan"
+UNCROWDED_PLAN = "uncrowded.plan"  # in an export
 VERDICT_FORMAT = 1
 FIRST_BUILD = "no engine of this model is stored"
 _MOST_COMPARED = 30
@@ -171,3 +172,4 @@ class PlanFile:
     path: Path
     sha256: str
     entry: StoreEntry | None = None  # None for a plan from another tool
+    uncrowded: PlanFile | None = None  # a detector's second engine

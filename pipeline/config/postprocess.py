@@ -15,6 +15,7 @@ MOST_CANDIDATES = 16384
 TASKS = ("detect", "obb", "pose", "segment")  # as Ultralytics names them
 _LONGEST_SIDE = 16384
 _FOR_CLASSIFIERS = ("top_k", "softmax")
+_ONLY_TURNED_OFF = ("report_limits", "uncrowded_engine")  # without suppression, these are off anyway
 _FOR_EMBEDDINGS = ("pooling", "normalize")
 
 
@@ -54,6 +55,7 @@ class PostprocessSettings:
     )
     rounds: int = option(16, whole(1, 256), "Rounds of suppression; tangles of overlapping boxes may need more")
     report_limits: bool = option(True, flag, "Give the output `limited`, which says if a frame reached a limit")
+    uncrowded_engine: bool = option(True, flag, "Also build a quicker engine, which `open_engine` tries first")
     layout: str = option(
         "auto", one_of("auto", "yolov5", "yolov8"), "`yolov5` (a row an anchor), `yolov8` (a column), or `auto`"
     )
@@ -89,8 +91,7 @@ class PostprocessSettings:
             )
         for field in (field for field in dataclasses.fields(self) if field.name not in _FOR_EMBEDDINGS):
             on, switch = (self.top_k, "top_k=5") if field.name in _FOR_CLASSIFIERS else (self.nms, "nms=true")
-            # Without suppression there are no limits to report, whichever way `report_limits` is set.
-            if not on and getattr(self, field.name) != field.default and field.name != "report_limits":
+            if not on and getattr(self, field.name) != field.default and field.name not in _ONLY_TURNED_OFF:
                 raise InputError(
                     f"model.postprocess.{field.name} cannot apply without model.postprocess.{switch.split('=')[0]}.",
                     f"add model.postprocess.{switch}, or leave {field.name} out.",

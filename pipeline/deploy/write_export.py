@@ -136,6 +136,9 @@ def _add_script_and_caches(folder: Path, run: _Run, manifest: ExportManifest) ->
 
 def _plain(folder: Path, name: str, run: _Run, manifest: ExportManifest) -> tuple[ExportManifest, list[str]]:
     shutil.copyfile(run.plan, folder / plans.PLAN)
+    second = run.record.build.facts and run.record.build.facts.uncrowded
+    if second and (plan := moved_files.find_moved_file(second.engine, run.folder, second.engine_sha256)):
+        shutil.copyfile(plan, folder / plans.UNCROWDED_PLAN)
     _add_script_and_caches(folder, run, manifest)
     return manifest, []
 

@@ -18,6 +18,7 @@ from pipeline.core.units import GIB
 from pipeline.runtime.inference_stream import InferenceStream, LanePool, Results
 from pipeline.runtime.input_arrays import read_inputs
 from pipeline.runtime.padded_shapes import PaddedShapes
+from pipeline.runtime.uncrowded import UncrowdedFirst
 from pipeline.trt.cuda.memory import PinnedPool
 from pipeline.trt.session import EngineTensor, LoadedEngine
 
@@ -48,12 +49,16 @@ class Engine:
         streams: int = 4,
         pinned_bytes: int = 2 * GIB,
         padding: TokenPadding | None = None,
+        uncrowded: LoadedEngine | None = None,
         on_close: Callable[[LoadedEngine], None] | None = None,
     ) -> None:
         self.session, self.pool = session, PinnedPool(session.cuda, pinned_bytes)
         self.lane_pool = LanePool(session, self.pool, max_graphs=max_graphs, use_graphs=cuda_graphs)
         self.cuda_graphs, self._streams, self._on_close = cuda_graphs, streams, on_close
         self._padded = PaddedShapes(session, padding) if padding and max_graphs else None
+        self._uncrowded = uncrowded and UncrowdedFirst(
+            uncrowded, self.pool, max_graphs=max_graphs, use_graphs=cuda_graphs
+        )
 
     @property
     def inputs(self) -> Mapping[str, EngineTensor]:
@@ -83,8 +88,8 @@ class Engine:
     ) -> Callable[[], Results]:
         """Queues one inference, and returns a function that waits for its results."""
         arrays, point = read_inputs(self.inputs, inputs)
-        if self._padded and not out:
-            return self._padded.submit(lane, arrays, point)
+        if not out and (quicker := self._padded or self._uncrowded):
+            return quicker.submit(lane, arrays, point)
         lane.submit(arrays, point, out)
         return lane.finish
 
@@ -139,6 +144,8 @@ class Engine:
         if self._on_close:
             self._on_close(self.session)
         self.lane_pool.close()
+        if self._uncrowded:
+            self._uncrowded.close()
         self.pool.close()
         self.session.close()
 

@@ -10,8 +10,10 @@ from pipeline.cache.runtime_caches import RuntimeCache
 from pipeline.core import files
 from pipeline.core.record.build import RuntimeCacheUse
 from pipeline.core.signature.shapes import Profile
+from pipeline.graph.execution.synthetic import Arrays
 from pipeline.job_context import JobContext
 from pipeline.runtime import remote
+from pipeline.runtime.uncrowded import is_crowded
 
 
 @contextlib.contextmanager
@@ -24,6 +26,8 @@ def loaded(plan: PlanFile, context: JobContext) -> Iterator[None]:
     cache = RuntimeCache(location, plan.sha256, context.host.origin) if location else None
     context.progress("loading the engine", 0, None)
     taken = context.child.call(remote.load, context.target(gpu=True), plan.path, cache.data if cache else None)
+    if plan.uncrowded:
+        context.child.call(remote.load_uncrowded, context.target(gpu=True), plan.uncrowded.path, plan.path)
     yield
     if cache:
         context.first_loads.setdefault(plan.path, _keep_kernels(plan, cache, taken, context))
@@ -44,6 +48,12 @@ def _keep_kernels(plan: PlanFile, cache: RuntimeCache, taken: bool, context: Job
         return RuntimeCacheUse(f"none for this engine and GPU yet; {timing}", taken, context_s, saved)
     summary = f"{'taken' if taken else 'refused by TensorRT'}, from {offer.origin}; {timing}"
     return RuntimeCacheUse(summary, taken, context_s, saved, str(offer.path), files.plain(offer.origin), cache.cold_s)
+
+
+def uncrowded_results(plan: PlanFile, feeds: Arrays, context: JobContext) -> dict[int, Arrays]:
+    """Returns by profile what a loaded detector's engine for uncrowded frames gives; nothing if these are crowded."""
+    by_profile = context.child.call(remote.run, plan.uncrowded.path, feeds) if plan.uncrowded else {}
+    return {profile: results for profile, results in by_profile.items() if not is_crowded(results)}
 
 
 def profiles_of(plan: PlanFile, context: JobContext) -> list[Profile]:

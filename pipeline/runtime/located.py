@@ -25,6 +25,7 @@ class LocatedPlan:
     runtime: RuntimeOptions | None = None
     folder: Path = Path()  # what the runtime's paths are relative to
     padding: TokenPadding | None = None
+    uncrowded: plans.PlanFile | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,16 @@ def locate(location: Path) -> LocatedPlan | LocatedParts:
     if plan.name == plans.PLAN and (plan.parent / MANIFEST).exists():
         manifest = read_manifest(plan.parent)
         loading = manifest.runtime
-        return LocatedPlan(plan, loading.sha256, loading.backend, loading, folder=plan.parent, padding=manifest.padding)
+        sha256 = manifest.files.get(plans.UNCROWDED_PLAN)
+        return LocatedPlan(
+            plan,
+            loading.sha256,
+            loading.backend,
+            loading,
+            folder=plan.parent,
+            padding=manifest.padding,
+            uncrowded=plans.PlanFile(plan.parent / plans.UNCROWDED_PLAN, sha256) if sha256 else None,
+        )
     if plan.name == plans.PLAN and (entry := entries.read_entry(plan.parent)):
         return LocatedPlan(plan, entry.manifest["files"][plan.name]["sha256"], entry.data["recipe"]["backend"])
     return LocatedPlan(plan)
@@ -58,8 +68,16 @@ def locate(location: Path) -> LocatedPlan | LocatedParts:
 
 def _plan_of_run(folder: Path, record: RunRecord) -> LocatedPlan:
     plan, built = engine_of(folder, record), record.build.facts
-    sha256, padding = built.engine_sha256 if built else None, record.parse.facts.padding if record.parse.facts else None
-    return LocatedPlan(plan, sha256, record.environment.backend, record.runtime, folder=folder, padding=padding)
+    second = built.uncrowded if built and built.uncrowded and (folder / built.uncrowded.engine).is_file() else None
+    return LocatedPlan(
+        plan,
+        built.engine_sha256 if built else None,
+        record.environment.backend,
+        record.runtime,
+        folder=folder,
+        padding=record.parse.facts.padding if record.parse.facts else None,
+        uncrowded=plans.PlanFile(folder / second.engine, second.engine_sha256) if second else None,
+    )
 
 
 def _parts_of_run(folder: Path, record: RunRecord, layout: PartsLayout) -> LocatedParts:

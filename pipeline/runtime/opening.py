@@ -78,9 +78,9 @@ def _open_plan(
     cuda: str,
 ) -> Engine:
     runtime = located.runtime or RuntimeOptions(cache=None, plugins=(), cuda_graphs=True, streams=1)
-    sha256 = files.sha256_of(located.plan)
-    if located.sha256 not in (None, sha256):
-        raise InputError(f"'{located.plan}' does not match its checksum.", "copy or build it again.")
+    sha256, second = _checksum(located.plan, located.sha256), located.uncrowded
+    if second:
+        _checksum(second.path, second.sha256)
     host = find_host(backend or located.backend or "auto", device, probe=None)
     if host.gpu is None:
         raise InputError(f"cannot run an engine: {host.no_gpu}.", "run `python -m pipeline doctor`.")
@@ -95,12 +95,21 @@ def _open_plan(
     target = LibrarySpec(
         host.backend.name, device, tuple(located.folder / plugin for plugin in runtime.plugins), cuda=cuda
     )
+    session = LoadedEngine(target, located.plan, stored.data if stored else None)
     return Engine(
-        LoadedEngine(target, located.plan, stored.data if stored else None),
+        session,
         max_graphs=max_graphs,
         cuda_graphs=runtime.cuda_graphs if cuda_graphs is None else cuda_graphs,
         streams=streams or max(runtime.streams, 4),
         pinned_bytes=pinned_bytes,
         padding=located.padding if pad_tokens else None,
+        uncrowded=LoadedEngine(target, second.path, like=session) if second else None,
         on_close=keep_kernels,
     )
+
+
+def _checksum(plan: Path, recorded: str | None) -> str:
+    """Returns a plan's sha256, and refuses a plan that is missing or is not the recorded one."""
+    if not plan.is_file() or recorded not in (None, sha256 := files.sha256_of(plan)):
+        raise InputError(f"'{plan}' does not match its checksum.", "copy or build it again.")
+    return sha256

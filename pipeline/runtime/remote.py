@@ -45,6 +45,13 @@ def load(target: LibrarySpec, plan: Path, runtime_cache: bytes | None) -> bool:
     return _engines[plan].session.cache_taken
 
 
+@_loads
+def load_uncrowded(target: LibrarySpec, plan: Path, full: Path) -> None:
+    """Loads a detector's engine for uncrowded frames. It shares the kernels of the full one, which is loaded."""
+    if plan not in _engines:
+        _engines[plan] = Engine(LoadedEngine(target, plan, like=_engines[full].session), max_graphs=1000)
+
+
 def unload(plan: Path) -> None:
     """Frees an engine, if it is loaded."""
     if plan in _engines:

@@ -51,7 +51,9 @@ def synthetic_feeds(source: SourceModel, point: Point, seed: int) -> Arrays:
     return SyntheticInputs(source.info.inputs, declared, seed).at(point, 0)
 
 
-def adapt(model: ir.Model, source: SourceModel, io: str | None, context: JobContext) -> ir.Model:
+def adapt(
+    model: ir.Model, source: SourceModel, io: str | None, context: JobContext, *, uncrowded: bool = False
+) -> ir.Model:
     """Gives a converted graph the inputs and outputs that were asked of the engine.
 
     `io` is `casting.io`.
@@ -64,7 +66,7 @@ def adapt(model: ir.Model, source: SourceModel, io: str | None, context: JobCont
         context.note(
             f"casting.io={io} does not apply to the outputs of model.postprocess, which are few and stay fp32."
         )
-    return wrapping.wrap(model, source.framing, _framed(source)) if source.framing else model
+    return wrapping.wrap(model, source.framing, _framed(source), uncrowded=uncrowded) if source.framing else model
 
 
 def engine_point(source: SourceModel, point: Point) -> Point:

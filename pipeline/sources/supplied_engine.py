@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from pipeline.cache.entries import Store
-from pipeline.cache.plans import PLAN
+from pipeline.cache.plans import PLAN, UNCROWDED_PLAN, PlanFile
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.record.export_manifest import MANIFEST, read_manifest
@@ -46,3 +46,12 @@ def plan_of(engine: Path, store: Store) -> Path:
         return {"model": path.name}
 
     return store.get_or_create("sources", files.fingerprint([PLAN, files.sha256_of(path)]), make)[0].folder / PLAN
+
+
+def uncrowded_plan_of(plan: Path) -> PlanFile | None:
+    """Returns the engine for uncrowded frames that `open_engine` would run beside an export's plan."""
+    if plan.name != PLAN or not (plan.parent / MANIFEST).is_file():
+        return None
+    if UNCROWDED_PLAN not in read_manifest(plan.parent).files:
+        return None
+    return PlanFile(path := plan.parent / UNCROWDED_PLAN, files.sha256_of(path))

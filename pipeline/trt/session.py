@@ -37,7 +37,10 @@ class EngineTensor:
 class LoadedEngine:
     """Holds a deserialized engine with its tensors, profiles and runtime cache."""
 
-    def __init__(self, target: LibrarySpec, plan: Path, runtime_cache: bytes | None = None) -> None:
+    def __init__(
+        self, target: LibrarySpec, plan: Path, runtime_cache: bytes | None = None, *, like: LoadedEngine | None = None
+    ) -> None:
+        """Loads a plan. `like` is an engine with mostly the same layers, whose runtime cache this one shares."""
         assert target.device is not None, "TensorRT's runtime can crash where there is no GPU"
         self.lib, self.cuda = library.load(target), open_cuda(target.cuda, target.device)
         trt = self.lib.trt
@@ -59,10 +62,11 @@ class LoadedEngine:
         self.scratch_bytes = self.lib.scratch_bytes(self.engine)
         self._configs = {choice: self.lib.runtime_config(self.engine, specialize=choice) for choice in (True, False)}
         self._lock = threading.Lock()
-        self._cache, self.cache_taken = None, False
+        self._cache: Any = None
+        self.cache_taken = False
         self.first_context_s: float | None = None
         if self.lib.compiles_at_run_time:
-            self._cache = self._configs[True].create_runtime_cache()
+            self._cache = like._cache if like else self._configs[True].create_runtime_cache()
             self.cache_taken = bool(
                 runtime_cache and self._cache.deserialize(runtime_cache) and not self.lib.logged("error")
             )

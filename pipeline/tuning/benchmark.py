@@ -24,6 +24,7 @@ from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Step
 from pipeline.core.signature import shapes
 from pipeline.core.signature.shapes import Point
+from pipeline.core.units import format_ms
 from pipeline.graph.execution import synthetic
 from pipeline.job_context import JobContext
 from pipeline.runtime import engine_loading, remote, statistics
@@ -59,16 +60,17 @@ def feeds_at(samples: Samples, point: Point) -> synthetic.Arrays:
 
 def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[BenchmarkFacts]:
     """Times the engine, and returns the results with the files for the run's folder."""
-    source, options, plan = spec.samples.source, spec.options, spec.plan.path
+    source, options, full_plan = spec.samples.source, spec.options, spec.plan.path
     feeds, saved = feeds_at(spec.samples, spec.point), {}
     costs = prepared_graph.costs(spec.graph, spec.point, context) if spec.graph else None
     if costs and spec.point != source.opt:
         saved["costs.json"] = files.as_json(costs, compact=True)
     with engine_loading.loaded(spec.plan, context):
-        context.child.call(remote.compile_kernels, plan, feeds)  # others may use the GPU meanwhile
+        context.child.call(remote.compile_kernels, full_plan, feeds)  # others may use the GPU meanwhile
         with context.gpu_alone():
             context.progress("timing", 0, None)
-            timing = context.child.call(remote.measure, plan, feeds, options, context.host.gpu)
+            spec = dataclasses.replace(spec, plan=_plan_that_serves(spec.plan, feeds, options, context))
+            timing = context.child.call(remote.measure, spec.plan.path, feeds, options, context.host.gpu)
             curve = _batch_curve(spec, context) if options.batch_curve else ()
     facts = summarize(timing, options, spec.point, shapes.batch_size(source.info.inputs, spec.point))
     if options.layers:
@@ -80,8 +82,23 @@ def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[Bench
     if options.cuda_graph and not timing.cuda_graph:
         cause = "pycuda cannot capture one" if options.cuda == "pycuda" else "this engine cannot be captured"
         context.note(f"timed without a CUDA graph: {cause}.")
-    facts = replace(facts, batch_curve=curve, runtime_cache=context.first_loads.get(plan))
+    facts = replace(facts, batch_curve=curve, runtime_cache=context.first_loads.get(full_plan))
     return StageResult(Step("passed", facts), files=saved | sample_files(timing, options))
+
+
+def _plan_that_serves(
+    plan: PlanFile, feeds: synthetic.Arrays, options: BenchmarkSettings, context: JobContext
+) -> PlanFile:
+    """Returns the engine that `open_engine` answers these inputs with. The full one's time goes in a note."""
+    if not (plan.uncrowded and engine_loading.uncrowded_results(plan, feeds, context)):
+        return plan
+    briefly = dataclasses.replace(options, duration_s=min(options.duration_s, _CURVE_SECONDS))
+    compute_ms = np.median(context.child.call(remote.measure, plan.path, feeds, briefly, None).column("compute_ms"))
+    context.note(
+        "the times are those of the engine for uncrowded frames. The full engine, which serves crowded frames and "
+        f"other runtimes, computes for {format_ms(float(compute_ms))}."
+    )
+    return plan.uncrowded
 
 
 def summarize(timing: TimingSamples, options: BenchmarkSettings, point: Point, batch: int) -> BenchmarkFacts:

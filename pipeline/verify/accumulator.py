@@ -20,7 +20,8 @@ from pipeline.verify.metrics.base import Metric, MetricState, ignored_key
 from pipeline.verify.metrics.groups import worst_group
 from pipeline.verify.metrics.tensor_errors import Tolerance, comparison_problem, shared_gaps
 
-ByProfile = Mapping[int, Arrays]  # one case's outputs, from each of an engine's profiles that ran it
+# One case's outputs, from each of an engine's profiles that ran it. ~N is profile N of the engine for uncrowded frames.
+ByProfile = Mapping[int, Arrays]
 _LEAST_SPARE_ANSWERS = 8
 # A fault that depends on the shape, such as a size that was fixed by mistake, errs far more than rounding does.
 _SHAPE_FAULT_FACTOR, _SHAPE_FAULT_CEILING = 10.0, 0.5
@@ -77,7 +78,7 @@ class MetricAccumulator:
         pieces: list[tuple[SampleGroup, MetricState]] = []
         for profile, result in by_profile.items():
             outputs = self._with_gaps_of(source, result) if rest is SampleGroup.INVENTED else result
-            label = f"{case.label}, run on profile {profile}" if len(by_profile) > 1 else case.label
+            label = case.label + _where_run(profile, by_profile)
             if rest is SampleGroup.INVENTED:
                 label += ", on inputs that were invented because the data does not have this shape"
             if (sides := self._comparable(source, outputs, case, index, label)) is None:
@@ -304,3 +305,9 @@ def _severity_key(state: MetricState) -> tuple[float, float]:
     return 1.0 if agreement is None else agreement, -max(
         (squares.rms for squares in state.squares.values()), default=0.0
     )
+
+
+def _where_run(profile: int, by_profile: ByProfile) -> str:
+    if profile < 0:
+        return ", run on the engine for uncrowded frames (model.postprocess.uncrowded_engine)"
+    return f", run on profile {profile}" if sum(other >= 0 for other in by_profile) > 1 else ""

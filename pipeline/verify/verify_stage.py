@@ -237,7 +237,12 @@ def _run_engine(plan: PlanFile, feeds: list[Arrays], context: JobContext) -> lis
         for case_feeds in feeds[:1]:  # the first context compiles the most, and others may use the GPU meanwhile
             context.child.call(remote.compile_kernels, plan.path, case_feeds)
         with context.gpu_alone():
-            return [context.child.call(remote.run, plan.path, case_feeds) for case_feeds in feeds]
+            full = [context.child.call(remote.run, plan.path, case_feeds) for case_feeds in feeds]
+            uncrowded = [engine_loading.uncrowded_results(plan, case_feeds, context) for case_feeds in feeds]
+    return [
+        results | {~profile: outputs for profile, outputs in second.items()}
+        for results, second in zip(full, uncrowded, strict=True)
+    ]
 
 
 def _fix(spec: VerifySpec, check: Check, comparator: Comparator) -> str:

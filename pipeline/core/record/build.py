@@ -86,6 +86,14 @@ class Repair(Struct, frozen=True):
     failure: str
 
 
+class UncrowdedEngine(Struct, frozen=True):
+    """Names a detector's second engine, which is quicker on uncrowded frames, and its graph."""
+
+    onnx: str | None  # None if it came with an export
+    engine: str
+    engine_sha256: str
+
+
 class BuildFacts(Struct, frozen=True, omit_defaults=True):
     precision: str
     onnx: str | None  # None for a plan from another tool
@@ -117,6 +125,7 @@ class BuildFacts(Struct, frozen=True, omit_defaults=True):
     warnings: tuple[str, ...] | None = None
     miss: str | None = None
     timing_cache: TimingCacheUse | None = None
+    uncrowded: UncrowdedEngine | None = None
 
 
 class OfferedCache(Struct, frozen=True):

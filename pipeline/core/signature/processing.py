@@ -16,6 +16,8 @@ _LIMITS = {
     TOO_FEW_ROUNDS: "some overlapping boxes are not resolved (raise model.postprocess.rounds)",
     TOO_MANY_DETECTIONS: "there are more objects than rows (raise model.postprocess.max_detections)",
 }
+UNCROWDED_CANDIDATES = 512  # the most that the engine for uncrowded frames has room for
+CROWDED = -1  # the count that it gives for any other frame
 
 
 def describe_limits(limited: int) -> str:

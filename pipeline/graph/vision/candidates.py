@@ -35,7 +35,7 @@ class Candidates:
 
 def best_candidates(op: NodeWriter, source: ir.Value, head: Detector) -> Candidates:
     """Returns the best anchors, in no particular order, with room for `max_candidates`."""
-    count, groups, scores = head.max_candidates, 1, _anchor_scores(op, source, head)
+    count, groups, scores = head.max_candidates, 1, anchor_scores(op, source, head)
     if count <= _LARGEST_SINGLE_TOP_K:
         scores, anchors, cutoff = _best_anchors(op, scores, head)
     else:
@@ -43,6 +43,14 @@ def best_candidates(op: NodeWriter, source: ir.Value, head: Detector) -> Candida
         scores, anchors, cutoff = _best_anchors_by_group(op, scores, head, groups=groups, share=share)
         count = groups * share
     anchors = op("Where", op("Greater", scores, head.score), anchors, 0)  # padding has no anchor to read
+    columns = at_anchors(op, source, head, scores=scores, anchors=anchors, count=count).columns
+    return Candidates(count, columns, cutoff, groups)
+
+
+def at_anchors(
+    op: NodeWriter, source: ir.Value, head: Detector, *, scores: ir.Value, anchors: ir.Value, count: int
+) -> Candidates:
+    """Returns the candidates at these anchors of the head."""
     values = anchor_values(op, source, anchors, head, count)
 
     def column(index: int) -> ir.Value:
@@ -53,7 +61,7 @@ def best_candidates(op: NodeWriter, source: ir.Value, head: Detector) -> Candida
     columns = {"score": scores, "label": op.cast(labels, DT.FLOAT), "anchor": op.cast(anchors, DT.FLOAT)}
     box = [column(index) for index in range(4)]
     columns |= _gaussians(op, box, column(head.width - 1)) if head.rotated else _edges(op, box, head.iou)
-    return Candidates(count, in_memory(op, columns, count), cutoff, groups)
+    return Candidates(count, in_memory(op, columns, count), cutoff=None)
 
 
 def anchor_values(op: NodeWriter, source: ir.Value, anchors: ir.Value, head: Detector, count: int) -> ir.Value:
@@ -65,7 +73,7 @@ def anchor_values(op: NodeWriter, source: ir.Value, anchors: ir.Value, head: Det
     return op.cast(op("Transpose", op("GatherElements", source, picks, axis=2), perm=[0, 2, 1]), DT.FLOAT)
 
 
-def _anchor_scores(op: NodeWriter, source: ir.Value, head: Detector) -> ir.Value:
+def anchor_scores(op: NodeWriter, source: ir.Value, head: Detector) -> ir.Value:
     """Returns [batch, anchors], with NO_SCORE for an anchor that is no candidate. That keeps NaN from TopK too."""
     axis = 2 if head.in_rows else 1
     # A maximum rounds nothing, so the whole head need not be widened for it.

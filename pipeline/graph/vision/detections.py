@@ -2,25 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.signature import processing
 from pipeline.core.signature.processing import Detector, Frame
 from pipeline.graph.edit import DT
-from pipeline.graph.vision.candidates import NO_SCORE, anchor_values, best_candidates
+from pipeline.graph.vision.candidates import NO_SCORE, Candidates, anchor_values, best_candidates
 from pipeline.graph.vision.suppression import SuppressionResult, suppress
+from pipeline.graph.vision.uncrowded import suppress_few
 from pipeline.graph.vision.writer import NodeWriter, Sizes
 
 
-def detect(model: ir.Model, head: Detector, frame: Frame | None) -> None:
-    """Replaces the model's outputs with the finished detections."""
+@dataclass(frozen=True)
+class _Listing:
+    """Says which candidates fill the rows of the outputs."""
+
+    candidates: Candidates
+    places: ir.Value
+    used: ir.Value  # whether each row holds an object
+    count: Callable[[], ir.Value]
+    limited: Callable[[], ir.Value]
+
+
+def _of_any_frame(op: NodeWriter, source: ir.Value, head: Detector) -> _Listing:
+    result = suppress(op, best_candidates(op, source, head), head)
+    ranks = np.arange(result.candidates.count, 0, -1).reshape(1, -1)
+    order, places = op.top(op("Mul", result.kept, ranks), head.max_detections)
+    used = op("Greater", order, 0)
+    return _Listing(
+        result.candidates, places, used, lambda: op.total(op.cast(used, DT.FLOAT), 1), lambda: _limits(op, result, head)
+    )
+
+
+def _of_uncrowded_frame(op: NodeWriter, source: ir.Value, head: Detector) -> _Listing:
+    result = suppress_few(op, source, head)
+    return _Listing(
+        result.candidates,
+        result.places,
+        used=op("Greater", result.count, np.arange(head.max_detections).reshape(1, -1) + 0.5),
+        count=lambda: op("Where", result.crowded, processing.CROWDED, result.count),
+        limited=lambda: op.cast(op.reshape(result.crowded), DT.INT32),
+    )
+
+
+def detect(model: ir.Model, head: Detector, frame: Frame | None, *, uncrowded: bool = False) -> None:
+    """Replaces the model's outputs with the finished detections.
+
+    With `uncrowded`, suppression is quicker, and gives the count `CROWDED` for a frame that it has no room for.
+    """
     op, most = NodeWriter(model, "postprocess", model.graph), head.max_detections
     source = op.output(head.output)
-    result = suppress(op, best_candidates(op, source, head), head)
-    candidates = result.candidates
-    order, places = op.top(op("Mul", result.kept, np.arange(candidates.count, 0, -1).reshape(1, -1)), most)
-    used = op("Greater", order, 0)
+    listing = (_of_uncrowded_frame if uncrowded else _of_any_frame)(op, source, head)
+    candidates, places, used = listing.candidates, listing.places, listing.used
 
     def listed(name: str, otherwise: int) -> ir.Value:
         return op("Where", used, op("GatherElements", candidates[name], places, axis=1), otherwise)
@@ -33,10 +70,10 @@ def detect(model: ir.Model, head: Detector, frame: Frame | None) -> None:
         processing.BOXES: (in_used_rows(_boxes(op, values, head, frame)), [most, 4]),
         processing.SCORES: (listed("score", 0), [most]),
         processing.LABELS: (op.cast(listed("label", processing.NO_LABEL), DT.INT32), [most]),
-        processing.COUNT: (op.cast(op.reshape(op.total(op.cast(used, DT.FLOAT), 1)), DT.INT32), []),
+        processing.COUNT: (op.cast(op.reshape(listing.count()), DT.INT32), []),
     }
     if head.report_limits:
-        outputs[processing.LIMITED] = _limits(op, result, head), []
+        outputs[processing.LIMITED] = listing.limited(), []
     if head.extras:
         outputs[processing.EXTRAS] = in_used_rows(_extras(op, values, head, frame)), [most, head.extras]
     if head.prototypes:

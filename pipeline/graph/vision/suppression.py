@@ -73,7 +73,7 @@ def _is_better(pairs: Pairs) -> ir.Value:
     return pairs.op("Or", pairs("Greater", "score"), wins_tie)
 
 
-def _is_worse(pairs: Pairs) -> ir.Value:
+def is_worse(pairs: Pairs) -> ir.Value:
     """Returns whether the rival is the better one."""
     loses_tie = pairs.op("And", pairs("Equal", "score"), pairs("Greater", "anchor"))
     return pairs.op("Or", pairs("Less", "score"), loses_tie)
@@ -99,7 +99,7 @@ def _nominees(op: NodeWriter, candidates: Candidates, head: Detector) -> Candida
     }
     region = Candidates(size, in_memory(op, columns, size), cutoff=None)
     parts = _pairs_in_parts(op, region, region, head.largest_batch * regions)
-    beaten_by = [(pairs, op("And", overlapping(pairs, head), _is_worse(pairs))) for pairs in parts]
+    beaten_by = [(pairs, op("And", overlapping(pairs, head), is_worse(pairs))) for pairs in parts]
     kept = _unbeaten(op, beaten_by, None)
     for _ in range(_ROUNDS_IN_REGIONS - 1):
         kept = _unbeaten(op, beaten_by, kept)
@@ -117,7 +117,7 @@ def _without_surely_dropped(op: NodeWriter, candidates: Candidates, nominees: Ca
     """
     parts = _pairs_in_parts(op, nominees, candidates, head.largest_batch)
     overlaps = [(pairs, overlapping(pairs, head)) for pairs in parts]
-    beaten_by = [(pairs, op("And", close, _is_worse(pairs))) for pairs, close in overlaps]
+    beaten_by = [(pairs, op("And", close, is_worse(pairs))) for pairs, close in overlaps]
     beats = [(pairs, op("And", close, _is_better(pairs))) for pairs, close in overlaps]
 
     remains = None
@@ -146,28 +146,35 @@ def _priority(op: NodeWriter, candidates: Candidates, head: Detector) -> ir.Valu
     return _join(op, [op.total(op.cast(_is_better(pairs), DT.FLOAT), 2) for pairs in parts])
 
 
+def matrix_type(op: NodeWriter) -> ir.DataType:
+    """Returns the type for matrices of ones and zeros, in which fp16 is exact. An fp32 engine stays wholly fp32."""
+    return DT.FLOAT16 if any(value.dtype == DT.FLOAT16 for value in all_values(op.model.graph)) else DT.FLOAT
+
+
+def next_round(pairs: Pairs, suppressors: ir.Value, in_use: ir.Value, kept: ir.Value) -> ir.Value:
+    """Returns 1 for each candidate in use that none of the `kept` ones suppresses, and otherwise 0."""
+    op = pairs.op
+    # This is no MatMul, since TensorRT-RTX 1.4 miscompiles a chain of small vector-matrix products.
+    beaten = op.largest(op("Min", suppressors, pairs.columns(kept)), 2)
+    return op("Where", op("Less", op.reshape(beaten, pairs.candidates.count), 0.5), in_use, 0)
+
+
 def _run_rounds(op: NodeWriter, candidates: Candidates, in_use: ir.Value, head: Detector) -> SuppressionResult:
-    # The matrix holds only ones and zeros, so fp16 is exact. An fp32 engine stays wholly fp32.
-    dtype = DT.FLOAT16 if any(value.dtype == DT.FLOAT16 for value in all_values(op.model.graph)) else DT.FLOAT
+    dtype = matrix_type(op)
     pairs, places = Pairs(op, candidates, rivals=candidates, start=0, end=candidates.count), np.arange(candidates.count)
     close = overlapping(pairs, head)
     row, column = op.constant(places.reshape(1, -1, 1)), op.constant(places.reshape(1, 1, -1))
     suppressors = op.cast(op("And", close, op("Less", column, row)), dtype)
     everything = op.cast(in_use, dtype)
 
-    def next_round(kept: ir.Value) -> ir.Value:
-        # This is no MatMul, since TensorRT-RTX 1.4 miscompiles a chain of small vector-matrix products.
-        beaten = op.largest(op("Min", suppressors, pairs.columns(kept)), 2)
-        return op("Where", op("Less", op.reshape(beaten, candidates.count), 0.5), everything, 0)
-
     # An even number of rounds keeps too many boxes and an odd number too few, until the two agree.
     kept = everything
     guess_after = head.rounds // 2 | 1
     for number in range(1, head.rounds + 1):
-        before, kept = kept, next_round(kept)
+        before, kept = kept, next_round(pairs, suppressors, everything, kept)
         if number == guess_after < head.rounds:
             kept = _follow_chains(pairs, op("And", close, op("Less", row, column)), surely=kept, possibly=before)
-    unsettled = op("Abs", op("Sub", kept, next_round(kept)))
+    unsettled = op("Abs", op("Sub", kept, next_round(pairs, suppressors, everything, kept)))
     return SuppressionResult(candidates, op.cast(kept, DT.FLOAT), op.cast(unsettled, DT.FLOAT))
 
 

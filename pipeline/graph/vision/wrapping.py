@@ -21,7 +21,9 @@ from pipeline.graph.vision.ranking import rank
 _OPSET = 11  # Resize has sizes, and GatherElements exists
 
 
-def wrap(model: ir.Model, framing: PrePostProcessing, images: Mapping[str, ImageInput]) -> ir.Model:
+def wrap(
+    model: ir.Model, framing: PrePostProcessing, images: Mapping[str, ImageInput], *, uncrowded: bool = False
+) -> ir.Model:
     """Adds the preprocessing and postprocessing to a model.
 
     This comes after the precision is set, so that they are computed in fp32 whatever the model uses.
@@ -30,7 +32,7 @@ def wrap(model: ir.Model, framing: PrePostProcessing, images: Mapping[str, Image
     for frame in framing.frames:
         take_frames(model, frame, images[frame.input])
     if framing.detector:
-        detect(model, framing.detector, framing.boxes_frame)
+        detect(model, framing.detector, framing.boxes_frame, uncrowded=uncrowded)
     if framing.ranking:
         rank(model, framing.ranking)
     if framing.pooling:
