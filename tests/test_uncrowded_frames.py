@@ -101,8 +101,8 @@ def test_both_engines_are_verified_timed_and_exported(cli, gpu_host, overrides, 
 
 def test_a_wrong_engine_for_uncrowded_frames_fails(cli, double, overrides, tmp_path):
     export = tmp_path / "out"
-    cli(*overrides, f"export.to={export}").ok()
-    lax = cli(*overrides, "model.postprocess.iou=0.99", "stages=[build]").ok()["build"]["uncrowded"]
+    cli(*overrides, f"export.to={export}", "stages=[build,verify]", env=double()).ok()
+    lax = cli(*overrides, "model.postprocess.iou=0.99", "stages=[build]", env=double()).ok()["build"]["uncrowded"]
     shutil.copyfile(lax["engine"], export / "uncrowded.plan")
     manifest = files.read_json(export / "export.json")
     manifest["files"]["uncrowded.plan"] = lax["engine_sha256"]
