@@ -1,6 +1,8 @@
 """What onnxruntime's optimizer leaves, against onnxruntime's own kernels."""
 
+import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -133,6 +135,22 @@ def test_packed_weights(bits, block, depth, data):
     inputs = [normal(2, depth), weights, normal(5 * blocks) / 100, zeros, None, maybe(data.draw, normal(5))]
     attributes = {"K": depth, "N": 5, "bits": bits, "block_size": block}
     check(one_node("com.microsoft.MatMulNBits", inputs, constants=range(1, 6), **attributes))
+
+
+def test_packed_weights_whose_blocks_are_scattered():
+    blocks = np.random.default_rng(0).permutation(np.arange(48, dtype=np.int32) // 16)
+    inputs = [normal(2, 48), integers(0, 255, (5, 3, 8), np.uint8), normal(15) / 100, None, blocks]
+    check(one_node("com.microsoft.MatMulNBits", inputs, constants=range(1, 5), K=48, N=5, bits=4, block_size=16))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(("axis", "with_zeros"), [(0, True), (1, True), (1, False)])
+def test_an_embedding_of_a_4_bit_type_whose_last_block_is_short(dtype, axis, with_zeros):
+    blocks = (2, 24) if axis == 0 else (24, 2)
+    table, zeros = (integers(0, 16, shape).astype(dtype) for shape in ((24, 24), blocks))
+    inputs = [table, integers(0, 23, (2, 3)), normal(*blocks), zeros if with_zeros else None]
+    attributes = {"quantize_axis": axis, "block_size": 16}
+    check(one_node("com.microsoft.GatherBlockQuantized", inputs, constants=[0, 2, 3], **attributes))
 
 
 @few

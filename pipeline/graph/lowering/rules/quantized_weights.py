@@ -38,13 +38,18 @@ class _BlockRows:
         """Takes levels and zero points that are counted from the middle of their range."""
         filled = np.pad(levels, ((0, 0), (0, scales.shape[1] * block_size - levels.shape[1])))
         offsets = -zeros.astype(np.float32) * scales.astype(np.float32)
+        if bits == 8 and (is_negative := scales < 0).any():  # TensorRT takes those with 4 bits only
+            # -128 has no opposite, so each level q becomes -q - 1, and the offset makes up for the 1.
+            filled = np.where(np.repeat(is_negative, block_size, axis=1), ~filled, filled)
+            scales = np.abs(scales)
+            offsets += is_negative * scales
         if (is_empty := scales == 0).any():  # TensorRT refuses a scale of 0
             filled[np.repeat(is_empty, block_size, axis=1)] = 0
             scales = np.where(is_empty, np.ones_like(scales), scales)
         return _BlockRows(filled.astype(weight_only.STORED_TYPES[max(bits, 4)].numpy()), scales, offsets)
 
     def write(self, ctx: LoweringContext) -> ir.Value:
-        """Writes the levels times the scales."""
+        """Writes the levels times the scales. TensorRT stores equal levels once, as those of a tied embedding are."""
         if ctx.opsets[""] < weight_only.OPSET:
             raise OldOpsetError(weight_only.OPSET)
         block_size = self.levels.shape[1] // self.scales.shape[1]
@@ -67,12 +72,12 @@ def _matmul_n_bits(ctx: LoweringContext) -> Results:
     if zero_points := ctx.optional(3):
         zeros = ctx.fixed(zero_points).reshape(columns, -1)
         zeros = _centred(zeros, bits) if zeros.dtype == np.uint8 else zeros.astype(np.float32) - (1 << (bits - 1))
-    data, levels = ctx.input(0), _centred(ctx.fixed(ctx.input(1)).reshape(columns, -1), bits)[:, :depth]
+    data, levels = ctx.input(0), _centred(ctx.fixed(ctx.input(1)).reshape(columns, -1), bits)
     if block_indices := ctx.optional(4):
         data, levels = _sorted_into_blocks(ctx, levels, ctx.fixed(block_indices)[:depth], block)
     rows = _BlockRows.of(levels, scales, zeros[:, : scales.shape[1]], bits=bits, block_size=block)
     weights = ctx.op.Transpose(rows.write(ctx), perm=[1, 0])
-    if filling := rows.levels.shape[1] - levels.shape[1]:
+    if filling := rows.levels.shape[1] - depth:
         data = ctx.op.Pad(data, [0, filling], axes=[-1])
     result = ctx.op.MatMul(data, weights)
     if rows.offsets.any():
