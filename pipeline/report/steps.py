@@ -19,7 +19,7 @@ from pipeline.core.record.verify import Check, OutputCheck
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import describe
 from pipeline.core.units import format_ms, format_shape, format_size
-from pipeline.report import headline, part_rows
+from pipeline.report import generated_texts, headline, part_rows
 from pipeline.report.text import count, short
 from pipeline.trt.roofline.engine_layers import EngineLayer
 
@@ -84,7 +84,7 @@ def _signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> s
 
 def _converted(checkpoint: CheckpointFacts) -> list[str]:
     how = "its ONNX graph was in the store" if checkpoint.reused else "converted to ONNX"
-    sizes = [format_shape(next(iter(comparison.shapes.values()))) for comparison in checkpoint.comparisons]
+    sizes = dict.fromkeys(format_shape(next(iter(compared.shapes.values()))) for compared in checkpoint.comparisons)
     error = max(comparison.max_error for comparison in checkpoint.comparisons)
     return [
         f"{checkpoint.name}: {how} (torch {checkpoint.versions['torch']})",
@@ -177,6 +177,7 @@ def answers_of(output: OutputCheck) -> str:
 
 def _check(check: Check, inputs: str | None) -> list[str]:
     lines = [f"{result}, on {inputs} inputs"] if (result := describe_result(check)) else []
+    lines += generated_texts.lines(check)
     return lines + ([f"runtime cache: {check.runtime_cache.summary}"] if check.runtime_cache else [])
 
 
@@ -195,7 +196,7 @@ def latency_parts(timed: BenchmarkFacts) -> dict[str, float]:
 def generation_lines(timed: BenchmarkFacts, speed: GenerationSpeed) -> list[str]:
     """Describes the speed and the memory of a generation."""
     rate = f", then {speed.tokens_per_s:,.0f} tokens/s" if speed.tokens_per_s else ""
-    tokens = count(speed.new_tokens, "sampled token" if speed.sampled else "token")
+    tokens = f"{speed.new_tokens} {'sampled ' if speed.sampled else ''}{'token' if speed.new_tokens == 1 else 'tokens'}"
     return [
         f"first token in {format_ms(speed.first_token_ms.median)}{rate}",
         f"{tokens} in {format_ms(timed.latency_ms.median)} at {describe(timed.shapes)}",
