@@ -72,24 +72,30 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
     run_stage: RunStage = recorder.step
     if config.settings.model.needs_converting:
         config, run_stage = _convert(config, context, recorder)
-    settings = config.settings
-    if (in_parts := run_stage("parse", driver.parse, settings, context).model) is None:
-        notes_before = list(context.notes)
-        try:
-            samples = parse(settings, context, run_stage)
-            part_settings.check_names(settings, ())
-            release.check_parsed()
-            engine_job.run_stages(
-                Attempt(settings, samples, context, config, recorder.folder.path), recorder, run_stage
-            )
-            return
-        except GraphRefusedError as refusal:
-            if not after_refusal.may_divide(refusal, settings, context):
-                raise
-            recorder.start_over(notes_before)
-            in_parts = run_stage("parse", driver.parse, settings, context, refusal).model
-    release.check_parsed()
-    driver.run_stages(in_parts, config, context, recorder, run_stage)
+    in_parts = run_stage("parse", driver.parse, config.settings, context).model
+    if in_parts is None and (refusal := _run_as_one_engine(config, context, recorder, run_stage, release)):
+        in_parts = run_stage("parse", driver.parse, config.settings, context, refusal).model
+    if in_parts:
+        release.check_parsed()
+        driver.run_stages(in_parts, config, context, recorder, run_stage)
+
+
+def _run_as_one_engine(
+    config: Config, context: JobContext, recorder: RunRecorder, run_stage: RunStage, release: ReleaseJob
+) -> GraphRefusedError | None:
+    """Runs the stages. If TensorRT refuses a model that can be divided, forgets them and returns the refusal."""
+    settings, notes_before = config.settings, list(context.notes)
+    try:
+        attempt = Attempt(settings, parse(settings, context, run_stage), context, config, recorder.folder.path)
+        part_settings.check_names(settings, ())
+        release.check_parsed()
+        engine_job.run_stages(attempt, recorder, run_stage)
+    except GraphRefusedError as refusal:
+        if not after_refusal.may_divide(refusal, settings, context):
+            raise
+        recorder.start_over(notes_before)
+        return refusal
+    return None
 
 
 def _convert(config: Config, context: JobContext, recorder: RunRecorder) -> tuple[Config, RunStage]:

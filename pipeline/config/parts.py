@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from pipeline.config.builder import BuilderSettings
 from pipeline.config.lowering import LoweringSettings
 from pipeline.config.options import checksum, group, many, one_of, option, text
 from pipeline.config.precision import PRECISIONS, CalibrationSettings, CastingSettings
-from pipeline.config.speed import TuningSettings
+from pipeline.config.speed import BenchmarkSettings, TuningSettings
 from pipeline.config.verify import VerifySettings
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Overrides
@@ -35,6 +36,7 @@ WHOLE_MODEL_KEYS = (
     "verify.metric",
     "verify.max_drop",
     "verify.batch_check",
+    "benchmark.shapes",
     "tuning.latency_cap_ms",
 )
 _HOST_KEYS = ("builder.device", "builder.plugins", "builder.verbose")
@@ -66,6 +68,7 @@ class _PartKeys:
     casting: CastingSettings = group(CastingSettings)
     calibration: CalibrationSettings = group(CalibrationSettings)
     verify: VerifySettings = group(VerifySettings)
+    benchmark: BenchmarkSettings = group(BenchmarkSettings)
     tuning: TuningSettings = group(TuningSettings)
 
 
@@ -76,6 +79,19 @@ def read_parts(value: Any) -> dict[str, PartSettings] | None:
     entries = {str(name): entry for name, entry in value.items() if entry is not None}
     _check_names(list(entries))
     return {name: _read_part(f"model.parts.{name}", entry) for name, entry in entries.items()} or None
+
+
+def with_part_overrides(entries: Mapping[str, Any] | None, changes: Mapping[str, Overrides]) -> dict[str, Any]:
+    """Returns the plain value of `model.parts` with these changes to each part's settings."""
+    changed = {
+        name: {"onnx": entry} if isinstance(entry, str) else copy.deepcopy(entry)
+        for name, entry in (entries or {}).items()
+        if entry is not None
+    }
+    for name, overrides in changes.items():
+        for key, value in overrides.items():
+            options.put(changed.setdefault(name, {}), key, value)
+    return changed
 
 
 def _check_names(names: list[str]) -> None:

@@ -20,6 +20,7 @@ from pipeline.core.record.step import Note
 from pipeline.job_context import JobContext
 from pipeline.parts import cpu_parts, part_settings
 from pipeline.parts.multipart_model import BuiltPart, MultipartModel, Part
+from pipeline.report import headline
 from pipeline.report.run_recorder import PENDING, RunRecorder
 from pipeline.trt import cupti
 from pipeline.verify.evaluation import Attempt, parse
@@ -85,6 +86,7 @@ class PartJobs:
         folder.clear([self._config.values, config.values])
         recorder, context = RunRecorder(folder, config.values), self._context_of(part)
         recorder.follow(context)
+        recorder.update(part_of=headline.model(self._recorder.record))
         with recorder.logging():
             try:
                 built = _run_job(part, config, context, recorder)

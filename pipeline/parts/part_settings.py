@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from pipeline.config import options
@@ -30,9 +31,9 @@ _OF_THE_WHOLE_MODEL = (
     "export",
     "verify.min_agreement",
     "verify.min_psnr_db",
-    "benchmark.shapes",
     *WHOLE_MODEL_KEYS,
 )
+_OF_ONE_GRAPH = ("calibration.ranges", "tuning.forms")
 _MOST_TIMING_S = 1.0  # of a part alone, which only has to show where the time goes
 
 
@@ -60,10 +61,10 @@ def configs_of(parts: Sequence[Part], whole: Config, context: JobContext) -> dic
     settings, engines = whole.settings, [part for part in parts if part.runtime == "tensorrt"]
     check_names(settings, [part.name for part in parts])
     _check_runtimes(parts, settings)
-    if settings.calibration.ranges:
+    for key in (key for key in _OF_ONE_GRAPH if attrgetter(key)(settings)):
         raise InputError(
-            "calibration.ranges holds the ranges of one graph, and this model is in several parts.",
-            "give each part its own, as model.parts.NAME.calibration.ranges=RUN/parts/NAME/ranges.json.",
+            f"{key} is about one graph, and this model is in several parts.",
+            f"set it for a part, as model.parts.NAME.{key}. The parts are: {', '.join(part.name for part in engines)}.",
         )
     shared: Overrides = {
         "benchmark.batch_curve": False,

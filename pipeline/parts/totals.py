@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from pipeline.config.parts import with_part_overrides
 from pipeline.config.resolved import Config, overrides_between
 from pipeline.config.settings import Settings
 from pipeline.core import system
@@ -30,7 +32,8 @@ def build(records: Mapping[str, RunRecord], settings: Settings) -> StageResult[B
     engines = [step.facts for step in steps if step.facts]
     if skipped and len(engines) < len(steps):
         return StageResult(skipped.step())
-    precisions = {engine.precision for engine in engines} or {settings.precision}
+    working = [engine for engine in engines if engine.flops] or engines  # one that only picks tokens does not count
+    precisions = {engine.precision for engine in working} or {settings.precision}
     gpu_flops = sum(engine.flops or 0 for engine in engines)
     all_flops = sum(record.build.facts.flops or 0 for record in records.values() if record.build.facts)
     flops_by_precision: Counter[str] = Counter()
@@ -58,13 +61,15 @@ def tuning(
     """Returns the whole model's tuning step, with a config that gives every part its tuned settings."""
     steps = {name: record.tuning for name, record in records.items() if record.tuning}
     tuned = {name: step.facts for name, step in steps.items() if step.facts}
+    skip = next((Skip(step.reason, step.wants_gpu) for step in steps.values()), Skip("no part is an engine"))
     if not tuned:
-        skipped = next(iter(steps.values()), Skip("no part is an engine").step())
-        return StageResult(Skip(skipped.reason, skipped.wants_gpu).step())
-    final: Overrides = {"tune": False}
-    for name, part in built.items():
-        if part.settings and part.first_settings:
-            final |= _of_part(name, overrides_between(part.first_settings, part.settings))
+        return StageResult(skip.step())
+    changes = {
+        name: overrides_between(part.first_settings, dataclasses.replace(part.settings, tune=True))
+        for name, part in built.items()
+        if part.settings and part.first_settings
+    }
+    entries = with_part_overrides(config.values.get("model", {}).get("parts"), changes)
     facts = TuningFacts(
         objective=config.settings.tuning.objective,
         speedup=_speedup(tuned),
@@ -77,20 +82,25 @@ def tuning(
             for trial in part.trials
         ),
     )
-    saved = {"conf/experiment/tuned.yaml": config.changed(final).as_experiment().encode()}
-    return StageResult(Step("passed", facts), files=saved)
+    saved = {
+        "conf/experiment/tuned.yaml": config.changed({"tune": False, "model.parts": entries or None})
+        .as_experiment()
+        .encode()
+    }
+    is_timed = any(step.status == "passed" for step in steps.values())
+    return StageResult(Step("passed", facts) if is_timed else skip.step(facts), files=saved)
 
 
 def _of_part(name: str, changes: Overrides) -> Overrides:
-    return {f"model.parts.{name}.{key}": value for key, value in changes.items() if key != "tune"}
+    return {f"model.parts.{name}.{key}": value for key, value in changes.items()}
 
 
-def _speedup(tuned: Mapping[str, TuningFacts]) -> float:
+def _speedup(tuned: Mapping[str, TuningFacts]) -> float | None:
     """Returns how much faster one call of each engine has become, from the plain builds' times in the trials."""
     before_ms = after_ms = 0.0
     for part in tuned.values():
         plain_ms = next(
             (trial.latency_ms * trial.speedup for trial in part.trials if trial.latency_ms and trial.speedup), 0.0
         )
-        before_ms, after_ms = before_ms + plain_ms, after_ms + plain_ms / part.speedup
-    return before_ms / after_ms if after_ms else 1.0
+        before_ms, after_ms = before_ms + plain_ms, after_ms + plain_ms / (part.speedup or 1)
+    return before_ms / after_ms if after_ms else None

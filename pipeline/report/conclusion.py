@@ -36,6 +36,8 @@ def sentence(record: RunRecord) -> str:
     if headline.export_state(record) == "current":
         next_step = _next_step(record) if record.verify.wants_gpu else "there is nothing to do"
         return f"{_what_was_built(record)}; {next_step}."
+    if record.part_of:
+        return f"{_what_was_built(record)}; {_checked(record)}; the verdict that counts is that of the whole model."
     return f"{_what_was_built(record)}; {_checked(record)}; {_next_step(record)}."
 
 

@@ -1,6 +1,7 @@
 """A chain of the files that `model.parts` names, from the config to the report."""
 
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,10 @@ import onnx
 import pytest
 
 import pipeline
+from pipeline.build import build_stage
 from pipeline.core.record.stored import as_json, read_run
 from tests import support
+from tests.tuning.test_tuning import FIXED, QUICK, WASTEFUL
 
 ENCODER = """
 g (float[n, 3, h, 8] x) => (float[n, 8, h, 8] features) {
@@ -177,3 +180,28 @@ def test_the_whole_chain_is_verified_and_timed(cli, gpu_host):
     assert (outcome.record["status"], outcome["verify"]["engine"]["status"]) == ("passed", "passed")
     assert list(outcome["benchmark"]["parts_ms"]) == ["encoder", "head", "post"]
     assert outcome.record["objective"] == outcome["benchmark"]["latency_ms"]["median"] > 0
+
+
+def test_an_interrupt_in_one_part_leaves_both_records(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(build_stage, "build_engine", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.run(*CHAIN, folder="run")
+    record = read_run(Path("run"))
+    assert (record.status, record.parts["encoder"].status) == ("interrupted", "interrupted")
+    with pytest.raises(pipeline.InputError, match="did not build all of its parts"):
+        pipeline.open_engine("run")
+
+
+@pytest.mark.slow
+def test_each_engine_is_tuned_and_one_config_rebuilds_them_all_with_no_gpu(cli, double):
+    support.save("a.onnx", WASTEFUL)
+    support.save("b.onnx", "g (float[2, 4, 8] y) => (float[2, 4, 8] z) { z = Neg(y) }")
+    tuned = cli("model.parts={a:a.onnx,b:b.onnx}", *QUICK, *FIXED, env=double(seconds_per_node=0.003)).ok().record
+    assert tuned["tuning"]["changes"] == {"model.parts.a.tuning.rewrites": ["cancel_transposes"]}
+    assert tuned["tuning"]["speedup"] > 1
+    again = cli(*shlex.split(tuned["tuning"]["command"])[3:], "engines_dir=elsewhere").ok().record
+    for name in "ab":
+        assert again["parts"][name]["stages"]["build"]["recipe"] == tuned["parts"][name]["stages"]["build"]["recipe"]

@@ -79,3 +79,4 @@ class RunRecord(Struct, frozen=True, omit_defaults=True):
     # A model in several parts has these too. The four stages above are then those of the whole model.
     layout: PartsLayout | None = None
     parts: dict[str, RunRecord] = {}  # each part's own record, in the order in which they were built
+    part_of: str | None = None  # in a part's record, the name of the whole model
