@@ -232,9 +232,9 @@ def overrides(changes: Overrides) -> str:
 
 def tuning_changes(changes: Overrides) -> str:
     """Returns changes as they are typed, but only counts the forms, of which a model may have hundreds."""
-    forms = changes.get("tuning.forms")
-    others = overrides({key: value for key, value in changes.items() if key != "tuning.forms"})
-    if not isinstance(forms, list):
+    lists = {key: value for key, value in changes.items() if key.endswith("tuning.forms")}  # a part has its own
+    others = overrides({key: value for key, value in changes.items() if key not in lists})
+    if not (forms := [form for listed in lists.values() for form in listed]):
         return others
     counted = f"equal forms of {len(forms)} layers" if len(forms) > 1 else "an equal form of 1 layer"
     return f"{others} and {counted}" if others else counted
