@@ -211,13 +211,28 @@ def _unscaled(reader: LayerReader, use: Use, nodes: list[ir.Node]) -> tuple[Use,
     return use, 1.0
 
 
-def _is_finite(reader: LayerReader, value: ir.Value | None) -> bool:
+def _makers(value: ir.Value | None) -> list[ir.Node]:
+    """Returns the nodes that only copy elements on the way to a value, the last first, and the node before them."""
+    node = value.producer() if value else None
+    return [] if node is None else [node, *_makers(node.inputs[0])] if is_op(node, *_COPIES) else [node]
+
+
+def _is_finite(reader: LayerReader, value: ir.Value) -> bool:
     """Tells whether a term cannot be a mask of -inf, whose product with a one-hot vector's zeros would be NaN."""
-    while not reader.is_constant(value) and (node := made_by(value, *_COPIES)):
-        value = node.inputs[0]
     if reader.is_constant(value):
         return bool(np.isfinite(reader.constant(value)).all())
-    return made_by(value, "MatMul", "Einsum", "Gemm") is not None
+    return any(is_op(node, "MatMul", "Einsum", "Gemm") for node in _makers(value))
+
+
+@dataclass(frozen=True)
+class AttentionMatch(LayerMatch):
+    """Holds an attention, and the nodes that show its grid biases to be finite."""
+
+    bias_makers: Sequence[ir.Node]
+
+    @property
+    def sample(self) -> Sequence[ir.Node]:
+        return [*self.nodes, *self.bias_makers]
 
 
 def _grid_bias(reader: LayerReader, term: ir.Value, total: ir.Value, key_count: Size) -> GridBias | None:
@@ -288,7 +303,8 @@ def _attention(reader: LayerReader, last: ir.Node, softmax: list[ir.Node]) -> La
     layer = Attention(shape, key_shape, timed(values[-1]), tuple(biases.values()), tuple(masks.values()))
     uses = [queries, keys, (last, 1)]
     operands = partial(_operands, uses, list(biases), list(masks), softmax, scale=scale * query_scale * key_scale)
-    return LayerMatch("attention", [*nodes, first, *scaling], layer, operands, last.outputs[0])
+    makers = [node for use in biases if not reader.is_constant(_read(use)) for node in _makers(_read(use))]
+    return AttentionMatch("attention", [*nodes, first, *scaling], layer, operands, last.outputs[0], bias_makers=makers)
 
 
 def _operands(

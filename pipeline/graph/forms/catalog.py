@@ -18,8 +18,8 @@ from pipeline.graph.files.normalize import at_opset
 from pipeline.graph.forms import attention, merging, padded_regions, resizing
 from pipeline.graph.forms.channel_padder import pad_channels
 from pipeline.graph.forms.matches import LayerMatch, LocalMatch, SiteMatch
-from pipeline.graph.forms.padded_regions import CHANNELS
-from pipeline.graph.forms.reader import LayerReader, UnreadableWeightsError
+from pipeline.graph.forms.padded_regions import CHANNELS, RegionMatch
+from pipeline.graph.forms.reader import LayerReader
 from pipeline.graph.forms.tiny_models import ModelCutter
 from pipeline.graph.forms.transformations import TRANSFORMATIONS
 
@@ -72,7 +72,10 @@ class FormCatalog:
 
         Every form of a site has the same inputs and outputs.
         """
-        model = self._cutter.cut(self._matches[site.name].sample)
+        match = self._matches[site.name]
+        model = self._cutter.cut(match.sample)
+        if form and isinstance(match, RegionMatch) and (width := match.width_in(form)):
+            return _pad_regions(model, {match.channels: width}, [{}], frozenset())
         return apply_forms(model, [site.entry(form)], [{}]) if form else model
 
 
@@ -114,31 +117,27 @@ def apply_forms(
     reader = LayerReader(model, ShapeAnalysis.of_main_graph(model, points, shape_tensors))
     matches = {match.name: match for match in find_matches(reader)}
     chosen = _chosen(entries, matches)
-    editor, widths, changed = Editor(model), {}, False
-    # From the last to the first, so that a site's form is written while the nodes that it reads are still the model's.
+    editor, widths = Editor(model), {}
+    # From the last to the first, so that new names are made from the model's own, and do not grow from site to site.
     order = {node: index for index, node in enumerate(model.graph)}
     for name in sorted(chosen, key=lambda name: -order[matches[name].nodes[0]]):
         match, form = matches[name], chosen[name]
-        try:
-            if isinstance(match, padded_regions.RegionMatch):
-                fits = (width := match.width_in(form)) is not None
-                widths[match.channels] = width or match.channels
-            else:
-                assert isinstance(match, LocalMatch)
-                fits = changed = match.apply(editor, form, TRANSFORMATIONS)
-        except UnreadableWeightsError as error:
-            problem = f"tuning.forms: the weights '{error}' of '{name}' cannot be computed."
-            raise InputError(problem, "leave this site out, or export the model with its constants folded.") from None
-        if not fits:
+        if isinstance(match, RegionMatch) and (width := match.width_in(form)):
+            widths[match.channels] = width
+        elif not (isinstance(match, LocalMatch) and match.apply(editor, form, TRANSFORMATIONS)):
             offered = ", ".join(match.forms(TRANSFORMATIONS)[:8])
             fix = f"use a form such as {offered}." if offered else "leave this site out."
             raise InputError(f"tuning.forms: '{form}' is not a form of '{name}' at these shapes.", fix)
     prune(model)
-    if widths:
-        if changed:
-            reader = LayerReader(model, ShapeAnalysis.of_main_graph(model, points, shape_tensors))
-        pad_channels(reader, lambda channels: widths.get(channels, channels), pad_entries=True)
-        prune(model)
+    return _pad_regions(model, widths, points, shape_tensors) if widths else model
+
+
+def _pad_regions(
+    model: ir.Model, widths: Mapping[int, int], points: Sequence[Point], shape_tensors: frozenset[str]
+) -> ir.Model:
+    reader = LayerReader(model, ShapeAnalysis.of_main_graph(model, points, shape_tensors))
+    pad_channels(reader, lambda channels: widths.get(channels, channels), pad_entries=True)
+    prune(model)
     return model
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -63,6 +63,7 @@ class LayerMatch(LocalMatch):
     layer: Layer
     operands: Callable[[], Operands]  # called late, since another site's form may replace the data
     result: ir.Value
+    moves_activation: bool = field(default=True, kw_only=True)  # whether a form may compute it sooner
 
     def describe(self) -> str:
         return repr(self.layer)
@@ -73,7 +74,7 @@ class LayerMatch(LocalMatch):
     def apply(self, editor: Editor, form: str, transformations: Sequence[Transformation]) -> bool:
         if (steps := composition.steps_of(self.layer, form, transformations)) is None:
             return False
-        activation = self.activation() if steps[0].only_moves else []
+        activation = self.activation() if steps[0].only_moves and self.moves_activation else []
         writer, operands = self.start(editor, [*self.nodes, *(self.absorbed() if activation else ())])
         value = composition.write(writer, steps, operands, lambda new: writer.repeat_all(activation, self.result, new))
         self.replace_results(writer, value, activated=bool(activation))

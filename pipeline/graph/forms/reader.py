@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core.errors import InputError
 from pipeline.graph.analysis import static_shapes
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
 from pipeline.graph.edit import attribute, is_float, is_op, only_consumer, operand, subgraphs, weights_of
@@ -61,7 +62,10 @@ class LayerReader:
             inputs = {str(source.name): self.constant(source) for source in node.inputs if source is not None}
             results = static_shapes.evaluate(node, inputs, self.model.opset_imports)
             if not results:
-                raise UnreadableWeightsError(str(value.name))
+                raise InputError(
+                    f"the weights '{value.name}' come from a {node.op_type} that cannot be computed here.",
+                    "export the model with its constants folded, or leave out the rewrite or form that reads them.",
+                )
             array = results[node.outputs.index(value)]
         return array
 
@@ -155,10 +159,6 @@ class LayerReader:
         if (alpha := attribute(node, "alpha", 1)) != 1:
             weights = (weights * alpha).astype(weights.dtype)
         return Operands(data, weights, bias)
-
-
-class UnreadableWeightsError(Exception):
-    """Weights are made of constants by an operator that cannot be computed here."""
 
 
 def _windows(node: ir.Node, kernel: Sequence[int], space: Shape) -> tuple[Window, ...]:

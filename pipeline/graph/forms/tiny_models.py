@@ -72,8 +72,11 @@ class ModelCutter:
         for node in sorted({*site, *after}, key=self._order.__getitem__):
             for value in node.outputs:
                 if value in self._data and (value.is_graph_output() or not copies[value].uses()):
-                    copies[value].shape = ir.Shape(self._tensors[value].shape)
-                    graph.outputs.append(copies[value])
+                    # A site is read differently where its result is an output, so a copy is.
+                    tensor, name = self._tensors[value], f"{value.name}/output"
+                    output = ir.val(name, tensor.dtype, ir.Shape(tensor.shape))
+                    graph.append(ir.node("Identity", [copies[value]], outputs=[output], name=name))
+                    graph.outputs.append(output)
         model = ir.Model(graph, ir_version=self._model.ir_version)
         prune(model)
         return model

@@ -30,7 +30,8 @@ class FormWriter:
         self._main, self.place, self._inputs = replaced[0], place or replaced[0], inputs
         self._marks = origins.marks_for(replaced)
         self._computed_sizes: dict[Varying, ir.Value] = {}
-        self._paddings: dict[ir.Value, tuple[ir.Value, list[Size]]] = {}
+        self._paddings: dict[ir.Value, tuple[ir.Value, list[Size]]] = {}  # the source and the amounts, by result
+        self._reshaped: dict[ir.Value, ir.Value] = {}  # the source, by result
 
     def add(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Adds a node, and returns its output."""
@@ -50,7 +51,7 @@ class FormWriter:
     def repeat(self, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
         """Adds a node with the same operator and attributes on other inputs."""
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        return self.add(node.op_type, *inputs, name=str(node.name), **attributes)
+        return self.add(node.op_type, *inputs, name=str(node.name), dtype=node.outputs[0].dtype, **attributes)
 
     def repeat_all(self, nodes: Sequence[ir.Node], old: ir.Value, new: ir.Value) -> ir.Value:
         """Adds a copy of nodes that read `old`, constants and each other, on `new`. Returns the last result."""
@@ -84,10 +85,13 @@ class FormWriter:
         return self._computed_sizes[size]
 
     def reshape(self, source: ir.Value, shape: Sequence[Size]) -> ir.Value:
-        """Adds a Reshape."""
+        """Adds a Reshape. Two in a row become one."""
+        source = self._reshaped.get(source, source)
         if sum(isinstance(size, Varying) for size in shape) == 1:
             shape = [-1 if isinstance(size, Varying) else size for size in shape]
-        return self.add("Reshape", source, self.integers(shape, "shape"))
+        result = self.add("Reshape", source, self.integers(shape, "shape"))
+        self._reshaped[result] = source
+        return result
 
     def rearrange(self, source: ir.Value, old: Sequence[str], new: Sequence[str], /, **sizes: Size) -> ir.Value:
         """Moves factors between axes, with a Reshape, a Transpose and a Reshape, of which it adds those it needs.
@@ -118,10 +122,9 @@ class FormWriter:
             assert source.dtype is not None
             filler = self.constant(np.array(fill, source.dtype.numpy()), "fill")
             return self.add("Pad", source, self.integers(amounts, "pads"), filler)
-        if source in self._paddings and not source.uses() and (earlier_node := source.producer()):
-            source, earlier = self._paddings.pop(source)
+        if source in self._paddings:
+            source, earlier = self._paddings[source]
             amounts = [one + other for one, other in zip(amounts, earlier, strict=True)]
-            self.editor.model.graph.remove(earlier_node, safe=True)
         result = self.add("Pad", source, self.integers(amounts, "pads"))
         self._paddings[result] = source, amounts
         return result

@@ -1,12 +1,14 @@
 """Holds the rewrites that give one form to every layer within fixed limits.
 
 Tuning times forms layer by layer, and needs no limits. These are for choosing by hand, where nothing can be timed.
+Stored calibration ranges know their tensors by name, so keep the names of what they write.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +18,7 @@ from pipeline.graph.edit import Editor
 from pipeline.graph.forms import channel_padder
 from pipeline.graph.forms.catalog import find_layers
 from pipeline.graph.forms.folding import UpsampledConvolution
-from pipeline.graph.forms.layers import Convolution, Layer, Reduction, TransposedConvolution, Window
+from pipeline.graph.forms.layers import Convolution, Layer, TransposedConvolution, Window
 from pipeline.graph.forms.matches import LayerMatch
 from pipeline.graph.forms.merging import ParallelLayers, find_siblings
 from pipeline.graph.forms.reader import LayerReader
@@ -40,12 +42,18 @@ def _rewrite(
     layer_type: type[Layer],
     form_for: Callable[[Any], str | None],
     find: Callable[[LayerReader], Iterable[LayerMatch]] = find_layers,
+    *,
+    moves_activation: bool = True,
 ) -> Rewrite:
     """Returns a rewrite that gives each layer of this type the form that `form_for` names, if it names one."""
 
     def rewrite(model: ir.Model, analysis: ShapeAnalysis) -> bool:
         editor = Editor(model)
-        matches = [match for match in find(LayerReader(model, analysis)) if isinstance(match.layer, layer_type)]
+        matches = [
+            replace(match, moves_activation=moves_activation)
+            for match in find(LayerReader(model, analysis))
+            if isinstance(match.layer, layer_type)
+        ]
         applied = [match.apply(editor, form, TRANSFORMATIONS) for match in matches if (form := form_for(match.layer))]
         return any(applied)
 
@@ -114,11 +122,19 @@ def _gates_as_sums(conv: Convolution) -> str | None:
     return "as_product+as_sums" if _is_plain(conv) and is_gate and timed(conv.multiply_adds) <= 1 << 22 else None
 
 
-def _pool_in_steps(layer: Reduction) -> str | None:
-    space = fixed(layer.shape[2:]) or ()
-    size = next((size for size in (4, 5, 3, 2) if not any(length % size for length in space)), None)
-    is_large = len(space) == 2 and math.prod(space) >= 1024
-    return f"pool_first_{size}" if layer.op == "ReduceMean" and is_large and size else None
+def pool_in_steps(model: ir.Model, analysis: ShapeAnalysis) -> bool:
+    """Puts an AveragePool in front of each global average of a large map, and returns whether there was one."""
+    reader, editor, changed = LayerReader(model, analysis), Editor(model), False
+    for node in list(model.graph):
+        layer = reader.reduction(node)
+        space = fixed(layer.shape[2:]) if layer and layer.op == "ReduceMean" and layer.axes == (2, 3) else None
+        if space and len(space) == 2 and math.prod(space) >= 1024 and (data := node.inputs[0]):
+            size = next((size for size in (4, 5, 3, 2) if not any(length % size for length in space)), None)
+            if size:
+                pooled = editor.add("AveragePool", [data], node, kernel_shape=[size] * 2, strides=[size] * 2)
+                node.replace_input_with(0, pooled)
+                changed = True
+    return changed
 
 
 def pad_channels(model: ir.Model, analysis: ShapeAnalysis) -> bool:
@@ -126,16 +142,18 @@ def pad_channels(model: ir.Model, analysis: ShapeAnalysis) -> bool:
     return channel_padder.pad_channels(LayerReader(model, analysis), aligned, pad_entries=False)
 
 
-deconv_as_conv = _rewrite(TransposedConvolution, _deconv_as_conv)
+deconv_as_conv = _rewrite(TransposedConvolution, _deconv_as_conv, moves_activation=False)
 deconv_as_shuffle = _rewrite(TransposedConvolution, _deconv_as_shuffle)
-conv_before_shuffle = _rewrite(UpsampledConvolution, _conv_before_shuffle, find_upsampled)
+conv_before_shuffle = _rewrite(UpsampledConvolution, _conv_before_shuffle, find_upsampled, moves_activation=False)
 conv_before_shuffle_offset = _rewrite(
-    UpsampledConvolution, lambda layer: (form := _conv_before_shuffle(layer)) and f"{form}_shifted", find_upsampled
+    UpsampledConvolution,
+    lambda layer: (form := _conv_before_shuffle(layer)) and f"{form}_shifted",
+    find_upsampled,
+    moves_activation=False,
 )
 space_to_depth = _rewrite(Convolution, _space_to_depth)
 dilated_as_products = _rewrite(Convolution, _dilated_as_products)
 merge_siblings = _rewrite(ParallelLayers, _merge_siblings, lambda reader: find_siblings(reader, only_alike=True))
 conv_by_rows = _rewrite(Convolution, _conv_by_rows)
 pointwise_as_gemm = _rewrite(Convolution, _pointwise_as_gemm)
-gates_as_sums = _rewrite(Convolution, _gates_as_sums)
-pool_in_steps = _rewrite(Reduction, _pool_in_steps)
+gates_as_sums = _rewrite(Convolution, _gates_as_sums, moves_activation=False)
