@@ -149,8 +149,11 @@ def llama(layers=2, cached_heads=2, window=None, position_ids=True, attention_ma
     return g.model()
 
 
-def gpt2(layers=2, slopes=False, vocabulary=VOCABULARY):
-    """Has learned positions and tied embeddings. `slopes` adds a bias for each key's place, as BLOOM does."""
+def gpt2(layers=2, slopes=False, vocabulary=VOCABULARY, fused=None):
+    """Has learned positions and tied embeddings. `slopes` adds a bias for each key's place, as BLOOM does.
+
+    `fused` names an attention operator to use: ONNX's `Attention` or onnxruntime's `MultiHeadAttention`.
+    """
     g = Graph(1)
     table = g.weights(vocabulary, HIDDEN, scale=0.2)
     positions, distances = g.places("past_key_values.0.key")
@@ -164,10 +167,17 @@ def gpt2(layers=2, slopes=False, vocabulary=VOCABULARY):
     for layer in range(layers):
         normed = g.layer_norm(hidden)
         key, value = (g.appended(f"{layer}.{kind}", g.heads(normed)) for kind in ("key", "value"))
-        hidden = g("Add", hidden, g.attend(normed, g.heads(normed), key, value, bias))
+        if fused == "Attention":
+            attended = g.project_heads(g(fused, g.heads(normed), key, value, bias), normed)
+        elif fused:
+            query = g("MatMul", normed, g.weights(HIDDEN, HIDDEN))
+            attended = g(fused, query, key, value, "", "", bias, num_heads=HEADS, domain="com.microsoft")
+        else:
+            attended = g.attend(normed, g.heads(normed), key, value, bias)
+        hidden = g("Add", hidden, attended)
         hidden = g("Add", hidden, g.feed_forward(g.layer_norm(hidden)))
     g.output("logits", g("MatMul", g.layer_norm(hidden), g("Transpose", table)), ["batch", "tokens", vocabulary])
-    return g.model()
+    return g.model(23 if fused == "Attention" else 17)
 
 
 def t5(layers=1, vocabulary=VOCABULARY):

@@ -52,13 +52,16 @@ def check_against_source(
 def _source_logits(
     source: ir.Model, token_ids: np.ndarray, *, lengths: np.ndarray, steps: int, encoded: Mapping[str, np.ndarray]
 ) -> np.ndarray:
-    """Returns logits of [rows, 1 + steps, vocabulary]. Each row runs alone, so it needs no padding."""
+    """Returns logits of [rows, 1 + steps, vocabulary]. Each row runs alone, so it needs no padding.
+
+    The calls end at other tokens than the fixed-cache decoder's do, since that must not matter.
+    """
     inputs, rows = load.describe(source).inputs, []
     with cpu.open_model(source) as run:
-        for row, length in zip(token_ids[:, None], lengths, strict=True):
-            decoder = GrowingCacheDecoder(inputs, run, encoded)
-            calls = [row[:, :length], *(row[:, [length + step]] for step in range(steps))]
-            rows.append([decoder.feed(call)[0, -1] for call in calls])
+        for index, length in enumerate(lengths):
+            decoder, text = GrowingCacheDecoder(inputs, run, encoded), token_ids[[index], : length + steps]
+            calls = np.split(text, [1], axis=1) if index else [text]
+            rows.append(np.concatenate([decoder.feed(call)[0] for call in calls])[length - 1 :])
     return np.array(rows, np.float32)
 
 
