@@ -21,10 +21,10 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _DATA_CHECKSUM = "data_checksum"  # beside the fields of a Manifest; older entries have none
 # These travel in bundles. The rest is quick to make again on any host.
-PORTABLE_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies")
+PORTABLE_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies", "winners")
 # Entries of these kinds may be from before a manifest named its kind. Nothing is ever added here.
-_FIRST_KINDS = (*PORTABLE_KINDS, "sources", "models", "lowered", "framings", "shapes", "costs", "references", "checks",
-                "probes", "trials")  # fmt: skip
+_FIRST_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies", "sources", "models", "lowered", "framings",
+                "shapes", "costs", "references", "checks", "probes", "trials")  # fmt: skip
 SET_ASIDE = r"\.unreadable-[0-9a-f]{6}"
 ENTRY_NAME = re.compile(rf"([0-9a-f]+-)?[0-9a-f]{{20}}({SET_ASIDE})?")
 

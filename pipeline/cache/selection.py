@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pipeline.cache import plans, runtime_caches
+from pipeline.cache import plans, runtime_caches, winners
 from pipeline.cache.cache_folder import CacheFile, CacheOrigin
 from pipeline.cache.entries import PORTABLE_KINDS, Store, StoreEntry
 from pipeline.cache.plans import EngineMetadata
@@ -56,10 +56,17 @@ def _suits(origin: CacheOrigin, recipe: EngineCacheKey) -> bool:
     return origin.tensorrt in (None, recipe.tensorrt) and (any_model or (origin.gpu or "") in (recipe.gpu or ""))
 
 
+def winners_of(store: Store, gpus: Sequence[str]) -> Selection:
+    """Selects tuning's results for these GPUs, or for all. They are small, and serve models of any name."""
+    timed = ((entry, winners.timed_on(entry)) for entry in store.entries(winners.KIND))
+    chosen = [entry for entry, host in timed if not gpus or (host and is_gpu(gpus, host.gpu_description))]
+    return Selection(chosen, lambda cache: False)
+
+
 def select(
     store: Store, keeps: Callable[[EngineMetadata], bool], gpus: Sequence[str], *, all_timings: bool
 ) -> Selection:
-    """Selects the engines that `keeps` accepts, with the graphs, ranges and caches that they need."""
+    """Selects the engines that `keeps` accepts, with the graphs, ranges, caches and tuning results for them."""
     engines = [(entry, plan) for entry in store.entries("plans") if (plan := plans.describe(entry)) and keeps(plan)]
     recipes, models = [plan.recipe for _, plan in engines], {plan.about.model for _, plan in engines}
     digests = {recipe.graph for recipe in recipes}
@@ -77,4 +84,5 @@ def select(
             return cache.path.parent.name in scopes
         return all_timings or any(recipe.os and _suits(cache.origin, recipe) for recipe in recipes)
 
-    return Selection([*(entry for entry, _ in engines), *graphs, *conversions, *ranges, *remedies], wants)
+    tuned = winners_of(store, gpus).entries if engines or all_timings else []
+    return Selection([*(entry for entry, _ in engines), *graphs, *conversions, *ranges, *remedies, *tuned], wants)

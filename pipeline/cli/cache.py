@@ -65,6 +65,7 @@ def _parser() -> ArgumentParser:
     exporting.add_argument(
         "--gpu", action="append", default=[], help="only this GPU: words of its name, or a compute capability"
     )
+    exporting.add_argument("--only-winners", action="store_true", help="only what tuning has measured, and no engines")
     importing = action("import", cache_transfer.import_files, "read bundles, or bare timing caches from trtexec")
     importing.add_argument("files", nargs="+", metavar="FILE")
     importing.add_argument(

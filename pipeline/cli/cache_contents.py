@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections import defaultdict
 
-from pipeline.cache import maintenance, plans, timing_caches
+from pipeline.cache import maintenance, plans, timing_caches, winners
 from pipeline.cache.cache_folder import CacheOrigin
 from pipeline.cache.cache_header import read_header
-from pipeline.cache.entries import MANIFEST, PORTABLE_KINDS, StoreEntry
+from pipeline.cache.entries import MANIFEST, PORTABLE_KINDS, Store, StoreEntry
 from pipeline.cache.maintenance import StoreLocations
 from pipeline.core import files
 from pipeline.core.errors import InputError
@@ -67,10 +68,30 @@ def _size_on_disk(entry: StoreEntry) -> int:
     return entry.size_bytes + (entry.folder / MANIFEST).stat().st_size
 
 
+def _winner_rows(store: Store) -> list[list[object]]:
+    """Returns one row for all the tuning results of each GPU and TensorRT."""
+    by_host: dict[winners.TimedOn | None, list[StoreEntry]] = defaultdict(list)
+    for entry in store.entries(winners.KIND):
+        by_host[winners.timed_on(entry)].append(entry)
+    return [
+        [
+            winners.KIND,
+            "",
+            format_size(sum(map(_size_on_disk, entries))),
+            f"{len(entries)} tuning results, " + (f"{host.backend} {host.tensorrt}" if host else "in another format"),
+            host.gpu_description if host else "unknown",
+            "any",
+            entries[0].manifest["host"],
+            entries[0].manifest["created"][:10],
+        ]
+        for host, entries in by_host.items()
+    ]
+
+
 def list_items(places: StoreLocations, arguments: argparse.Namespace) -> None:
-    """Prints a table of the stored engines, calibration ranges and caches."""
+    """Prints a table of the stored engines, calibration ranges, tuning results and caches."""
     store = places.store
-    rows = [_entry_row(entry) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)]
+    rows = [_entry_row(entry) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)] + _winner_rows(store)
     for cache in places.caches.find() if places.caches else ():
         rows.append(
             _cache_row(
@@ -87,7 +108,7 @@ def list_items(places: StoreLocations, arguments: argparse.Namespace) -> None:
     sizes = {
         kind: sum(_size_on_disk(entry) for entry in entries)
         for kind in store.kinds()
-        if kind not in _LISTED_ONE_BY_ONE and (entries := store.entries(kind))
+        if kind not in (*_LISTED_ONE_BY_ONE, winners.KIND) and (entries := store.entries(kind))
     }
     if rows:
         terminal.show_table(rows, ["kind", "id", "size", "what", "GPU", "OS", "from", "date"])

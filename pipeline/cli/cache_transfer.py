@@ -31,6 +31,7 @@ _NOUNS = {
     "plans": "engines",
     "graphs": "graphs",
     "ranges": "calibration ranges",
+    "winners": "tuning results",
     "timing": "timing caches",
     "runtime": "runtime caches",
 }
@@ -52,6 +53,17 @@ def _is_for(job: Settings, plan: EngineMetadata, *, any_build: bool) -> bool:
 
 def _selected(places: StoreLocations, arguments: argparse.Namespace) -> selection.Selection:
     by_jobs = arguments.keys & {"experiment", "model", "model.onnx", "model.name"}
+    if arguments.only_winners:
+        if by_jobs or arguments.model:
+            raise InputError(
+                "--only-winners cannot choose by model, as they are kept by layer.", "leave the model out."
+            )
+        if not (chosen := selection.winners_of(places.store, arguments.gpu)).entries:
+            raise InputError(
+                f"the store in '{places.store.root}' has no tuning results{' for that GPU' if arguments.gpu else ''}.",
+                "run with tune=true on a GPU first, or give the engines_dir= that such a run used.",
+            )
+        return chosen
     if not (by_jobs or arguments.model or arguments.gpu):
         return selection.everything(places.store)
     any_build = not arguments.keys & {"experiment", "precision", "builder.compute_capabilities"}

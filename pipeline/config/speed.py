@@ -51,3 +51,4 @@ class TuningSettings:
     precisions: tuple[str, ...] = option((), many(one_of(*PRECISIONS)), "Other precisions that the search may use")
     budget_s: float = option(300.0, number(0), "No new candidate starts after this time")
     workers: int | None = option(None, whole(1, 64), "Candidates to build at once; by cores and memory if null")
+    gpu: str | None = option(None, text, "With no GPU, whose stored winners to use: words of its name, or `8.9`")

@@ -42,7 +42,7 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     if settings.engine:
         yield "with engine=", _FOR_BUILDING
     if not settings.tune:
-        yield "without tune=true", ("tuning.precisions", "tuning.budget_s", "tuning.workers")
+        yield "without tune=true", ("tuning.precisions", "tuning.budget_s", "tuning.workers", "tuning.gpu")
     if precisions.isdisjoint(QUANTIZED):
         yield (
             "without precision=int8, fp8 or int4",

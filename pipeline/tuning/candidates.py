@@ -1,42 +1,38 @@
-"""Builds tuning candidates and times them against each other.
+"""Builds whole models as tuning candidates, and times them against each other.
 
-Each worker builds and compiles in a TensorRT process of its own, so that a crash costs one candidate. Only the timings
-take turns, and only they hold the GPU.
+Candidates are built and compiled at the same time. Only the timings take turns, and only they hold the GPU.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import time
-from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
+import numpy as np
 
+from pipeline.build import prepared_graph
 from pipeline.build.build_stage import BuildResult
 from pipeline.cache.plans import PlanFile
 from pipeline.cache.runtime_caches import RuntimeCache
 from pipeline.config.settings import Settings
-from pipeline.core import system
-from pipeline.core.errors import BuildError, PipelineError
-from pipeline.core.process import ChildProcess, in_background
-from pipeline.core.units import GIB
-from pipeline.job_context import JobContext
+from pipeline.config.speed import BenchmarkSettings
+from pipeline.core.errors import BuildError
+from pipeline.core.process import ChildProcess
 from pipeline.runtime import remote, statistics
 from pipeline.runtime.timer import TimingSamples
-from pipeline.trt import library
-from pipeline.tuning import benchmark
-from pipeline.tuning.tuning_options import LayerTimeShares
+from pipeline.trt import cupti
+from pipeline.tuning import benchmark, layer_times
+from pipeline.tuning.layer_times import EngineProfile
 from pipeline.verify.evaluation import Attempt, evaluate
 
+log = logging.getLogger(__name__)
+
 _ROUNDS = 7
-_ROUND_SECONDS = 0.03
+_ROUND_SECONDS = 0.01
 _ROUND_ITERATIONS = 5
-_MOST_WORKERS = 8
-_PROCESS_BYTES = GIB  # of TensorRT and a CUDA context, on the host and on the GPU
-_COPIES = 12  # of the plan, in a worker's graphs, onnxruntime's session and TensorRT's builder
 
 
 @dataclass(frozen=True)
@@ -56,80 +52,82 @@ class Candidate:
 
 @dataclass(frozen=True)
 class TimingComparison:
-    """Records how a candidate did against another."""
+    """Records how a candidate did against a base."""
 
     candidate: Candidate
     speedup: float
     wins: bool  # by more than the noise
-    latency_ms: float
     saved_ms: float
+    timing: TimingSamples  # the candidate's, as the benchmark would take it
+    base_timing: TimingSamples
+
+    @property
+    def latency_ms(self) -> float:
+        """Returns the candidate's median latency."""
+        return float(np.median(self.timing.latency_ms))
+
+    @property
+    def base_latency_ms(self) -> float:
+        """Returns the base's median latency."""
+        return float(np.median(self.base_timing.latency_ms))
 
 
 class CandidateBenchmarker:
-    """Builds candidates in worker processes, and times each against a base."""
+    """Builds, profiles and times whole models at the benchmark's shapes."""
 
-    def __init__(self, attempt: Attempt, built: BuildResult) -> None:
-        self._attempt, self._context, self._plain = attempt, attempt.context, Candidate(attempt.settings, built)
-        self._deadline = time.monotonic() + attempt.settings.tuning.budget_s
-        point = attempt.samples.source.point_to_time(attempt.settings.benchmark.shapes)
-        self._feeds = benchmark.feeds_at(attempt.samples, point)
-        count = attempt.settings.tuning.workers or _workers(self._plain.plan, self._context)
-        self._workers = [ChildProcess("TensorRT") for _ in range(count)]
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._context = attempt, attempt.context
+        self._point = attempt.samples.source.point_to_time(attempt.settings.benchmark.shapes)
+        self._feeds = benchmark.feeds_at(attempt.samples, self._point)
+        self._by_compute = attempt.settings.tuning.objective != "throughput"
 
-    def close(self) -> None:
-        """Ends the worker processes."""
-        for worker in self._workers:
-            worker.retire()
-
-    @property
-    def out_of_time(self) -> bool:
-        """Returns whether `tuning.budget_s` is used up."""
-        return time.monotonic() >= self._deadline
-
-    def plain(self) -> Candidate:
+    def plain(self, built: BuildResult) -> Candidate:
         """Loads the engine that has no changes, and returns it."""
-        return self._loaded(self._plain, self._context.child, self._stored(self._plain))
+        candidate = Candidate(self._attempt.settings, built)
+        return self._loaded(candidate, self._context.child, self._stored(candidate))
 
-    def profile(self, candidate: Candidate) -> tuple[LayerTimeShares, float]:
-        """Returns a candidate's layer times, and its cost in milliseconds.
-
-        The process ends afterwards, since CUPTI would slow what it timed later.
-        """
-        with contextlib.closing(self._workers[-1]) as worker:
-            self._loaded(candidate, worker, candidate.kernels)
+    def profile(self, candidate: Candidate) -> EngineProfile:
+        """Returns where a candidate's time goes. CUPTI gets a process of its own, since it slows what follows it."""
+        with contextlib.ExitStack() as stack:
+            child = self._context.child
+            if cupti.is_installed():
+                child = stack.enter_context(contextlib.closing(ChildProcess("TensorRT")))
+            self._loaded(candidate, child, candidate.kernels)
+            options = dataclasses.replace(_round_options(candidate), transfers=False, streams=1)
             with self._context.gpu_alone():
-                cost_ms = self._cost_ms(self._time_once(candidate, worker))
-            options = candidate.settings.benchmark
-            context = dataclasses.replace(self._context, child=worker)
-            return LayerTimeShares.of(*benchmark.profile(candidate.plan, self._feeds, options, context)), cost_ms
+                timing = child.call(remote.measure, candidate.plan.path, self._feeds, options, None)
+            context = dataclasses.replace(self._context, child=child)
+            layers, kernels = benchmark.profile(candidate.plan, self._feeds, options, context)
+        assert candidate.built.graph
+        costs = prepared_graph.costs(candidate.built.graph, self._point, self._context)
+        joined = layer_times.join(layers, kernels, costs, self._context.host)
+        return EngineProfile.of(joined, float(np.median(timing.column("compute_ms"))), layers.streams)
 
-    def compare_all(
-        self, base: Candidate, variants: Sequence[Settings], kernels: bytes | None
-    ) -> list[TimingComparison | str | None]:
-        """Builds a candidate with each of these settings, and times it against the base.
-
-        Each result is a comparison, the reason why there is none, or None if the time ran out first.
-        """
-        results: list[TimingComparison | str | None] = [None] * len(variants)
-        pending = deque(enumerate(variants))
-
-        def work(worker: ChildProcess) -> None:
-            while not self.out_of_time:
-                try:
-                    index, settings = pending.popleft()
-                except IndexError:
-                    return
-                try:
-                    results[index] = self._try(base, settings, kernels, worker)
-                except PipelineError as error:
-                    worker.close()  # a CUDA error can spoil the whole process
-                    results[index] = f"failed: {error.message}"
-                self._context.progress("tuning", sum(result is not None for result in results), len(results))
-
-        self._context.progress("tuning", 0, len(results))
-        for wait in [in_background(work, worker) for worker in self._workers[: len(variants)]]:
-            wait()
-        return results
+    def build_and_compare(
+        self, base: Candidate, settings: Settings, kernels: bytes | None, worker: ChildProcess
+    ) -> TimingComparison:
+        """Builds a candidate in a worker's process, compiles it starting from these kernels, and times it."""
+        started = time.monotonic()
+        in_worker = dataclasses.replace(self._context.quiet(), child=worker, progress=lambda *update: None)
+        attempt = dataclasses.replace(self._attempt, context=in_worker)
+        built = evaluate(attempt, settings, verify_if=lambda attempt, built: False).built  # only a winner is verified
+        if built.error:
+            raise built.error
+        if built.cannot_run:
+            raise BuildError(built.cannot_run.reason)
+        built_at, candidate = time.monotonic(), Candidate(settings, built)
+        candidate = self._loaded(candidate, worker, self._stored(candidate) or kernels)
+        compiled_at = time.monotonic()
+        comparison = self.compare(base, candidate, worker)
+        if candidate.plan.path != base.plan.path:
+            worker.call(remote.unload, candidate.plan.path)
+        seconds = (built_at - started, compiled_at - built_at, time.monotonic() - compiled_at)
+        log.info(
+            "A candidate at %.3fx took %.1f s to build, %.1f s to compile and %.1f s to time.",
+            comparison.speedup,
+            *seconds,
+        )
+        return comparison
 
     def load_in_main_process(self, candidate: Candidate) -> None:
         """Loads a candidate in the run's own process, and stores its kernels, so that no later stage compiles them."""
@@ -139,40 +137,16 @@ class CandidateBenchmarker:
                 cache.save(candidate.kernels, taken=False, context_s=None)
 
     def compare(self, base: Candidate, candidate: Candidate, child: ChildProcess) -> TimingComparison:
-        """Times two engines in short alternating rounds, so that heat and clocks treat both alike.
-
-        `child` is the process that has loaded the candidate.
-        """
-        main_process = self._context.child
-        old: list[TimingSamples] = []
-        new: list[TimingSamples] = []
-        with self._context.gpu_alone():  # which also keeps workers from calling the run's own process at once
-            main_process.call(remote.load, self._context.target(gpu=True), base.plan.path, base.kernels)
-            sides = [(base, main_process, old), (candidate, child, new)]
-            for turn in range(_ROUNDS):
-                for timed, process, timings in reversed(sides) if turn % 2 else sides:
-                    timings.append(self._time_once(timed, process))
-        old_ms, new_ms = (list(map(self._cost_ms, timings)) for timings in (old, new))
+        """Times two engines in one process, which has loaded the candidate already."""
+        child.call(remote.load, self._context.target(gpu=True), base.plan.path, base.kernels)
+        child.call(remote.compile_kernels, base.plan.path, self._feeds)
+        plans = [(timed.plan.path, _round_options(timed)) for timed in (base, candidate)]
+        with self._context.gpu_alone():
+            old, new = child.call(remote.measure_in_turns, plans, self._feeds, _ROUNDS, self._by_compute)
+        old_ms, new_ms = (list(map(self._cost_ms, timed.rounds)) for timed in (old, new))
         speedup, wins = statistics.paired_speedup(old_ms, new_ms)
-        saved_ms = sorted(old_ms)[_ROUNDS // 2] * (1 - 1 / speedup)
-        return TimingComparison(candidate, speedup, wins, statistics.latency_stats(new[-1].latency_ms).median, saved_ms)
-
-    def _try(
-        self, base: Candidate, settings: Settings, kernels: bytes | None, worker: ChildProcess
-    ) -> TimingComparison:
-        in_worker = dataclasses.replace(self._context.quiet(), child=worker, progress=lambda *update: None)
-        worker.post(library.load, in_worker.target(gpu=False))  # it starts while the graph is prepared
-        attempt = dataclasses.replace(self._attempt, context=in_worker)
-        built = evaluate(attempt, settings, verify_if=lambda attempt, built: False).built  # only a winner is verified
-        if built.error:
-            raise built.error
-        if built.cannot_run:
-            raise BuildError(built.cannot_run.reason)
-        candidate = Candidate(settings, built)
-        candidate = self._loaded(candidate, worker, self._stored(candidate) or kernels)
-        comparison = self.compare(base, candidate, worker)
-        worker.call(remote.unload, candidate.plan.path)
-        return comparison
+        saved_ms = float(np.median(old_ms)) * (1 - 1 / speedup)
+        return TimingComparison(candidate, speedup, wins, saved_ms, timing=new.as_asked, base_timing=old.as_asked)
 
     def _loaded(self, candidate: Candidate, child: ChildProcess, kernels: bytes | None) -> Candidate:
         """Loads a candidate and compiles its kernels.
@@ -193,31 +167,14 @@ class CandidateBenchmarker:
         cache = self._cache(candidate)
         return cache.data if cache else None
 
-    def _time_once(self, candidate: Candidate, child: ChildProcess) -> TimingSamples:
-        options = candidate.settings.benchmark
-        seconds, iterations = min(options.duration_s, _ROUND_SECONDS), min(options.iterations, _ROUND_ITERATIONS)
-        options = dataclasses.replace(options, warmup_ms=250 * seconds, duration_s=seconds, iterations=iterations)
-        return child.call(remote.measure, candidate.plan.path, self._feeds, options, None)
-
     def _cost_ms(self, timing: TimingSamples) -> float:
-        # Every candidate copies the same bytes, so for latency the copies would only add noise.
-        by_latency = self._attempt.settings.tuning.objective == "latency"
-        return (
-            statistics.latency_stats(timing.column("compute_ms")).median if by_latency else 1000 / timing.queries_per_s
-        )
+        return float(np.median(timing.column("compute_ms"))) if self._by_compute else 1000 / timing.queries_per_s
 
 
-def _workers(plan: PlanFile, context: JobContext) -> int:
-    """Chooses the number of workers.
-
-    Classic TensorRT builds on the GPU, one at a time, so there a second worker only prepares the next graph.
-    """
-    assert context.host.gpu
-    plan_bytes = plan.path.stat().st_size
-    limits = (
-        _MOST_WORKERS if context.host.can.builds_without_gpu else 2,
-        system.usable_cores() // 2,
-        psutil.virtual_memory().available // (_PROCESS_BYTES + _COPIES * plan_bytes),
-        context.host.gpu.memory_bytes // 2 // (_PROCESS_BYTES + 2 * plan_bytes),
-    )
-    return max(1, min(limits))
+def _round_options(candidate: Candidate) -> BenchmarkSettings:
+    """Returns the candidate's benchmark settings, shortened to one round of a race."""
+    options = candidate.settings.benchmark
+    # Throughput counts the gaps between iterations too, so it needs more of them.
+    longest_s = _ROUND_SECONDS * (3 if candidate.settings.tuning.objective == "throughput" else 1)
+    seconds, iterations = min(options.duration_s, longest_s), min(options.iterations, _ROUND_ITERATIONS)
+    return dataclasses.replace(options, warmup_ms=250 * seconds, duration_s=seconds, iterations=iterations)

@@ -1,23 +1,19 @@
-"""Lists what tuning could try, and how much time the profile says that each could save."""
+"""Lists the changes to the whole model that tuning could try, and how much time each could save."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
-from pipeline.core.record.kernels import KernelProfile
 from pipeline.core.signature import shapes
 from pipeline.graph import rewrites
 from pipeline.graph.rewrites.matches import RewriteMatch, find_matches
-from pipeline.runtime.inspector import LayerProfile
 from pipeline.runtime.statistics import LEAST_GAIN
-from pipeline.trt.trtexec import exports
-from pipeline.trt.trtexec.observed import TrtexecResults
+from pipeline.sources.source_model import RewrittenModel
+from pipeline.tuning.layer_times import EngineProfile
 from pipeline.verify.evaluation import Attempt
 
 _NOT_FOR_SPEED = ("split_clips",)
@@ -37,7 +33,8 @@ class SettingChanges:
     """Holds changes to the settings that tuning varies, each under its own name. None leaves a setting as it is."""
 
     precision: str | None = None
-    rewrites: tuple[str, ...] = ()  # added to the user's user_rewrites
+    rewrites: tuple[str, ...] = ()  # added to the user's own, as are the forms
+    forms: tuple[str, ...] = ()
     opt_profile: bool | None = None
     aux_streams: int | None = None
     optimization_level: int | None = None
@@ -46,8 +43,23 @@ class SettingChanges:
 
     @property
     def chosen(self) -> set[str]:
-        """Returns the names of the fields that are set, other than the rewrites."""
-        return {name for name, value in vars(self).items() if value is not None and name != "rewrites"}
+        """Returns the names of the fields that are set, other than the rewrites and the forms."""
+        return {name for name, value in vars(self).items() if value is not None} - {"rewrites", "forms"}
+
+    @property
+    def count(self) -> int:
+        """Returns the number of changes, in which all the forms together are one."""
+        return len(self.chosen) + len(self.rewrites) + bool(self.forms)
+
+    def joined_with(self, other: SettingChanges) -> SettingChanges:
+        """Returns both sets of changes as one."""
+        names = {*self.rewrites, *other.rewrites}
+        return replace(
+            self,
+            rewrites=tuple(name for name in rewrites.REWRITES if name in names),
+            forms=(*self.forms, *other.forms),
+            **{name: getattr(other, name) for name in other.chosen},
+        )
 
     def conflicts_with(self, other: SettingChanges) -> bool:
         """Says whether both set one setting, or both have a form of one rewrite."""
@@ -60,10 +72,11 @@ class SettingChanges:
         def changes_to(group: object) -> dict[str, Any]:
             return {name: getattr(self, name) for name in self.chosen if hasattr(group, name)}
 
+        tuning = settings.tuning
         return replace(
             settings,
             precision=self.precision or settings.precision,
-            tuning=replace(settings.tuning, rewrites=(*settings.tuning.rewrites, *self.rewrites)),
+            tuning=replace(tuning, rewrites=(*tuning.rewrites, *self.rewrites), forms=(*tuning.forms, *self.forms)),
             builder=replace(settings.builder, **changes_to(settings.builder)),
             benchmark=replace(settings.benchmark, **changes_to(settings.benchmark)),
         )
@@ -74,48 +87,9 @@ class TuningOption:
     """Holds a change to try, and what the profile says of it."""
 
     changes: SettingChanges
-    pattern: tuple[str, ...] = ()  # of the nodes that its rewrites change
+    match: RewriteMatch | None = None  # what its rewrites change
     at_stake_ms: float | None = None
     futile: str | None = None  # why it cannot matter
-
-
-@dataclass(frozen=True)
-class LayerTimeShares:
-    """Holds where an engine's time goes."""
-
-    source: str
-    shares: dict[str | None, float]  # by layer
-    nodes: Mapping[str, Sequence[str]]  # by layer
-    streams: int  # 0 if unknown
-
-    @staticmethod
-    def of(layers: LayerProfile, kernels: KernelProfile | None) -> LayerTimeShares:
-        """Reads the shares from CUPTI's kernel times if there are any, or else from TensorRT's layer times."""
-        times: dict[str | None, float] = defaultdict(float)
-        timed = (
-            [(kernel.layer, kernel.share_ms) for kernel in kernels.kernels] if kernels else layers.average_ms.items()
-        )
-        for layer, ms in timed:
-            times[layer] += ms
-        observed, total_ms = TrtexecResults(), sum(times.values())
-        exports.add({"Layers": []} | layers.information, Path("layers.json"), observed)
-        return LayerTimeShares(
-            "cupti" if kernels else "tensorrt",
-            {layer: ms / total_ms for layer, ms in times.items()} if total_ms else {None: 1.0},
-            {name: info.nodes for name, info in observed.layer_info.items()},
-            layers.streams,
-        )
-
-    def share_of(self, match: RewriteMatch) -> float:
-        """Sums the time share of the layers that hold a node which it changes, or only constants which it folds."""
-        held = {layer: set(self.nodes.get(layer or "", ())) for layer in self.shares}
-        # A node that no layer names may be in any layer that names none.
-        lost = bool(match.nodes.difference(*held.values()))
-        touched = {
-            layer: bool(nodes & match.nodes or nodes <= match.constants) if nodes else lost
-            for layer, nodes in held.items()
-        }
-        return sum(share for layer, share in self.shares.items() if touched[layer])
 
 
 def rewrite_matches(attempt: Attempt) -> list[RewriteMatch]:
@@ -124,7 +98,7 @@ def rewrite_matches(attempt: Attempt) -> list[RewriteMatch]:
     groups = [(name,) for name in rewrites.REWRITES if name not in _NOT_FOR_SPEED] + list(_GROUPS)
     groups = [kept for group in groups if (kept := tuple(name for name in group if name not in user_rewrites))]
     try:
-        model = attempt.rewritten_model.model()
+        model = RewrittenModel(source, user_rewrites).model()
         matches = list(find_matches(model, groups, shapes.all_corners(source.profiles), source.shape_tensors))
     except InputError as error:
         attempt.context.note(f"no rewrite was tried: {error.message}")
@@ -133,28 +107,21 @@ def rewrite_matches(attempt: Attempt) -> list[RewriteMatch]:
     return list({match.matched: match for match in whole if match.matched}.values())
 
 
-def precisions(attempt: Attempt) -> list[TuningOption]:
-    """Lists the other precisions that the user allows."""
-    settings = attempt.settings
-    return [
-        TuningOption(SettingChanges(precision=name))
-        for name in settings.tuning.precisions
-        if name != settings.precision
-    ]
-
-
-def ranked(
-    attempt: Attempt, matches: Sequence[RewriteMatch], profile: LayerTimeShares, compute_ms: float
-) -> list[TuningOption]:
-    """Lists the options that keep the precision, those with the most at stake first."""
+def for_rewrites(matches: Sequence[RewriteMatch], profile: EngineProfile) -> list[TuningOption]:
+    """Lists an option for each rewrite that matches, those with the most time at stake first."""
 
     def option_for(match: RewriteMatch) -> TuningOption:
-        share = profile.share_of(match)
+        at_stake_ms = profile.time_changed_by(match.nodes, match.constants)
+        share = at_stake_ms / profile.compute_ms
         futile = f"what it changes takes {share:.1%} of the time" if share < LEAST_GAIN else None
-        return TuningOption(SettingChanges(rewrites=tuple(match.matched)), match.pattern, share * compute_ms, futile)
+        return TuningOption(SettingChanges(rewrites=tuple(match.matched)), match, at_stake_ms, futile)
 
-    by_stake = sorted(map(option_for, matches), key=lambda option: -(option.at_stake_ms or 0))
-    return [*_for_the_workload(attempt), *by_stake, *_for_the_builder(attempt, profile)]
+    return sorted(map(option_for, matches), key=lambda option: -(option.at_stake_ms or 0))
+
+
+def for_settings(attempt: Attempt, profile: EngineProfile) -> list[TuningOption]:
+    """Lists the options that leave the graph as it is."""
+    return [*_for_the_workload(attempt), *_for_the_builder(attempt, profile)]
 
 
 def _for_the_workload(attempt: Attempt) -> Iterator[TuningOption]:
@@ -168,7 +135,7 @@ def _for_the_workload(attempt: Attempt) -> Iterator[TuningOption]:
         )
 
 
-def _for_the_builder(attempt: Attempt, profile: LayerTimeShares) -> Iterator[TuningOption]:
+def _for_the_builder(attempt: Attempt, profile: EngineProfile) -> Iterator[TuningOption]:
     """Lists the builder options to try. What the user set is not searched."""
     settings, can = attempt.settings, attempt.context.host.can
     if settings.builder.aux_streams is None:
@@ -183,19 +150,3 @@ def _for_the_builder(attempt: Attempt, profile: LayerTimeShares) -> Iterator[Tun
         yield TuningOption(SettingChanges(optimization_level=5), futile=futile)
     if settings.benchmark.cuda_graph:
         yield TuningOption(SettingChanges(cuda_graph=False))
-
-
-def combined(options: Sequence[TuningOption]) -> Iterator[TuningOption]:
-    """Combines the first option with the second, and so on, leaving out any that conflicts with an earlier one."""
-    total = no_change = SettingChanges()
-    for option in options:
-        names = {*total.rewrites, *option.changes.rewrites}
-        merged = replace(
-            total,
-            rewrites=tuple(name for name in rewrites.REWRITES if name in names),
-            **{name: getattr(option.changes, name) for name in option.changes.chosen},
-        )
-        if not total.conflicts_with(option.changes) and merged != total:
-            together = option if total == no_change else TuningOption(merged)
-            total = together.changes
-            yield together

@@ -45,6 +45,7 @@ class Driver:
         self.device_memory, self.pinned_memory, self.streams, self.events, self.graphs = {}, {}, {}, {}, {}
         self.captures, self.launches, self.pageable_copies, self.device = {}, 0, 0, 0
         self._handles = itertools.count(100)
+        self.simulated_s = None  # once an engine sets it, events read this clock and not the host's
 
     def live(self):
         return sum(map(len, (self.device_memory, self.pinned_memory, self.streams, self.events, self.graphs)))
@@ -193,7 +194,10 @@ class Driver:
     def cuEventRecord(self, event, stream):
         mark = self.events[event] = SimpleNamespace(stream=stream, time=None)
         if stream in self.streams:
-            self.submit(stream, lambda: setattr(mark, "time", time.perf_counter()))
+            self.submit(stream, lambda: setattr(mark, "time", self._now()))
+
+    def _now(self):
+        return time.perf_counter() if self.simulated_s is None else self.simulated_s
 
     def _reach(self, mark):
         self._drain(mark.stream, lambda: mark.time is not None)

@@ -278,6 +278,18 @@ def _unbound_fused_clips(graph):
             del clip.input[2:]
 
 
+def _simulated_ms(graph, costs):
+    """Each node's time on a simulated clock, by its operator, with "*" for the others. None without such costs.
+
+    The key "A+B" gives the time of an A in a graph that also has a B.
+    """
+    if costs is None:
+        return None
+    ops = {node.op_type for node in graph.node}
+    beside = {key.partition("+")[0]: ms for key, ms in costs.items() if key.partition("+")[2] in ops}
+    return {node.name: (costs | beside).get(node.op_type, costs["*"]) for node in graph.node}
+
+
 class ICudaEngine:
     device_memory_size = device_memory_size_v2 = 1024
     has_kernels = True
@@ -292,6 +304,9 @@ class ICudaEngine:
 
         model = onnx.shape_inference.infer_shapes(onnx.load_from_string(graph), data_prop=True)
         self.nodes = [node.name for node in model.graph.node]
+        self.simulated_ms = _simulated_ms(model.graph, world.faults.get("simulated_ms"))
+        if self.simulated_ms is not None and world.driver.simulated_s is None:
+            world.driver.simulated_s = 0.0
         weights = {tensor.name for tensor in model.graph.initializer}
         values = [value for value in model.graph.input if value.name not in weights]
         outputs = {value.name: value.type.tensor_type for value in model.graph.output}
@@ -308,7 +323,8 @@ class ICudaEngine:
         self.has_kernels = not lacking or not {node.op_type for node in model.graph.node}.issuperset(lacking)
         if world.faults.get("fuses_clips_wrongly"):
             _unbound_fused_clips(model.graph)
-        _spoil(model.graph, world.faults.get("wrong_ops", ()))
+        if {node.op_type for node in model.graph.node}.issuperset(world.faults.get("wrong_only_beside", ())):
+            _spoil(model.graph, world.faults.get("wrong_ops", ()))
         self.run = arithmetic.program(model)
 
     def get_tensor_name(self, index):
@@ -451,13 +467,15 @@ class IExecutionContext:
         addresses, changes, faults = dict(self.addresses), self.changes, self.engine.world.faults
         gain = -1 if self.profile == faults.get("wrong_profile") else faults.get("gain", 1)
         spans = self.engine.profiles[self.profile].values() if self.engine.profiles else ()
-        for_range = faults.get("seconds_for_a_range", 0) * any(low != high for low, _, high in spans)
+        for_range = faults.get("simulated_ms_for_a_range", 0) * any(low != high for low, _, high in spans)
 
         def work():
             assert changes == self.changes, "a CUDA graph was replayed after its context's shapes changed"
             if faults.get("kernel_crashes"):
                 raise KernelFaultError
-            time.sleep(faults.get("seconds_per_node", 0) * len(self.engine.nodes) + for_range)
+            time.sleep(faults.get("seconds_per_node", 0) * len(self.engine.nodes))
+            if self.engine.simulated_ms is not None:
+                self.engine.world.driver.simulated_s += (sum(self.engine.simulated_ms.values()) + for_range) / 1000
             for name, array in self._run(addresses).items():
                 pointer = addresses.get(name)
                 if allocator := self.allocators.get(name):
@@ -466,7 +484,7 @@ class IExecutionContext:
                     allocator.notify_shape(name, array.shape)
                 self._array(name, pointer, array.shape)[...] = array if gain == 1 else array * gain
             for node in self.engine.nodes if self.profiler else ():
-                self.profiler.report_layer_time(node, 0.01)
+                self.profiler.report_layer_time(node, (self.engine.simulated_ms or {}).get(node, 0.01))
 
         self.engine.world.driver.submit(stream, work)
         return True

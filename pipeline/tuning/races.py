@@ -1,0 +1,121 @@
+"""Races changes to the whole model against a base, verifies the winners, and records each as a trial."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from pipeline.config.resolved import overrides_between
+from pipeline.config.settings import Settings
+from pipeline.core.errors import PipelineError
+from pipeline.core.overrides import Overrides
+from pipeline.core.record.tuning import Trial
+from pipeline.runtime.statistics import LEAST_GAIN
+from pipeline.tuning import limits
+from pipeline.tuning.candidates import Candidate, CandidateBenchmarker, TimingComparison
+from pipeline.tuning.tuning_options import TuningOption
+from pipeline.tuning.workers import OutOfTimeError, WorkerPool
+from pipeline.verify.evaluation import Attempt, evaluate
+
+# A gain too small to keep alone is still worth adding to others. One more change must bring this much, too.
+WORTH_ADDING = LEAST_GAIN / 2
+
+
+@dataclass(frozen=True)
+class RaceResult:
+    """Holds a change that was built and timed, and how it did."""
+
+    option: TuningOption
+    comparison: TimingComparison
+
+
+class Races:
+    """Runs the races of one search, and keeps their record."""
+
+    def __init__(self, attempt: Attempt, benchmarker: CandidateBenchmarker, pool: WorkerPool) -> None:
+        self._attempt, self._benchmarker, self._pool = attempt, benchmarker, pool
+        self.deadline = time.monotonic() + attempt.settings.tuning.budget_s
+        self.trials: dict[str, Trial] = {}
+        self.finished = True  # no race was left out for want of time
+        self.refused_a_winner = False  # for its errors or for a limit, which another run may judge differently
+        self._verdicts: dict[str, bool] = {}
+
+    def start(
+        self, base: Candidate, options: Sequence[TuningOption], kernels: bytes | None, deadline: float
+    ) -> Callable[[], list[RaceResult]]:
+        """Queues a race for each option, and returns a function that waits for those that could be built and timed."""
+        race = functools.partial(self._benchmarker.build_and_compare, base)
+        outcomes = [
+            self._pool.submit(functools.partial(race, option.changes.applied_to(base.settings), kernels), deadline)
+            for option in options
+        ]
+
+        def wait() -> list[RaceResult]:
+            results = []
+            for option, outcome in zip(options, outcomes, strict=True):
+                try:
+                    comparison = self._pool.result(outcome)
+                except OutOfTimeError:
+                    self.finished = False
+                except PipelineError as error:
+                    self.record(base, option, f"failed: {error.message}")
+                else:
+                    results.append(RaceResult(option, comparison))
+                    verdict = "faster, but not the best" if comparison.wins else "not faster by more than the noise"
+                    self.record(base, option, limits.exceeded(comparison) or verdict, comparison)
+                    self.refused_a_winner |= bool(limits.exceeded(comparison))
+            return results
+
+        return wait
+
+    def run(self, base: Candidate, options: Sequence[TuningOption], kernels: bytes | None) -> list[RaceResult]:
+        """Races each option, and returns those that could be built and timed."""
+        return self.start(base, options, kernels, self.deadline)()
+
+    def winners(self, results: Iterable[RaceResult]) -> list[RaceResult]:
+        """Returns the results that beat their base within the limits, the best first; of equals, the simpler."""
+        allowed = (result for result in results if result.comparison.wins and not limits.exceeded(result.comparison))
+        return sorted(
+            allowed, key=lambda result: -result.comparison.speedup * (1 - WORTH_ADDING) ** result.option.changes.count
+        )
+
+    def verifies(self, result: RaceResult) -> bool:
+        """Verifies a candidate as the user's own settings are verified, unless that was done before."""
+        candidate, context = result.comparison.candidate, self._attempt.context
+        if (key := self._key(candidate.settings)) not in self._verdicts:
+            context.progress("verifying the fastest candidate", 0, None)
+            try:
+                self._benchmarker.load_in_main_process(candidate)
+                problem = evaluate(self._attempt.quiet(), candidate.settings).problem  # the store has its engine
+            except PipelineError as error:
+                context.child.close()  # a CUDA error can spoil the whole process
+                problem = error.message
+            self.conclude(candidate, f"failed verification: {problem}" if problem else "kept")
+            self._verdicts[key] = not problem
+            self.refused_a_winner |= bool(problem)
+        return self._verdicts[key]
+
+    def record(
+        self, base: Candidate, option: TuningOption, outcome: str, comparison: TimingComparison | None = None
+    ) -> None:
+        """Adds a trial to the record. Its speedup is over the plain build, whatever its base."""
+        changes = self._changes(option.changes.applied_to(base.settings))
+        earlier = self.trials.get(self._key(base.settings))
+        so_far = earlier.speedup if earlier and earlier.speedup else 1.0
+        speedup, latency_ms = (comparison.speedup * so_far, comparison.latency_ms) if comparison else (None, None)
+        self.trials[repr(changes)] = Trial(changes, outcome, speedup, latency_ms, option.at_stake_ms)
+
+    def conclude(self, candidate: Candidate, outcome: str) -> None:
+        """Changes the outcome of a candidate's trial."""
+        key = self._key(candidate.settings)
+        self.trials[key] = replace(self.trials[key], outcome=outcome)
+
+    def _changes(self, settings: Settings) -> Overrides:
+        return overrides_between(self._attempt.settings, settings)
+
+    def _key(self, settings: Settings) -> str:
+        return repr(self._changes(settings))

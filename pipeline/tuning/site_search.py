@@ -1,0 +1,145 @@
+"""Finds the fastest form of each layer that is far from its limit, from the store or by timing tiny engines."""
+
+from __future__ import annotations
+
+import logging
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from pipeline.cache.winners import Measured, WinnerStore
+from pipeline.core.errors import PipelineError
+from pipeline.core.record.tuning import SiteTrial
+from pipeline.graph.forms.catalog import FormCatalog
+from pipeline.runtime.statistics import LEAST_GAIN
+from pipeline.tuning import sites
+from pipeline.tuning.form_trials import FormTrials
+from pipeline.tuning.layer_times import EngineProfile
+from pipeline.tuning.sites import FormChoice, SiteGroup
+from pipeline.tuning.workers import OutOfTimeError, WorkerPool
+
+log = logging.getLogger(__name__)
+
+MOST_TINY_ENGINES = 64  # for one model, the plain layers among them; each compiles for about a second
+_LOOK_AHEAD = 12  # forms; a plain layer is queued this far ahead of its first, so that none waits for it
+_MOST_FORMS = 12  # of one site
+# A site's nth form is worth timing while its time above the limit, divided by n, is this share of the engine's.
+_LEAST_SHARE = LEAST_GAIN / 2
+
+
+@dataclass
+class _GroupState:
+    """Holds what the profile, the store and this search say about one group of sites."""
+
+    group: SiteGroup
+    ms: float
+    limit_ms: float
+    excess_ms: float
+    forms: list[str]  # those on offer, the most promising first
+    saved_ms: dict[str, float | None]  # in one tiny engine, by form
+    running: dict[str, Future[float | None]] = field(default_factory=dict)
+    timed_now: bool = False
+
+    @property
+    def winner(self) -> tuple[str, float] | None:
+        """Returns the form that saves the most, with its saving, if any saves something."""
+        gains = {form: ms for form, ms in self.saved_ms.items() if ms is not None and ms > 0}
+        return max(gains.items(), key=lambda gain: gain[1], default=None)
+
+
+class SiteSearch:
+    """Spends a fixed number of tiny engines on the sites with the most time above their limits."""
+
+    def __init__(
+        self, catalog: FormCatalog, groups: list[SiteGroup], profile: EngineProfile, winners: WinnerStore
+    ) -> None:
+        self._winners, self._least_ms = winners, _LEAST_SHARE * profile.compute_ms
+        self._states: list[_GroupState] = []
+        self.finished = True
+        for group in groups:
+            layers = profile.layers_of({node for site in group.sites for node in site.nodes})
+            excess_ms, known = sum(layer.excess_ms for layer in layers), winners.read(group.subject).saved_ms
+            if known or excess_ms >= self._least_ms:
+                forms = catalog.forms(group.sites[0])
+                state = _GroupState(
+                    group,
+                    ms=sum(layer.ms for layer in layers),
+                    limit_ms=sum(min(layer.limit_ms, layer.ms) for layer in layers),
+                    excess_ms=excess_ms,
+                    forms=forms,
+                    saved_ms={form: known[form] for form in forms if form in known},
+                )
+                self._states.append(state)
+        self._states.sort(key=lambda state: -state.excess_ms)
+
+    def start(self, trials: FormTrials, deadline: float) -> None:
+        """Queues the forms that are worth timing and that the store does not know."""
+        wanted = [(state, form) for state, form in self._worth_timing() if form not in state.saved_ms]
+        plain = {}
+        for index, (state, form) in enumerate(wanted):
+            for soon in (other.group for other, _ in wanted[index : index + _LOOK_AHEAD]):
+                if soon not in plain:
+                    plain[soon] = trials.start_plain(soon.sites[0], soon.precision, deadline)
+            group = state.group
+            state.running[form] = trials.start_form(
+                group.sites[0], form, precision=group.precision, plain=plain[group], deadline=deadline
+            )
+
+    def wait(self, pool: WorkerPool) -> list[FormChoice]:
+        """Waits for the tiny engines, stores what they showed, and returns the winners that can be applied together."""
+        for state in self._states:
+            timed: dict[str, float | None] = {}
+            for form, outcome in state.running.items():
+                try:
+                    timed[form] = pool.result(outcome)
+                except OutOfTimeError:
+                    self.finished = False
+                except PipelineError as error:  # it may pass, as a lack of memory does, so it is not stored
+                    log.info("The form %s was not timed: %s", state.group.sites[0].entry(form), error.message)
+                    state.saved_ms[form], state.timed_now = None, True
+            if timed:
+                self._winners.add(state.group.subject, Measured(timed))
+                state.saved_ms, state.timed_now = state.saved_ms | timed, True
+        return sites.without_overlaps(choice for state in self._states for choice in self._choices(state))
+
+    def trials(self) -> tuple[SiteTrial, ...]:
+        """Returns the record of each group that has results, the furthest from its limit first."""
+        return tuple(_trial(state) for state in self._states if state.saved_ms)
+
+    def _worth_timing(self) -> list[tuple[_GroupState, str]]:
+        """Lists the forms by how much they may save. Those that are known count too, so that a repeat times nothing."""
+        hopes = [
+            (state.excess_ms / rank, state, form)
+            for state in self._states
+            for rank, form in enumerate(state.forms[:_MOST_FORMS], 1)
+        ]
+        chosen: list[tuple[_GroupState, str]] = []
+        for hope_ms, state, form in sorted(hopes, key=lambda hope: -hope[0]):
+            plain_engines = len({state.group, *(other.group for other, _ in chosen)})
+            if hope_ms < self._least_ms or len(chosen) + plain_engines >= MOST_TINY_ENGINES:
+                break
+            chosen.append((state, form))
+        return chosen
+
+    def _choices(self, state: _GroupState) -> list[FormChoice]:
+        if not state.winner:
+            return []
+        form, saved_ms = state.winner
+        # A tiny engine can overstate a saving, as when the layer runs beside others in the whole model.
+        return sites.choices_for(state.group, form, min(saved_ms, state.ms / _repeats(state.group) or saved_ms))
+
+
+def _repeats(group: SiteGroup) -> float:
+    return sum(site.repeats for site in group.sites)
+
+
+def _trial(state: _GroupState) -> SiteTrial:
+    group = state.group
+    return SiteTrial(
+        site=group.sites[0].name,
+        count=len(group.sites),
+        ms=state.ms,
+        limit_ms=state.limit_ms,
+        saved_ms={form: ms and ms * _repeats(group) for form, ms in state.saved_ms.items()},
+        winner=state.winner[0] if state.winner else None,
+        timed_now=state.timed_now,
+    )
