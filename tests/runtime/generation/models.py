@@ -26,13 +26,14 @@ def on_cpu(model):
 
 
 def protos(name):
-    """Returns the source's graphs, the decoder last."""
-    return (decoders.llama(layers=1),) if name == "llama" else getattr(decoders, name)()
+    return decoders.llama(layers=1) if name == "llama" else getattr(decoders, name)()
 
 
 @functools.cache
 def source(name):
-    models = [normalize.normalize(ir.from_proto(proto)) for proto in protos(name)]
+    """Returns each graph with a function that runs it, the decoder last."""
+    graphs = [protos(name)] if name == "llama" else protos(name)
+    models = [normalize.normalize(ir.from_proto(proto)) for proto in graphs]
     return [(model, on_cpu(model)) for model in models]
 
 

@@ -1,0 +1,279 @@
+"""Generation in SmolLM2-135M's and whisper-base's shapes, beside compiled transformers. python -m benchmarks.generation
+
+The weights are random, and both sides run in fp16. Each side of each model prepares in a process of its own, all at
+once; then they are timed in turn.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib
+import math
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import pipeline
+from benchmarks import harness
+from benchmarks.harness import Row
+from pipeline.core.overrides import override
+from pipeline.core.signature import shapes
+from pipeline.core.units import MIB
+from pipeline.trt.cuda import open_cuda
+from pipeline.trt.cuda.memory import DeviceBuffer
+from pipeline.trt.session import ExecutionContext
+
+_ROUNDS = 7
+
+
+def smollm2(transformers: Any, layers: int | None) -> Any:
+    """Returns a model with the sizes of SmolLM2-135M."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(
+        vocab_size=49152, num_hidden_layers=layers or 30, tie_word_embeddings=True, pad_token_id=2, **sizes
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def whisper_base(transformers: Any, layers: int | None) -> Any:
+    """Returns a model with the sizes and the special tokens of whisper-base."""
+    sizes = {"layers": layers or 6, "attention_heads": 8, "ffn_dim": 2048}
+    tokens = {"decoder_start_token_id": 50258, "bos_token_id": 50257, "eos_token_id": 50257, "pad_token_id": 50257}
+    both = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(d_model=512, **both, **tokens))
+    model.generation_config = transformers.GenerationConfig(
+        **tokens,
+        max_length=448,
+        is_multilingual=True,
+        lang_to_id={"<|en|>": 50259},
+        task_to_id={"translate": 50358, "transcribe": 50359},
+        no_timestamps_token_id=50363,
+        begin_suppress_tokens=[220, 50257],
+        suppress_tokens=list(range(50364, 51865)),  # after a timestamp, transformers would decode the window again
+    )
+    return model
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Describes a model, and what both sides generate with it."""
+
+    name: str
+    make: Callable[[Any, int | None], Any]
+    new_tokens: int
+    max_length: int
+    hears: bool = False
+
+    def model(self, layers: int | None) -> Any:
+        """Returns the model, with the same random weights on each call."""
+        import torch
+
+        torch.manual_seed(0)
+        return self.make(importlib.import_module("transformers"), layers).eval()
+
+    def inputs(self) -> np.ndarray:
+        """Returns the spectrogram of 30 s of audio, or a prompt of 32 tokens."""
+        rng = np.random.default_rng(0)
+        return rng.standard_normal((1, 80, 3000), np.float32) if self.hears else rng.integers(3, 49152, (1, 32))
+
+    def options(self) -> dict[str, Any]:
+        """Returns the options of `generate`, which both sides spell alike."""
+        options = {"max_new_tokens": self.new_tokens, "min_new_tokens": self.new_tokens, "do_sample": False}
+        return options | ({"language": "en", "task": "transcribe"} if self.hears else {})
+
+
+WORKLOADS = {
+    "smollm2": Workload("SmolLM2-135M's shape", smollm2, new_tokens=200, max_length=512),
+    "whisper": Workload("whisper-base's shape", whisper_base, new_tokens=100, max_length=448, hears=True),
+}
+
+
+def build(workload: Workload, layers: int | None, scratch: Path, run_folder: Path) -> int:
+    """Saves the checkpoint and runs the pipeline on it. Returns the size of its weights in fp16."""
+    model = workload.model(layers)
+    model.save_pretrained(scratch / "checkpoint")
+    if workload.hears:
+        importlib.import_module("transformers").WhisperFeatureExtractor().save_pretrained(scratch / "checkpoint")
+    run = pipeline.run(
+        override("model.checkpoint", str(scratch / "checkpoint")),
+        override("engines_dir", str(scratch / "engines")),
+        f"generation.max_length={workload.max_length}",
+        "precision=fp16",
+        "stages=[parse,build]",
+        folder=run_folder,
+    )
+    if run.exit_code:
+        raise RuntimeError(run.record["error"])
+    return 2 * sum(parameter.numel() for parameter in model.parameters())
+
+
+@functools.cache
+def _peer(workload: Workload, layers: int | None) -> Any:
+    import torch
+
+    return workload.model(layers).to("cuda", torch.half)
+
+
+def time_peer(workload: Workload, layers: int | None) -> tuple[float, list[int]]:
+    """Returns the milliseconds and the tokens of one call of transformers, which compiles for a static cache."""
+    import torch
+
+    model, started = _peer(workload, layers), time.perf_counter()
+    inputs = torch.from_numpy(workload.inputs()).to("cuda", torch.half if workload.hears else torch.int64)
+    tokens = model.generate(inputs, cache_implementation="static", **workload.options())[0].tolist()
+    elapsed_ms = 1000 * (time.perf_counter() - started)
+    if not importlib.import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"]:
+        raise RuntimeError("transformers compiled nothing")
+    return elapsed_ms, tokens[0 if workload.hears else inputs.shape[1] :]
+
+
+@functools.cache
+def _engine(run_folder: Path, kernels: Path) -> Any:
+    return pipeline.open_engine(run_folder, cache=kernels)
+
+
+def time_ours(workload: Workload, run_folder: Path, kernels: Path) -> tuple[float, float, list[int]]:
+    """Returns the milliseconds of one call and of its first token, and its tokens."""
+    engine, started = _engine(run_folder, kernels), time.perf_counter()
+    stream = engine.generate(workload.inputs(), stream=True, **workload.options())
+    tokens, first_ms = [next(stream)], 1000 * (time.perf_counter() - started)
+    tokens += stream
+    return 1000 * (time.perf_counter() - started), first_ms, list(map(int, tokens))
+
+
+@functools.cache
+def _bare_step(run_folder: Path, kernels: Path) -> tuple[ExecutionContext, int]:
+    """Returns a context of the decoder whose CUDA graph holds one step and nothing else, and its stream."""
+    session = _engine(run_folder, kernels).engines["decoder"].session
+    context = ExecutionContext(session, DeviceBuffer(session.cuda), specialize=True, use_graph=True)
+    point, stream = shapes.corner(session.profiles[0], "min"), session.cuda.create_stream()
+    context.bind(point, stream, session.pick_profile(point))
+    for buffer in context.buffers.values():
+        session.cuda.fill_zeros(buffer.pointer, buffer.size_bytes, stream)
+    for _ in range(2):
+        context.enqueue(stream)
+    session.cuda.sync_stream(stream)
+    return context, stream
+
+
+def time_bare_loop(steps: int, run_folder: Path, kernels: Path) -> float:
+    """Returns the milliseconds of a step when its CUDA graph is launched again and again, and nothing is read."""
+    (context, stream), cuda = _bare_step(run_folder, kernels), open_cuda("cuda-bindings", 0)
+    assert context.graph is not None
+    started = time.perf_counter()
+    for _ in range(steps):
+        cuda.launch(context.graph, stream)
+    cuda.sync_stream(stream)
+    return 1000 * (time.perf_counter() - started) / steps
+
+
+def _used_bytes() -> int:
+    """Returns the GPU memory of this process. Where the driver does not name it, that of all processes."""
+    with contextlib.suppress(Exception):
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByIndex(0))
+        return next(int(process.usedGpuMemory) for process in processes if process.pid == os.getpid())
+    return -open_cuda("cuda-bindings", 0).free_bytes()
+
+
+def measure_memory(workload: Workload, run_folder: Path, kernels: Path) -> dict[str, int]:
+    """Returns the most GPU memory while generating, above an empty context. It needs a process of its own."""
+    open_cuda("cuda-bindings", 0)
+    empty = _used_bytes()
+    with pipeline.open_engine(run_folder, cache=kernels) as engine:
+        loaded = _used_bytes() - empty
+        engine.generate(workload.inputs(), **workload.options())
+        stream = engine.generate(workload.inputs(), stream=True, **workload.options())
+        peak = max(_used_bytes() for index, _ in enumerate(stream) if index % 20 == 0) - empty
+        (runner,) = engine.runners
+        return {"peak": peak, "after_loading": loaded, "cache": runner.cache_bytes, **runner.memory_bytes()}
+
+
+def _save_kernels(run_folder: Path, kernels: Path) -> None:
+    _engine(run_folder, kernels).close()
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+class Comparison:
+    """Holds the processes of both sides for one workload. They start to prepare at once."""
+
+    def __init__(self, key: str, scratch: Path, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self._workload = workload = WORKLOADS[key]
+        self._layers, self._files = arguments.layers, (arguments.out / key, scratch / key / "kernels")
+        self._ours, self._fresh = stack.enter_context(_process()), stack.enter_context(_process())
+        self._theirs = None if arguments.no_peer else stack.enter_context(_process())
+        self._built = self._ours.submit(build, workload, self._layers, scratch / key, self._files[0])
+        self._warming = [self._ours.submit(time_ours, workload, *self._files) for _ in range(2)]
+        self._warming.append(self._ours.submit(time_bare_loop, 1, *self._files))  # type: ignore[arg-type]
+        for _ in range(3 if self._theirs else 0):
+            self._warming.append(self._theirs.submit(time_peer, workload, self._layers))  # type: ignore[arg-type,union-attr]
+
+    def wait(self) -> None:
+        """Waits until both sides have compiled."""
+        for future in (self._built, *self._warming):
+            future.result()
+
+    def rows(self) -> Iterator[Row]:
+        """Times the two sides and the bare loop in turn, and then measures memory."""
+        workload, count = self._workload, self._workload.new_tokens
+        ours, bare_ms, theirs = [], [], []
+        for _ in range(_ROUNDS):
+            ours.append(self._ours.submit(time_ours, workload, *self._files).result())
+            bare_ms.append(self._ours.submit(time_bare_loop, count, *self._files).result())
+            if self._theirs:
+                theirs.append(self._theirs.submit(time_peer, workload, self._layers).result())
+        if any(len(result[-1]) != count for result in (*ours, *theirs)):
+            raise RuntimeError(f"a side did not generate {count} tokens")
+        first_ms = statistics.median(first for _, first, _ in ours)
+        if theirs:
+            same = [a == b for a, b in zip(ours[0][-1], theirs[0][-1], strict=True)]
+            details = {"first_token_ms": first_ms, "tokens_until_they_differ": [*same, False].index(False)}
+            medians_ms = (statistics.median(result[0] for result in side) for side in (ours, theirs))
+            against = "transformers generate, static cache, compiled"
+            yield Row(f"{workload.name}, {count} tokens", against, *medians_ms, unit="ms", details=details)
+        step_ms = statistics.median((total - first) / (count - 1) for total, first, _ in ours)
+        against = "a bare CUDA-graph loop over the step engine"
+        details = {"first_token_ms": first_ms, "bare_ms": bare_ms}
+        yield Row(f"{workload.name}, one token", against, step_ms, statistics.median(bare_ms), details=details)
+        self._ours.submit(_save_kernels, *self._files).result()
+        memory = self._fresh.submit(measure_memory, workload, *self._files).result()
+        needed = self._built.result() + memory["cache"]
+        details = memory | {"weights": self._built.result(), "times_needed": memory["peak"] / needed}
+        yield Row(
+            f"{workload.name}, GPU memory", "weights plus cache", memory["peak"] / MIB, needed / MIB, "MiB", details
+        )
+
+
+def generation(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    """Prepares every side of every model at once, and times nothing until all are ready."""
+    threads = math.ceil((os.cpu_count() or 1) / 4)
+    for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+        os.environ.setdefault(name, str(threads))
+    with contextlib.ExitStack() as stack:
+        comparisons = [Comparison(key, scratch, arguments, stack) for key in arguments.models]
+        for comparison in comparisons:
+            comparison.wait()
+        for comparison in comparisons:
+            yield from comparison.rows()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--layers", type=int, help="fewer layers than the real models have, for a quick try")
+    parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
+    harness.main([generation], parser, "generation")
