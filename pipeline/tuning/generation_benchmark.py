@@ -34,11 +34,8 @@ def benchmark(
     context: JobContext,
 ) -> StageResult[BenchmarkFacts]:
     """Times `generation.max_new_tokens` tokens from one prompt. The latency is that of the whole generation."""
-    if not settings.benchmark.transfers or settings.benchmark.streams > 1 or settings.benchmark.shapes:
-        context.note(
-            "benchmark.transfers, .streams and .shapes do not apply to a generation, "
-            "which is timed on the data's first prompt, one at a time."
-        )
+    if not settings.benchmark.transfers or settings.benchmark.streams > 1:
+        context.note("benchmark.transfers and .streams apply to each part alone. Generations are timed one at a time.")
     method = dataclasses.replace(settings.benchmark, transfers=True, streams=1)
     options = options.changed(max_new_tokens=settings.generation.max_new_tokens)
     paths = {name: plan.path for name, plan in plans.items()}

@@ -143,7 +143,7 @@ class _BatchDecoding:
             for row, (count, limit_reason) in list(limits.items()):
                 self._rules[row].add(tokens[row])
                 reason = limit_reason if index + 1 == count else None
-                forced_end = reason == "max_new_tokens" and self._options.forced_eos_token_id
+                forced_end = index + 1 == self._rules[row].max_new_tokens and self._options.forced_eos_token_id
                 if tokens[row] in self._options.eos_token_id and not forced_end:
                     reason = "end_token"
                 if reason:
@@ -155,7 +155,9 @@ class _BatchDecoding:
     def _limit(self, row: int) -> tuple[int, StopReason]:
         """Returns the most tokens that a row may get, and what sets that number."""
         room, asked = self._runner.layout.max_length - len(self._prompts[row]), self._rules[row].max_new_tokens
-        return (asked, "max_new_tokens") if asked and asked <= room else (room, "cache_full")
+        if asked and (asked < room or self._options.max_new_tokens == room):
+            return asked, "max_new_tokens"
+        return room, "cache_full"  # also for a checkpoint's max_length that is the cache's, as Whisper's is
 
     def _queue(self, index: int, rows: Sequence[int]) -> None:
         """Queues the choice of the new token with this index."""

@@ -79,6 +79,7 @@ def test_sampling_and_rules_give_what_the_graphs_give_on_the_cpu(engine):
         assert engine.generate(PROMPTS[2:], **options) == on_cpu != expected(PROMPTS[2:], 8)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_takes_texts_of_any_length_and_reports_what_it_does_not_implement(built):
     texts = [[5], list(range(40)), [7, 8, 9]]
     wanted = [models.greedy("t5", [0], 4, models.text_inputs(ids)) for ids in texts]

@@ -55,6 +55,7 @@ def test_the_cache_is_blamed_only_where_more_was_asked_for():
     prompt = tuple(range(MAX_LENGTH - 3))
     reasons = [generate([prompt], max_new_tokens=count)[0].stop_reason for count in (3, 4, None)]
     assert reasons == ["max_new_tokens", "cache_full", "cache_full"]
+    assert generate([prompt], max_length=MAX_LENGTH)[0].stop_reason == "cache_full"
 
 
 def test_prompts_that_do_not_fit_are_refused():
