@@ -149,15 +149,19 @@ def llama(layers=2, cached_heads=2, window=None, position_ids=True, attention_ma
     return g.model()
 
 
-def gpt2(layers=2, slopes=False, vocabulary=VOCABULARY, fused=None):
+def gpt2(layers=2, slopes=False, vocabulary=VOCABULARY, fused=None, counted=False):
     """Has learned positions and tied embeddings. `slopes` adds a bias for each key's place, as BLOOM does.
 
-    `fused` names an attention operator to use: ONNX's `Attention` or onnxruntime's `MultiHeadAttention`.
+    `fused` names an attention operator to use: ONNX's `Attention` or onnxruntime's `MultiHeadAttention`. With
+    `counted`, positions are counted from the token ids, as in M2M100.
     """
     g = Graph(1)
     table = g.weights(vocabulary, HIDDEN, scale=0.2)
     positions, distances = g.places("past_key_values.0.key")
     hidden = g("Gather", table, g.input("input_ids", ["batch", "tokens"], T.INT64))
+    if counted:
+        is_token = g("Cast", g("Greater", "input_ids", -1), to=T.INT64)
+        positions = g("Add", g("CumSum", is_token, 1), g.size("past_key_values.0.key", 2))
     hidden = g("Add", hidden, g("Gather", g.weights(POSITIONS, HIDDEN, scale=0.5), positions))
     mask = g.input("attention_mask", ["batch", "total"], T.INT64)
     bias = g("Min", g.causal(distances), g.padding(mask))
@@ -253,7 +257,7 @@ def whisper(mel_bins=MEL_BINS, frames=FRAMES, vocabulary=VOCABULARY):
     return e.model(), outer.model()
 
 
-def genai(layers=2, window=-1, packed=False, vocabulary=VOCABULARY):
+def genai(layers=2, window=-1, packed=False, vocabulary=VOCABULARY, width=WIDTH):
     """Has onnxruntime-genai's operators: GroupQueryAttention, MatMulNBits and the simplified normalizations."""
     g, ours = Graph(6), {"domain": "com.microsoft"}
     hidden = g("Gather", g.weights(vocabulary, HIDDEN, scale=1), g.input("input_ids", ["batch", "tokens"], T.INT64))
@@ -270,7 +274,7 @@ def genai(layers=2, window=-1, packed=False, vocabulary=VOCABULARY):
     normed = g("SimplifiedLayerNormalization", hidden, np.ones(HIDDEN), axis=-1)
     for layer in range(layers):
         qkv = [product(normed, 2 * HIDDEN), "", ""] if packed else [product(normed, n * WIDTH) for n in (HEADS, 2, 2)]
-        pasts = [g.input(f"past_key_values.{layer}.{kind}", ["batch", 2, "past", WIDTH]) for kind in ("key", "value")]
+        pasts = [g.input(f"past_key_values.{layer}.{kind}", ["batch", 2, "past", width]) for kind in ("key", "value")]
         options = {"num_heads": HEADS, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": window}
         attended, *presents = g("GroupQueryAttention", *qkv, *pasts, *lengths, *tables, results=3, **options, **ours)
         for kind, present in zip(("key", "value"), presents, strict=True):

@@ -42,7 +42,7 @@ class CacheWriter:
         """Returns each token's row of a table, with the batch first and at least `rank` axes."""
         write, rows = self._write, np.ascontiguousarray(table.rows[: self._max_length])
         inner_axes = max(table.axis - 1, rank - rows.ndim - 1, 0)
-        key = (rows.dtype, rows.shape, hash(rows.tobytes()), inner_axes)
+        key = (rows.dtype, rows.shape, rows.tobytes(), inner_axes)
         if key not in self._shared:
             dtype = DT.from_numpy(rows.dtype)
             if rows.ndim == 1 and np.array_equal(rows, np.arange(len(rows))):
@@ -53,6 +53,10 @@ class CacheWriter:
                 picked = write("Unsqueeze", picked, write.integers(*range(1, 1 + inner_axes)))
             self._shared[key] = picked
         return self._shared[key]
+
+    def past_length(self, dtype: ir.DataType, rank: int) -> ir.Value:
+        """Returns the number of tokens before each row's first, with the batch first and `rank` axes."""
+        return self._write.cast(self._write.reshape(self._position, *[1] * (rank - 1)), dtype)
 
     def cached(self, new: ir.Value, kind: str, *, heads: int, width: int) -> ir.Value:
         """Adds a cache of this kind, `key` or `value`, and returns it with the new tokens written in."""

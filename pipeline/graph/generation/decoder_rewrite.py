@@ -22,7 +22,7 @@ from pipeline.graph.generation.attention_blocks import (
 )
 from pipeline.graph.generation.cache_writer import CacheWriter, decoder_inputs
 from pipeline.graph.generation.graph_copy import GraphCopy, shape_operand
-from pipeline.graph.generation.position_tables import PositionTable
+from pipeline.graph.generation.position_tables import PastLength, PositionValue
 from pipeline.graph.generation.source_interface import ATTENTION_MASK
 from pipeline.graph.generation.tracing import BATCH, TOKENS, CannotConvertError, DecoderTrace, Dependence, Dimension
 
@@ -105,12 +105,14 @@ class DecoderRewrite:
         in_encoder = self._trace.dependence(value) == Dependence.ENCODER
         return self._encoder_copy if in_encoder and self._encoder_copy else self._copy
 
-    def _position_operand(self, node: ir.Node, evaluated: np.ndarray | PositionTable, copy: GraphCopy) -> ir.Value:
-        if not isinstance(evaluated, PositionTable):
+    def _position_operand(self, node: ir.Node, evaluated: PositionValue, copy: GraphCopy) -> ir.Value:
+        if isinstance(evaluated, np.ndarray):
             return copy.write.editor.constant(evaluated, f"{node.name}/constant")
         shape = self._trace.shape(node.outputs[0])
         if shape[0] != BATCH:
             raise CannotConvertError(node, "applies positions to a tensor whose first axis is not the batch")
+        if isinstance(evaluated, PastLength):
+            return self._cache.past_length(evaluated.dtype, len(shape))
         return self._cache.table_rows(evaluated, rank=0 if evaluated.axis else len(shape))
 
     def _write_attention(self, block: AttentionBlock, factor: float, bias: position_tables.DistanceBias | None) -> None:

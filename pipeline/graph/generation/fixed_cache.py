@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError
 from pipeline.core.record.generation import GenerationLayout
-from pipeline.core.signature.info import Shape
+from pipeline.core.signature.info import Shape, TensorInfo
 from pipeline.core.units import format_shape
 from pipeline.graph.execution import cpu
 from pipeline.graph.files import load
-from pipeline.graph.generation import encoder_inputs, self_check, source_forms
+from pipeline.graph.generation import encoder_inputs, grouped_query, self_check, source_forms
 from pipeline.graph.generation.attention_blocks import is_grouped_query_attention
 from pipeline.graph.generation.decoder_rewrite import DecoderRewrite
 from pipeline.graph.generation.source_interface import ATTENTION_MASK, DecoderInputs
@@ -34,6 +34,7 @@ class FixedCacheModel:
     decoder: ir.Model
     encoder: ir.Model | None
     layout: GenerationLayout
+    source_inputs: tuple[TensorInfo, ...]  # of the given decoder, with the sizes that an empty cache needs
 
 
 def to_fixed_cache(
@@ -51,7 +52,10 @@ def to_fixed_cache(
     `encoder_shapes` are the shapes of an input for an audio or image encoder whose file leaves them open.
     `precision` is the one that the decoder will be built in, and so the type in which the encoder hands over.
     """
-    inputs = DecoderInputs.of(load.describe(decoder).inputs)
+    decoder = decoder.clone()
+    for node in filter(is_grouped_query_attention, decoder.graph):
+        grouped_query.declare_cache_sizes(node)
+    inputs = DecoderInputs.of(source_inputs := load.describe(decoder).inputs)
     _check_sizes(inputs, max_length)
     new_encoder, source_encoded = None, {}
     if encoder is not None:
@@ -81,7 +85,7 @@ def to_fixed_cache(
     self_check.check_against_source(decoder, rewrite.decoder, layout, source_encoded=source_encoded, encoded=encoded)
     if new_encoder:
         cache_types.share_type(rewrite.decoder, new_encoder, precision)
-    return FixedCacheModel(rewrite.decoder, new_encoder, layout)
+    return FixedCacheModel(rewrite.decoder, new_encoder, layout, source_inputs)
 
 
 def _check_sizes(inputs: DecoderInputs, max_length: int) -> None:

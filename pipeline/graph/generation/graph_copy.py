@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from pipeline.graph.edit import is_op, subgraphs
+from pipeline.graph.edit import attribute, is_op, subgraphs
 from pipeline.graph.generation.tracing import CannotConvertError, DecoderTrace, Dependence, Dimension
 from pipeline.graph.vision.writer import NodeWriter
-
-_KEEP_DATA_IF_SAME_SHAPE = ("Reshape", "Expand", "Identity")
 
 
 def shape_operand(node: ir.Node) -> ir.Value | None:
@@ -43,11 +41,11 @@ class GraphCopy:
             None if value is None or value is shaping else replaced.get(value) or self.value(value)
             for value in node.inputs
         ]
-        if is_op(node, *_KEEP_DATA_IF_SAME_SHAPE) and inputs[0] and (sources := self._trace.activations(node)):
-            before, after = self._trace.shape(sources[0]), self._trace.shape(node.outputs[0])
-            if before == after:
-                self.copies[node.outputs[0]] = inputs[0]
-                return
+        if inputs[0] and self._changes_nothing(node, inputs[0]):
+            self.copies[node.outputs[0]] = inputs[0]
+            return
+        if shaping:
+            before, after = self._trace.shape(self._trace.activations(node)[0]), self._trace.shape(node.outputs[0])
             inputs[1] = self._reshape_target(before, after) if is_op(node, "Reshape") else self._growth(before, after)
         name = self.write.editor.name
         outputs = [ir.Value(name=value.name and name(value.name), type=value.type) for value in node.outputs]
@@ -57,6 +55,11 @@ class GraphCopy:
         )
         self.model.opset_imports.setdefault(node.domain, self._trace.model.opset_imports.get(node.domain, 1))
         self.copies.update(zip(node.outputs, outputs, strict=True))
+
+    def _changes_nothing(self, node: ir.Node, data: ir.Value) -> bool:
+        if shape_operand(node) and (sources := self._trace.activations(node)):
+            return self._trace.shape(sources[0]) == self._trace.shape(node.outputs[0])
+        return is_op(node, "Identity") or (is_op(node, "Cast") and data.dtype == attribute(node, "to"))
 
     def reshape(self, value: ir.Value, before: tuple[Dimension, ...], after: tuple[Dimension, ...]) -> ir.Value:
         """Reshapes a value of the new graph from one traced shape to another."""

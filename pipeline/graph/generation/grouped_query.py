@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from pipeline.graph.edit import DT, attribute, constant, operand
+from pipeline.graph.edit import DT, attribute, constant, is_op, operand, weights_of
 from pipeline.graph.generation.cache_writer import CacheWriter
 from pipeline.graph.generation.position_tables import DistanceBias
 from pipeline.graph.generation.tracing import CannotConvertError, DecoderTrace
@@ -19,6 +19,18 @@ _FIRST_UNCOVERED_INPUT = 10  # a bias, then sinks, scales of a quantized cache a
 def projections(node: ir.Node) -> list[ir.Value]:
     """Returns the node's queries, keys and values, or the one tensor that holds all three."""
     return [value for value in node.inputs[:3] if value is not None]
+
+
+def declare_cache_sizes(node: ir.Node) -> None:
+    """Writes numbers for the heads and the width in the shapes of the node's caches. onnxruntime-genai leaves names."""
+    depths = []
+    for reader in node.outputs[0].consumers():
+        weights = weights_of(reader.inputs[1]) if is_op(reader, "MatMul") else None
+        depths.append(attribute(reader, "K") if weights is None else len(weights))
+    for cache in node.inputs[3:5]:
+        if cache and cache.is_graph_input() and cache.shape and len(cache.shape) == 4 and any(depths):
+            width = next(filter(None, depths)) // attribute(node, "num_heads")
+            cache.shape = ir.Shape([cache.shape[0], attribute(node, "kv_num_heads"), cache.shape[2], width])
 
 
 def write_grouped_query(

@@ -42,6 +42,16 @@ class PositionTable:
 
 
 @dataclass(frozen=True)
+class PastLength:
+    """Stands for the number of tokens before a call, which some models add to positions that they count themselves."""
+
+    dtype: ir.DataType
+
+
+PositionValue = np.ndarray | PositionTable | PastLength
+
+
+@dataclass(frozen=True)
 class DistanceBias:
     """Holds what self-attention adds to a score, by the distance from the key to the query."""
 
@@ -111,7 +121,7 @@ def _evaluator(
 
 def position_values(
     trace: DecoderTrace, readers: Mapping[ir.Value, ir.Node], max_length: int
-) -> dict[ir.Value, np.ndarray | PositionTable]:
+) -> dict[ir.Value, PositionValue]:
     """Returns each value as a constant or as a table. `readers` gives the node to name if it is neither."""
     if not readers:
         return {}
@@ -127,9 +137,11 @@ def position_values(
 
 def _tabulate(
     trace: DecoderTrace, reader: ir.Node, *, probed: tuple[np.ndarray, np.ndarray], whole: np.ndarray, length: int
-) -> np.ndarray | PositionTable:
+) -> PositionValue:
     if all(np.array_equal(whole, array) for array in probed):
         return whole
+    if reader.op_type == "Add" and [array.tolist() for array in probed] == [call.past for call in trace.probes]:
+        return PastLength(DT.from_numpy(whole.dtype))
     shape = trace.fit(probed[0].shape, probed[1].shape) or ()
     axis = shape.index(TOKENS) if TOKENS in shape else None
     if axis is None or not {*shape[:axis]} <= {BATCH, _ONE} or any(size.sizes for size in shape[axis + 1 :]):
@@ -163,7 +175,7 @@ def score_factors(trace: DecoderTrace, blocks: Sequence[AttentionBlock]) -> list
         for node in block.scalings:
             number = numbers[operands[node]]
             divides = node.op_type == "Div"
-            if isinstance(number, PositionTable) or number.size != 1 or (divides and node.inputs[0] is operands[node]):
+            if not isinstance(number, np.ndarray) or number.size != 1 or (divides and node.inputs[0] is operands[node]):
                 raise CannotConvertError(node, "scales attention scores by something other than one number")
             factor = factor / number.item() if divides else factor * number.item()
         factors.append(factor)

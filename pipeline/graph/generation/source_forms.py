@@ -43,6 +43,12 @@ def logits_alone(decoder: ir.Model, inputs: DecoderInputs) -> ir.Model:
     model = edit.expose(decoder, [logits_of([str(value.name) for value in decoder.graph.outputs])])
     if switch := inputs.use_cache_branch:
         model = fix_inputs(model, Interface(constants={switch.name: False}))
+    if rounding := next((node for node in model.graph if node.op_type.startswith("DynamicQuantize")), None):
+        raise CannotConvertError(
+            rounding,
+            "rounds each token by the range of all the tokens in a call",
+            "give the file that is not quantized, and set precision=int4 or precision=int8.",
+        )
     for value in [value for value in model.graph.inputs if not value.uses()]:
         model.graph.inputs.remove(value)
     model.graph.outputs[0].shape = None

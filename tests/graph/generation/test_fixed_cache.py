@@ -52,13 +52,14 @@ SOURCES = {
     "sliding window, no masks": lambda: decoders.llama(1, window=5, position_ids=False, attention_mask=False),
     "fp16": lambda: in_fp16(decoders.llama(layers=1)),
     "gpt2": lambda: decoders.gpt2(layers=1),
+    "counted positions": lambda: decoders.gpt2(layers=1, counted=True),
     "bias by key": lambda: decoders.gpt2(layers=1, slopes=True),
     "attention operator": lambda: decoders.gpt2(layers=1, fused="Attention"),
     "onnxruntime's attention": lambda: decoders.gpt2(layers=1, fused="MultiHeadAttention"),
     "t5": decoders.t5,
     "merged whisper": decoders.whisper,
     "genai": decoders.genai,
-    "genai, packed and sliding": lambda: decoders.genai(layers=1, packed=True, window=5),
+    "genai, packed and sliding": lambda: decoders.genai(layers=1, packed=True, window=5, width="kv_cache_dim"),
 }
 
 
@@ -74,7 +75,7 @@ def test_rows_at_different_positions_get_the_sources_logits_up_to_the_end_of_a_d
         with cpu.open_model(encoder) as before, cpu.open_model(fixed.encoder) as after:
             encoded, state = [before(row) for row in rows], after(batch)
     with cpu.open_model(decoder) as run:
-        inputs = load.describe(decoder).inputs
+        inputs = fixed.source_inputs
         expected = [GrowingCacheDecoder(inputs, run, encoded[row]).feed(texts[[row]])[0] for row in range(2)]
     for cache in fixed.layout.caches:
         state[cache.input] = rng.standard_normal((2, cache.heads, MAX_LENGTH, cache.width), np.float32)
