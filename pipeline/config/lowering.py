@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pipeline.config.options import flag, many, number, option, text
+from pipeline.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,7 @@ class LoweringSettings:
     assume_fixed: tuple[str, ...] = option(
         (), many(text), "Known faults, by name, that you have found your TensorRT to be free of"
     )
+
+    def __post_init__(self) -> None:
+        if self.fallback_nodes and not self.fallback:
+            raise InputError("lowering.fallback_nodes needs the fallback.", "add lowering.fallback=true.")

@@ -39,6 +39,15 @@ class GraphRefusedError(InputError):
         super().__init__(message, fix)
         self.nodes = tuple(nodes)  # their names, where those are known
 
+    def offer_fallback(self) -> None:
+        """Adds to the fix the setting that leaves the nodes to onnxruntime."""
+        if self.nodes:
+            self.fix = f"add lowering.fallback=true to run those nodes on onnxruntime; or {self.fix}"
+
+
+class BranchesDifferError(GraphRefusedError):
+    """An input picks between branches that give different shapes, which one engine cannot do."""
+
 
 class BuildError(PipelineError):
     """TensorRT failed, ran out of time, or its process died."""

@@ -23,4 +23,8 @@ def parse(settings: Settings, context: JobContext) -> MultipartModel | None:
         from pipeline.parts import named_chain
 
         return named_chain.parse(named, settings, context)
+    if settings.lowering.fallback:
+        from pipeline.parts import fallback
+
+        return fallback.parse(settings, context)
     return None

@@ -14,8 +14,8 @@ from pipeline.graph.edit import SHAPE_OPS, all_nodes, attribute, subgraphs
 
 def first_unequal(
     model: ir.Model, points: Sequence[Point], shape_tensors: frozenset[str], switches: Collection[str]
-) -> tuple[str, Shape, Shape] | None:
-    """Returns the name of such an If's output, with its shape in the then and in the else branch.
+) -> tuple[str, str, Shape, Shape] | None:
+    """Returns the names of such an If and of its output, with that output's shape in the then and in the else branch.
 
     An If that only shapes and the inputs in `switches` decide is left out. Shapes are worked out and not observed,
     since no sample may reach the second branch.
@@ -31,7 +31,7 @@ def first_unequal(
             for output, *results in zip(node.outputs, *branches, strict=True):
                 then_shape, else_shape = (_shape(result, facts) for result in results)
                 if then_shape is not None and else_shape is not None and then_shape != else_shape:
-                    return str(output.name), then_shape, else_shape
+                    return str(node.name), str(output.name), then_shape, else_shape
     return None
 
 

@@ -1,19 +1,21 @@
 """Finds the shapes at which each branch of a model runs, where an input picks the branch.
 
 A merged decoder has one branch for the prompt and one for each later token, and a shape may suit only one of them.
-An If whose branches give different shapes is refused here for TensorRT-RTX, whether an input or computed data decides.
+An If whose branches give different shapes is refused here as one TensorRT-RTX engine, whether an input or computed
+data decides. The run may then divide the model into several.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.cache import keys
-from pipeline.core.errors import GraphRefusedError, InputError
+from pipeline.core.errors import BranchesDifferError, GraphRefusedError, InputError
 from pipeline.core.overrides import override
 from pipeline.core.signature import shapes
 from pipeline.core.signature.info import Branch, Shape
@@ -29,23 +31,24 @@ _MOST_SHOWN = 4  # inputs in a message
 
 @dataclass(frozen=True)
 class _BranchSpec:
-    source: SourceModel
+    with_switches: SourceModel
 
 
 @dataclass(frozen=True)
 class _Branches:
     branches: tuple[Branch, ...]
     resized: tuple[str, ...] = ()  # tensors whose shape depends on the branch, at equal input shapes
+    ifs: tuple[str, ...] = ()  # the nodes of the main graph that those inputs decide
 
 
 @dataclass(frozen=True)
 class _DataBranchSpec:
-    as_built: SourceModel
+    with_ifs: SourceModel
 
 
 @dataclass(frozen=True)
 class _DataBranches:
-    unequal: tuple[str, Shape, Shape] | None  # an If's output, and its shape in each branch
+    unequal_if: tuple[str, str, Shape, Shape] | None  # its name, its output, and that one's shape in each branch
 
 
 def resolve(source: SourceModel, peak_bytes: int, context: JobContext, *, is_one_engine: bool = True) -> SourceModel:
@@ -61,7 +64,7 @@ def resolve(source: SourceModel, peak_bytes: int, context: JobContext, *, is_one
         return source
     spec = _BranchSpec(dataclasses.replace(source, lowered=None))
     stored = keys.get_or_create(
-        context.store, "branches", spec, _Branches, lambda folder: _try_each(spec.source, context)
+        context.store, "branches", spec, _Branches, lambda folder: _try_each(spec.with_switches, context)
     )
     branches = stored.value.branches
     if stored.value.resized and needs_equal_shapes:
@@ -82,25 +85,27 @@ def _refuse_shapes_that_data_picks(source: SourceModel, context: JobContext) -> 
     if not source.info.has_if:
         return
     stored = keys.get_or_create(context.store, "branches", _DataBranchSpec(source), _DataBranches, make)
-    if stored.value.unequal:
-        name, then_shape, else_shape = stored.value.unequal
+    if stored.value.unequal_if:
+        node, name, then_shape, else_shape = stored.value.unequal_if
         raise GraphRefusedError(
             f"the data decides whether '{name}', the result of an If, is {format_shape(then_shape)} or "
             f"{format_shape(else_shape)}. {context.host.can.title} builds such an engine, but cannot run it.",
             "pad both branches to one shape and export the model again, or cut it before the If with model.outputs, "
             "or use classic TensorRT.",
+            [node],
         )
 
 
-def _cannot_run(tried: _Branches, backend: str) -> GraphRefusedError:
+def _cannot_run(tried: _Branches, backend: str) -> BranchesDifferError:
     """Words the refusal of an engine that TensorRT-RTX would build, and then fail to run."""
     switches = list(tried.branches[0].values)
     paste = shell_quote(override("model.constants", dict.fromkeys(switches, "VALUE")))
     more = f" and of {len(tried.resized) - 1} more" if len(tried.resized) > 1 else ""
-    return GraphRefusedError(
+    return BranchesDifferError(
         f"the shape of '{tried.resized[0]}'{more} depends on the value of {', '.join(map(repr, switches))}. "
         f"{backend} builds such an engine, but cannot run it.",
         f"add {paste} to build an engine for each branch, or use classic TensorRT.",
+        tried.ifs,
     )
 
 
@@ -147,12 +152,33 @@ def _try_each(source: SourceModel, context: JobContext) -> _Branches:
     try:
         with cpu.open_model(edit.expose(model, list(watched))) as run:
             for setting in settings:
-                points = [point for point in shapes.all_corners(source.profiles) if runs(setting, point)]
-                mixed = (point for profile in source.profiles for point in _mixed(profile) if runs(setting, point))
-                branches.append(Branch(setting, tuple(points or itertools.islice(mixed, 1))))
+                branches.append(Branch(setting, _outermost_points(source.profiles, functools.partial(runs, setting))))
     except cpu.CannotRunError:  # onnxruntime cannot load the model, which verification reports
         return _Branches(())
-    return _Branches(tuple(branches), tuple(resized))
+    ifs = branch_inputs.decided_ifs(model, [name for setting in settings for name in setting])
+    return _Branches(tuple(branches), tuple(resized), tuple(str(node.name) for node in ifs))
+
+
+def _outermost_points(profiles: Sequence[Profile], runs: Callable[[Point], bool]) -> tuple[Point, ...]:
+    """Returns each corner that runs, and in place of each other one the nearest point that does."""
+    outcomes: dict[str, bool] = {}
+    points: list[Point] = []
+
+    def is_running(point: Point) -> bool:
+        if (label := shapes.describe(point)) not in outcomes:
+            outcomes[label] = runs(point)
+        return outcomes[label]
+
+    for profile, which in itertools.product(profiles, shapes.CORNERS):
+        corner = shapes.corner(profile, which)
+        nearest_first = sorted([corner, *_mixed(profile)], key=functools.partial(_distance, corner))
+        if (point := next(filter(is_running, nearest_first), None)) is not None and point not in points:
+            points.append(point)
+    return tuple(points)
+
+
+def _distance(one: Point, other: Point) -> int:
+    return sum(abs(size - other_size) for name in one for size, other_size in zip(one[name], other[name], strict=True))
 
 
 def _mixed(profile: Profile) -> Iterator[Point]:

@@ -70,7 +70,7 @@ def refuse_matches(model: ir.Model, possible: Sequence[Fault]) -> None:
     if fault := next(iter(matches.values()), None):
         nodes = [(node.op_type, str(node.name)) for node in matches if matches[node] is fault]
         fix = f"set lowering.enabled=true, which builds a safe form; or {fault.way_out}."
-        raise GraphRefusedError(f"{_accusation(fault, nodes)}.", fix)
+        raise GraphRefusedError(f"{_accusation(fault, nodes)}.", fix, [name for _, name in nodes])
 
 
 def refuse_remaining(remaining: Sequence[UnloweredNode]) -> None:
@@ -82,6 +82,7 @@ def refuse_remaining(remaining: Sequence[UnloweredNode]) -> None:
                 f"{_accusation(fault, nodes)}. There is no safe form for '{first.node}': {first.reason}.",
                 f"{fault.way_out}. If the engine check passes on your GPU with lowering.assume_fixed=[{fault.name}], "
                 "your TensorRT does not have this fault.",
+                [name for _, name in nodes],
             )
 
 

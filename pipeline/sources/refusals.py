@@ -69,12 +69,13 @@ def explain(
         return Refusal(refusal.node, refusal.op, f"{re.sub(r'[.:]$', '', refusal.reason)}; {verdict}")
 
     error = parser.refused(context.host.backend.name, list(map(with_verdict, refusals)), saw_all=saw_all)
+    nodes = [refusal.node for refusal in refusals if refusal.node]
     if switches:
         paste = system.shell_quote(override("model.constants", dict.fromkeys(switches, "VALUE")))
         fix = f"they are in a branch that an input picks, so fix that input to the value you use: add {paste}."
-        return GraphRefusedError(error.message, fix)
-    if 0 < len(cut := cutting.cut_before(model, {refusal.node for refusal in refusals})) <= _MOST_OFFERED:
+        return GraphRefusedError(error.message, fix, nodes)
+    if 0 < len(cut := cutting.cut_before(model, nodes)) <= _MOST_OFFERED:
         paste = system.shell_quote(override("model.outputs", cut))
         fix = f"add {paste} to build all before them; the run then saves the rest as ONNX. Otherwise: {error.fix}"
-        return GraphRefusedError(error.message, fix)
-    return error
+        return GraphRefusedError(error.message, fix, nodes)
+    return GraphRefusedError(error.message, error.fix, nodes)

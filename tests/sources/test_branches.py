@@ -60,9 +60,7 @@ ATTENDING = """g (float[1, tokens, 4] x, float[1, past, 4] cache, bool[1] cached
 SUMMED = ATTENDING.replace("[1, tokens, total] y", "[1, 1, 1] sum").removesuffix("}") + " sum = ReduceSum(y) }"
 
 
-@pytest.mark.parametrize("text", [ATTENDING, SUMMED], ids=["an_output", "an_inner_tensor"])
-def test_a_shape_that_the_branch_decides_is_refused_and_each_branch_builds_alone(cli, text):
-    model = f"model.onnx={support.save(Path('m.onnx'), text)}", "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}"
-    cli(*model).refused("shape of 'y' depends on the value of 'cached'", "model.constants={cached:VALUE}")
-    for flag in ("true", "false"):
-        assert cli(*model, f"model.constants={{cached:{flag}}}").ok()["verify"]["graph"]["status"] == "passed"
+def test_an_inner_shape_that_the_branch_decides_gives_each_branch_an_engine(cli):
+    run = cli(f"model.onnx={support.save(Path('m.onnx'), SUMMED)}", "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}").ok()
+    assert list(run.record["parts"]) == ["if_false", "if_true"]
+    assert run["verify"]["graph"]["status"] == "passed"

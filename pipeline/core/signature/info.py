@@ -17,7 +17,7 @@ class TensorInfo:
     dtype: str
     shape: tuple[int | str, ...]  # a dynamic dimension is its name, or UNNAMED
     is_shape_tensor: bool = False
-    domain: str = "any"  # which values are valid: any, positive, mask or index
+    domain: str = "any"  # which values are valid: any, positive, factor, mask, lengths or index
     limit: int = 0  # for an index, the size of the smallest axis that it picks from
     unread: bool = False  # an input that no output depends on
     picks_branch: bool = False  # an input of one number that decides an If

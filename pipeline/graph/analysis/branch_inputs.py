@@ -32,6 +32,13 @@ def settings(model: ir.Model, shape_tensors: Collection[str] = ()) -> list[Setti
     return [dict(zip(values, row, strict=True)) for row in _combinations(list(values.values()))] if values else []
 
 
+def decided_ifs(model: ir.Model, switches: Collection[str]) -> list[ir.Node]:
+    """Lists the Ifs, at any depth, whose conditions are computed from these inputs."""
+    inputs = {value for value in model.graph.inputs if value.name in switches}
+    ifs = (node for node in all_nodes(model.graph) if node.op_type == "If")
+    return [node for node in ifs if node.inputs[0] and inputs & _origins(node.inputs[0])]
+
+
 def _combinations(columns: list[list[float]]) -> list[tuple[float, ...]]:
     """Returns every combination, or where those are too many, each value among the others' first and last ones."""
     rows = list(itertools.islice(itertools.product(*columns), _MOST_SETTINGS + 1))

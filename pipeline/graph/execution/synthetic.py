@@ -57,6 +57,8 @@ def _values(tensor: TensorInfo, shape: Shape, rng: np.random.Generator) -> np.nd
         if shape:
             keep[..., 0] = True  # a fully masked row divides by zero in most models
         return keep
+    if tensor.domain == "factor":
+        return rng.random(shape, np.float32) * 0.5 + 0.625
     if tensor.domain == "positive":
         return rng.integers(1, 10, shape) if integer else rng.random(shape, np.float32) + 0.125
     if (axis := channel_axis(shape)) is not None and tensor.dtype != "int8" and not is_cache(tensor):
@@ -67,8 +69,21 @@ def _values(tensor: TensorInfo, shape: Shape, rng: np.random.Generator) -> np.nd
 def feeds(inputs: Sequence[TensorInfo], point: Point, *seed: int) -> Arrays:
     """Makes a value for each input, of the shape that the point gives it."""
     rng = np.random.default_rng(seed)
-    values = {tensor.name: _values(tensor, point[tensor.name], rng) for tensor in inputs} | decoder_step(inputs, point)
+    values = {tensor.name: _values(tensor, point[tensor.name], rng) for tensor in inputs}
+    values |= _full_lengths(inputs, point) | decoder_step(inputs, point)
     return {tensor.name: np.asarray(values[tensor.name]).astype(numpy_type(tensor.dtype)) for tensor in inputs}
+
+
+def _full_lengths(inputs: Sequence[TensorInfo], point: Point) -> Arrays:
+    """Returns for each input of lengths the length of the sequences, which is their last dynamic size."""
+    lengths = {}
+    for tensor in (tensor for tensor in inputs if tensor.domain == "lengths" and not tensor.is_shape_tensor):
+        sequences = [other for other in inputs if len(other.shape) > 1]
+        stem = re.sub(r"(?i)[._/]?len(gth)?s?$", "", tensor.name)
+        if padded := next((other for other in sequences if stem in other.name), next(iter(sequences), None)):
+            axis = max((axis for axis, size in enumerate(padded.shape) if axis and isinstance(size, str)), default=1)
+            lengths[tensor.name] = np.full(point[tensor.name], point[padded.name][axis])
+    return lengths
 
 
 def is_cache(tensor: TensorInfo) -> bool:

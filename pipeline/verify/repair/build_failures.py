@@ -51,7 +51,7 @@ def search(attempt: Attempt, built: BuildResult) -> Proposal[BuildFacts]:
         if attempt.settings.lowering.enabled and fix.node not in attempt.settings.lowering.nodes:
             return Proposal(built.step, precision_fixes.with_fix(attempt.settings, fix))
         message = f"TensorRT cannot build {fix.op} '{fix.node}': {fix.failure}"
-        return Proposal(built.step, error=GraphRefusedError(message, _fix_for_unbuildable_node(attempt)))
+        return Proposal(built.step, error=GraphRefusedError(message, _fix_for_unbuildable_node(attempt), [fix.node]))
     if precision_fixes.may_apply(attempt):
         return precision_fixes.propose(attempt, built.step, fix)
     kept, saved = precision_fixes.describe(attempt, fix)

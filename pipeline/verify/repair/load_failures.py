@@ -64,6 +64,7 @@ def search(attempt: Attempt, built: BuildResult, verified: VerifyResult) -> Prop
             f"TensorRT has no kernel on the {gpu} for {fix.op} '{fix.node}', or for its fusion with the nodes "
             f"before it: {error.message}",
             f"{offer}, or use another release of TensorRT.",
+            [fix.node],
         )
         return Proposal(failed(refusal, verified.step.facts), error=refusal)
     context.note(f"TensorRT had no kernel on the {gpu} for {fix.op} '{fix.node}', so such nodes are lowered.")

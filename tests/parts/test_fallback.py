@@ -1,0 +1,116 @@
+"""A model that TensorRT refuses as one engine runs as a chain of engines and steps on onnxruntime."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import pipeline
+from tests import support
+
+# The rows whose score is positive go through a second layer.
+SELECTING = """g (float[n, 64] x) => (float[k, 64] y) <float zero = {0}, int64 first = {0}> {
+    a = MatMul(x, w1)
+    h = Tanh(a)
+    score = Gather<axis=1>(h, first)
+    keep = Greater(score, zero)
+    rows = Compress<axis=0>(h, keep)
+    b = MatMul(rows, w2)
+    y = Tanh(b)
+}"""
+# As in a voice: each token lasts for a predicted number of frames, which is rounded up, and noise is added.
+VOICE = """g (float[1, t, 64] x, float[1] speed) => (float[1, f, 64] audio)
+    <float zero = {0}, float one = {1}, int64 time = {1}, int64[1] last = {2}, int64[1] column = {1}> {
+    a = MatMul(x, w1)
+    h = Tanh(a)
+    logs = MatMul(h, w3)
+    lengths = Exp(logs)
+    scaled = Div(lengths, speed)
+    durations = Ceil(scaled)
+    total = ReduceSum<keepdims=0>(durations)
+    frames = Range(zero, total, one)
+    ends = CumSum(durations, time)
+    passed = LessOrEqual(ends, frames)
+    counted = Cast<to=7>(passed)
+    tokens = ReduceSum<keepdims=0>(counted, column)
+    flat = Squeeze(tokens, batch_axis)
+    spread = Gather<axis=1>(h, flat)
+    noise = RandomNormalLike<scale=0.1>(spread)
+    noisy = Add(spread, noise)
+    b = MatMul(noisy, w2)
+    audio = Tanh(b)
+}"""
+MERGED = """g (float[1, tokens, 4] x, float[1, past, 4] cache, bool[1] cached) => (float[1, tokens, total] y) {
+    y = If(cached) <
+        then_branch = t () => (float[1, tokens, total] u) {
+            all = Concat<axis=1>(cache, x)  k = Transpose<perm=[0, 2, 1]>(all)  a = MatMul(x, k)  u = Softmax(a) },
+        else_branch = e () => (float[1, tokens, tokens] v) {
+            own = Transpose<perm=[0, 2, 1]>(x)  b = MatMul(x, own)  v = Softmax(b) }> }"""
+SQUARE = {"w1": (64, 64), "w2": (64, 64)}
+FALLBACK, UNTIMED = "lowering.fallback=true", "stages=[build,verify]"
+
+
+def model_of(text, **weights):
+    return f"model.onnx={support.save(Path('m.onnx'), text, **weights)}"
+
+
+def voice():
+    w3 = np.random.default_rng(1).standard_normal((64, 1), np.float32) / 12
+    return model_of(VOICE, **SQUARE, w3=w3, batch_axis=np.array([0]))
+
+
+def runtimes(run):
+    return [step["runtime"] for step in run.record["layout"]["chain"]["steps"]]
+
+
+def on_onnxruntime(**feeds):
+    return onnxruntime.InferenceSession("m.onnx").run(None, feeds)[0]
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Gives this process a GPU, so that it can call what a run builds."""
+    if request.param == "double":
+        request.getfixturevalue("driver_double")
+
+
+def test_selected_rows_are_right_at_any_count_even_outside_the_engines_profile(cli, any_gpu):
+    model = model_of(SELECTING, **SQUARE), "shapes={x:{min:1x64,opt:64x64,max:256x64}}", UNTIMED
+    cli(*model).refused("Compress 'make_rows'", "fix: add lowering.fallback=true")
+    run = cli(*model, FALLBACK, "lowering.headroom=1").ok()
+    assert runtimes(run) == ["tensorrt", "onnxruntime", "tensorrt"]
+    assert run["verify"]["graph"]["status"] == run["verify"]["engine"]["status"] == "passed"
+    assert run["build"]["gpu_share"] == 1
+    most = run.record["parts"]["engine_2"]["stages"]["parse"]["profiles"][0]["rows"]["max"][0]
+    assert 64 < most < 256
+    kept = support.onnx.numpy_helper.to_array(support.onnx.load("m.onnx").graph.initializer[-2])[:, 0]
+    with pipeline.open_engine(run.folder) as engine:
+        for count in (0, 1, most, 256):
+            x = np.float32([kept] * count + [-kept] * (256 - count))
+            np.testing.assert_allclose(engine(x)["y"], on_onnxruntime(x=x), atol=5e-3)
+            assert len(engine(x)["y"]) == count
+
+
+def test_a_voice_passes_although_fp16_changes_its_length_and_it_draws_fresh_noise(cli, any_gpu):
+    run = cli(voice(), "shapes={x:{min:1x1x64,opt:1x64x64,max:1x900x64}}", "precision=fp16", FALLBACK, UNTIMED).ok()
+    assert runtimes(run) == ["tensorrt", "onnxruntime", "tensorrt"]
+    assert run["verify"]["graph"]["status"] == run["verify"]["engine"]["status"] == "passed"
+    feeds = {"x": np.ones((1, 20, 64), np.float32), "speed": np.ones(1, np.float32)}
+    with pipeline.open_engine(run.folder) as engine:
+        assert list(engine.inputs) == ["x", "speed"]
+        first, second = engine(feeds)["audio"], engine(feeds)["audio"]
+    assert first.shape == on_onnxruntime(**feeds).shape and 0.01 < np.abs(first - second).mean() < 0.2
+
+
+def test_each_branch_of_a_merged_decoder_gets_an_engine_by_default(cli, any_gpu):
+    run = cli(model_of(MERGED), "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}", UNTIMED).ok()
+    assert list(run.record["parts"]) == ["if_false", "if_true"] and "model.parts" in run.notes
+    labels = " ".join(case["label"] for case in run["verify"]["cases"])
+    assert run["verify"]["engine"]["status"] == "passed" and "cached=0" in labels and "cached=1" in labels
+    rng = np.random.default_rng(0)
+    feeds = {"x": rng.random((1, 2, 4), np.float32), "cache": rng.random((1, 5, 4), np.float32)}
+    with pipeline.open_engine(run.folder) as engine:
+        for cached in (np.array([True]), np.array([False])):
+            actual = engine(feeds | {"cached": cached})["y"]
+            np.testing.assert_allclose(actual, on_onnxruntime(**feeds, cached=cached), atol=2e-3)
