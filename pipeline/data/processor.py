@@ -146,15 +146,6 @@ class Processor:
             return arrays, False
         return self.tokenizer.encode(text, pair, limit), True
 
-    @functools.cached_property
-    def generation_config(self) -> dict[str, Any]:
-        """Returns the rules for generating, which older checkpoints keep in config.json."""
-        if rules := self.config("generation_config.json"):
-            return rules
-        config = self.config("config.json")
-        sections = (config.get("decoder") or {}, config)
-        return {key: value for section in sections for key, value in section.items() if value is not None}
-
     @property
     def has_chat_template(self) -> bool:
         """Tells whether the model was trained on conversations."""

@@ -33,6 +33,7 @@ class _Interfaces:
     layout: GenerationLayout
     inputs: dict[str, tuple[TensorInfo, ...]]  # by part
     outputs: dict[str, tuple[TensorInfo, ...]]
+    source_inputs: tuple[TensorInfo, ...]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class FixedCacheGraphs:
     layout: GenerationLayout
     inputs: dict[str, tuple[TensorInfo, ...]]  # by part
     outputs: dict[str, tuple[TensorInfo, ...]]
+    source_inputs: tuple[TensorInfo, ...]  # of the user's decoder, with any open size of its cache filled in
     entry: StoreEntry
 
     def path(self, part: str) -> Path:
@@ -76,12 +78,13 @@ def get_or_create(spec: FixedCacheSpec, context: JobContext) -> FixedCacheGraphs
             fixed.layout,
             inputs={name: info.inputs for name, info in described.items()},
             outputs={name: info.outputs for name, info in described.items()},
+            source_inputs=fixed.source_inputs,
         )
 
-    stored = keys.get_or_create(context.store, "fixed_cache_graphs", spec, _Interfaces, make)
-    order = [name for name in (ENCODER, DECODER, SAMPLER) if name in stored.value.inputs]
-    inputs = {name: stored.value.inputs[name] for name in order}
-    return FixedCacheGraphs(stored.value.layout, inputs, stored.value.outputs, stored.entry)
+    stored = keys.get_or_create(context.store, "fixed_caches", spec, _Interfaces, make)
+    made = stored.value
+    in_order = {name: made.inputs[name] for name in (ENCODER, DECODER, SAMPLER) if name in made.inputs}
+    return FixedCacheGraphs(made.layout, in_order, made.outputs, made.source_inputs, stored.entry)
 
 
 def _unshared(file: OnnxFile) -> OnnxFile:

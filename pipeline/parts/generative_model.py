@@ -10,7 +10,7 @@ from pipeline.config.generation import GenerationSettings
 from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core import files
-from pipeline.core.errors import PipelineError
+from pipeline.core.errors import InputError, PipelineError
 from pipeline.core.overrides import Overrides
 from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.generation import INPUT_IDS, LOGITS
@@ -36,6 +36,10 @@ from pipeline.verify.generation.source import GenerativeSource, ReferenceSpec
 from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 _USUAL_SAMPLES, _QUANTIZED_SAMPLES, _CALIBRATION_SAMPLES = 8, 16, 32
+_AS_ONE_ENGINE = (
+    "For one engine that does not generate, give model.onnx= with no generation.max_length, or add verify.task=tokens "
+    "to a checkpoint."
+)
 
 
 def parse(named: Mapping[str, PartFile], settings: Settings, context: JobContext) -> GenerativeModel:
@@ -59,10 +63,13 @@ def parse(named: Mapping[str, PartFile], settings: Settings, context: JobContext
         encoder_shapes=_open_shapes(encoder, processor) if encoder and processor and not reads_text else {},
         precision=part_settings.precision_of(DECODER, settings),
     )
-    graphs = fixed_cache_graphs.get_or_create(spec, context)
+    try:
+        graphs = fixed_cache_graphs.get_or_create(spec, context)
+    except InputError as error:
+        raise InputError(error.message, error.fix if encoder else f"{error.fix} {_AS_ONE_ENGINE}") from error
     source = GenerativeSource(
         decoder=decoder.file,
-        decoder_inputs=decoder.info.inputs,
+        decoder_inputs=graphs.source_inputs,
         encoder=spec.encoder,
         encoder_inputs=graphs.inputs.get(ENCODER, ()),
         layout=graphs.layout,

@@ -15,7 +15,6 @@ from pipeline.core.errors import InputError
 from pipeline.data.user_data import UserData
 from pipeline.graph.edit import Editor
 from pipeline.graph.execution import cpu
-from pipeline.graph.files import load
 from pipeline.graph.files.normalize import load_normalized
 from pipeline.parts import fixed_cache_graphs
 from pipeline.runtime.generation.cpu_runner import CpuStepRunner
@@ -51,7 +50,7 @@ class Model:
         self.graphs = fixed_cache_graphs.get_or_create(spec, self.context)
         source = GenerativeSource(
             decoder=spec.decoder,
-            decoder_inputs=load.describe(spec.decoder.copy()).inputs,
+            decoder_inputs=self.graphs.source_inputs,
             encoder=spec.encoder,
             encoder_inputs=self.graphs.inputs.get("encoder", ()),
             layout=self.graphs.layout,
