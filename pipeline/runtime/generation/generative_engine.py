@@ -7,10 +7,12 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
 
 from pipeline.core.errors import InputError
-from pipeline.core.record.generation import GenerationLayout
+from pipeline.core.record.generation import LOGITS, GenerationLayout
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.generation import loop
 from pipeline.runtime.generation.gpu_runner import GpuStepRunner, closed_error
@@ -77,8 +79,7 @@ class GenerativeEngine:
         return results
 
     def _tokens(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[Token]:
-        runner = self._take_runner()
-        try:
+        with self._runner() as runner:
             for token in loop.stream(runner, prompts, options):
                 if token.stop_reason == "cache_full":
                     text = (
@@ -87,8 +88,6 @@ class GenerativeEngine:
                     )
                     warnings.warn(text, RuntimeWarning, stacklevel=4)
                 yield token
-        finally:
-            self._idle.append(runner)
 
     def _with_text(self, tokens: Iterator[Token]) -> Iterator[Token]:
         texts: dict[int, TextStream] = {}
@@ -100,19 +99,35 @@ class GenerativeEngine:
                 token.text = text.add(int(token)) + (text.finish() if token.stop_reason else "")
             yield token
 
-    def _take_runner(self) -> GpuStepRunner:
+    @contextlib.contextmanager
+    def _runner(self) -> Iterator[GpuStepRunner]:
+        """Lends an idle runner, or a new one."""
         with self._lock:
             if self._closed:
                 raise closed_error()
-            if self._idle:
-                return self._idle.pop()
-            sessions = {name: engine.session for name, engine in self.engines.items()}
-            cuda_graphs = self.engines[DECODER].cuda_graphs
-            self.runners.append(GpuStepRunner(self.layout, sessions, cuda_graphs=cuda_graphs))
-            return self.runners[-1]
+            if not self._idle:
+                sessions = {name: engine.session for name, engine in self.engines.items()}
+                self.runners.append(GpuStepRunner(self.layout, sessions, cuda_graphs=self.engines[DECODER].cuda_graphs))
+                self._idle.append(self.runners[-1])
+            runner = self._idle.pop()
+        try:
+            yield runner
+        finally:
+            self._idle.append(runner)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise InputError("this model generates tokens, so it is not called as a single engine is.", "use .generate().")
+    def __call__(self, inputs: Any) -> dict[str, np.ndarray]:
+        """Returns a decoder-only model's `logits` after each token, as [batch, tokens, vocabulary].
+
+        `inputs` has `input_ids` and perhaps `attention_mask`; masked tokens get zeros. Each token takes a step.
+        """
+        if ENCODER in self.engines:
+            raise InputError("a model with an encoder is not called as a single engine is.", "use .generate().")
+        rows, real = self._reader.read_padded(inputs)
+        logits = np.zeros((*real.shape, self.layout.vocabulary_size), np.float32)
+        with self._calls, self._runner() as runner:
+            firsts, rests = [Prompt(row[:1]) for row in rows], [(*row[1:], 0) for row in rows]
+            logits[real] = np.concatenate(loop.teacher_force(runner, firsts, rests))
+        return {LOGITS: logits}
 
     def close(self) -> None:
         """Frees all GPU memory. A generation that is under way raises InputError at its next token."""

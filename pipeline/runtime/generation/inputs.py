@@ -63,6 +63,13 @@ class PromptReader:
             raise InputError("generate was given no prompt.", "give at least one.")
         return prompts
 
+    def read_padded(self, inputs: Any) -> tuple[list[tuple[int, ...]], np.ndarray]:
+        """Returns the real tokens of each row of a padded batch, and where they are, as bool [batch, tokens]."""
+        named = inputs if isinstance(inputs, Mapping) else {INPUT_IDS: inputs}
+        arrays = {name: np.atleast_2d(_as_array(value, f"'{name}'")) for name, value in named.items()}
+        rows = [prompt.tokens for prompt in self.read(arrays, GenerationOptions())]
+        return rows, arrays.get(ATTENTION_MASK, np.ones(arrays[INPUT_IDS].shape)) != 0
+
     def _prompts(self, inputs: Any, options: GenerationOptions) -> Iterator[Prompt]:
         if isinstance(inputs, Mapping):
             yield from self._named_arrays(inputs, options)

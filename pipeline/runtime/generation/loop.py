@@ -60,7 +60,7 @@ def teacher_force(
     """
     layout, results = runner.layout, []
     for prompt, continuation in zip(prompts, continuations, strict=True):
-        check_fits(Prompt((*prompt.tokens, *continuation[:-1]), prompt.encoder_inputs), layout)
+        check_fits(Prompt((*prompt.tokens, *continuation[:-1]), prompt.encoder_inputs), layout, new_tokens=0)
     for first in range(0, len(prompts), layout.max_batch):
         wanted = continuations[first : first + layout.max_batch]
         filled = _start(runner, prompts[first : first + layout.max_batch])

@@ -24,9 +24,9 @@ class Prompt:
     continues: bool = False  # it is a further window of the previous prompt's audio, and shares its result
 
 
-def check_fits(prompt: Prompt, layout: GenerationLayout) -> None:
-    """Raises InputError unless the engines can take the prompt and add a token to it."""
-    if len(prompt.tokens) >= layout.max_length:
+def check_fits(prompt: Prompt, layout: GenerationLayout, *, new_tokens: int = 1) -> None:
+    """Raises InputError unless the engines can take the prompt and add this many tokens to it."""
+    if len(prompt.tokens) + new_tokens > layout.max_length:
         raise InputError(
             f"a prompt of {len(prompt.tokens)} tokens leaves no room in the cache, which holds {layout.max_length}.",
             "shorten the prompt, or build with a larger generation.max_length.",

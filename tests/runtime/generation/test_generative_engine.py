@@ -89,6 +89,14 @@ def test_an_encoder_decoder_takes_texts_of_any_length_and_reports_what_it_does_n
         assert [engine.generate(ids, max_new_tokens=4)[0] for ids in texts] == wanted
 
 
+def test_calling_a_decoder_only_model_gives_the_logits_after_every_token(engine):
+    ids = np.arange(2 * models.MAX_LENGTH).reshape(2, -1)
+    logits = engine({"input_ids": ids, "attention_mask": ids % 77 > 2})["logits"]
+    np.testing.assert_allclose(logits[0, 3:], models.source_logits("llama", ids[0, 3:]), atol=1e-3)
+    np.testing.assert_allclose(logits[1, :-3], models.source_logits("llama", ids[1, :-3]), atol=1e-3)
+    assert not logits[0, :3].any()
+
+
 def test_a_stream_gives_the_same_tokens_and_text(engine):
     texts, words = [" ".join(processors.WORDS[4:7]), processors.WORDS[5]], range(4, len(processors.WORDS))
     options = {"max_new_tokens": 4, "suppress_tokens": set(range(decoders.VOCABULARY)) - set(words)}
