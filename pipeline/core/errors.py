@@ -42,7 +42,7 @@ class GraphRefusedError(InputError):
     def offer_fallback(self) -> None:
         """Adds to the fix the setting that leaves the nodes to onnxruntime."""
         if self.nodes:
-            self.fix = f"add lowering.fallback=true to run those nodes on onnxruntime; or {self.fix}"
+            self.fix = f"{self.fix}\n  Or add lowering.fallback=true, to run only that much on onnxruntime."
 
 
 class BranchesDifferError(GraphRefusedError):

@@ -351,7 +351,7 @@ def _typed(arrays: Arrays, inputs: Sequence[TensorInfo]) -> Arrays:
         }
     for name, array in typed.items():
         saved = arrays[name]
-        if saved.dtype != array.dtype and array.dtype != bool:
+        if saved.dtype != array.dtype and array.dtype.kind not in "bO":
             lost = array != saved if array.dtype.kind in "iu" else np.isinf(array) & np.isfinite(saved)
             if lost.any():
                 raise InputError(
@@ -398,7 +398,8 @@ def _checked(array: np.ndarray, saved: tuple[int, ...], tensor: TensorInfo, plac
             f"{place()} holds {format_shape(saved)}, but input '{tensor.name}' is {format_shape(tensor.shape)}.",
             "save the data in the model's layout, with samples along the first axis.",
         )
-    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and "float" not in tensor.dtype):
+    kinds = "UO" if tensor.dtype == "object" else "biuf"
+    if array.dtype.kind not in kinds or (array.dtype.kind == "f" and "float" not in tensor.dtype):
         raise InputError(
             f"{place()} holds {array.dtype}, but input '{tensor.name}' is {tensor.dtype}.",
             f"save it as {tensor.dtype}.",

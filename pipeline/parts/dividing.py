@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import itertools
 import math
@@ -25,6 +26,7 @@ from pipeline.graph.analysis import branch_inputs
 from pipeline.graph.edit import Editor, all_nodes, is_random
 from pipeline.graph.execution import cpu, synthetic
 from pipeline.graph.files import load
+from pipeline.graph.interface import adapting, output_selection
 from pipeline.graph.partition import branch_split, decisions, near_ties, placement, sizes
 from pipeline.graph.partition.dataflow import Dataflow, with_inner
 from pipeline.job_context import JobContext
@@ -75,7 +77,7 @@ def divide(spec: DivisionSpec, folder: Path, context: JobContext) -> Division:
     """Writes the steps' files into the folder, and returns the division."""
     source, steps, on_cpu = spec.samples.source, _Steps(folder), Counter[str]()
     context.progress("dividing the model", 0, None)
-    model = source.graph()
+    model, outputs = _with_all_outputs(spec)
     names = _node_names(model, spec)
     switches = [tensor.name for tensor in source.info.inputs if tensor.picks_branch]
     condition = _condition_to_split_on(model, switches, names)
@@ -84,13 +86,23 @@ def divide(spec: DivisionSpec, folder: Path, context: JobContext) -> Division:
         on_cpu.update(node.op_type for node in kept)
         if not cases:  # no shape in the profiles suits this branch, so there is nothing to build it for
             steps.add_all([_Piece(variant, is_engine=False, multiply_adds=0)], when)
-        elif kept:
+        elif kept or not all(map(output_selection.is_numeric, variant.graph.inputs)):
             steps.add_all(_partition(variant, names, cases, spec), when)
         else:
             steps.add_all([_Piece(variant, True, _input_profiles(variant, cases, spec))], when)
-    inputs, outputs = (tuple(str(value.name) for value in side) for side in (model.graph.inputs, model.graph.outputs))
+    inputs = tuple(str(value.name) for value in model.graph.inputs)
     has_cache = any(map(synthetic.is_cache, source.info.inputs))
     return Division(ChainLayout(inputs, outputs, tuple(steps.chain)), steps.facts, dict(on_cpu), condition, has_cache)
+
+
+def _with_all_outputs(spec: DivisionSpec) -> tuple[ir.Model, tuple[str, ...]]:
+    """Returns the model with the user's outputs and those that a check compares, and the names of the former."""
+    source = spec.samples.source
+    model = source.file.copy()
+    asked = output_selection.expand(model, spec.outputs) or tuple(str(value.name) for value in model.graph.outputs)
+    both = tuple(dict.fromkeys([*asked, *source.interface.outputs]))
+    model = adapting.adapt(model, dataclasses.replace(source.interface, outputs=both))
+    return model, tuple(str(value.name) for value in model.graph.outputs[: len(asked)])
 
 
 def _node_names(model: ir.Model, spec: DivisionSpec) -> set[str]:

@@ -20,6 +20,7 @@ class DivisionSpec:
     refused: tuple[str, ...]  # the nodes that TensorRT has refused so far
     asked: tuple[str, ...]  # `lowering.fallback_nodes`
     headroom: float
+    outputs: tuple[str, ...]  # `model.outputs`. Those of `samples` are the ones that a check can compare
 
 
 @dataclass(frozen=True)

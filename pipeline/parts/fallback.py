@@ -10,6 +10,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pipeline.build import stored_fixes
 from pipeline.build.stored_fixes import PrecisionFix
 from pipeline.cache import keys
@@ -52,15 +54,17 @@ class DividedModel(ChainModel):
 
     def verify(self, parts: BuiltParts, context: JobContext) -> StageResult[VerifyFacts]:
         """Checks the prepared graphs together, and the engines together where they can run."""
+        compared = replace(self.chain, outputs=self.whole.samples.source.outputs or self.chain.outputs)
+        checked = dataclasses.replace(self, chain=compared)
         # The user's own measure is of the answers as they are deployed.
         if not self.watched or self.settings.verify.labels or self.settings.verify.metric:
-            return super().verify(parts, context)
+            return ChainModel.verify(checked, parts, context)
         from pipeline.parts import expected_decisions  # loads numpy
 
         paths = {name: parts[name].part.onnx.with_name(CHECKED_GRAPH.format(name)) for name in self.watched}
         graphs = {name: cpu_parts.read(path, context).file for name, path in paths.items()}
         with expected_decisions.feeding(self.chain, parts, self.watched, self.settings) as with_more_feeds:
-            checked = dataclasses.replace(self, variants=CheckVariants(graphs, with_more_feeds))
+            checked = dataclasses.replace(checked, variants=CheckVariants(graphs, with_more_feeds))
             return ChainModel.verify(checked, parts, context)
 
 
@@ -135,7 +139,14 @@ def _divided(
 
         return dividing.divide(spec, folder, context)
 
-    spec = DivisionSpec(whole.samples, refused, settings.lowering.fallback_nodes, settings.lowering.headroom)
+    lowering = settings.lowering
+    spec = DivisionSpec(
+        whole.samples,
+        refused,
+        asked=lowering.fallback_nodes,
+        headroom=lowering.headroom,
+        outputs=settings.model.outputs,
+    )
     stored = keys.get_or_create(context.store, "divisions", spec, Division, make)
     return stored.value, stored.entry.folder
 
@@ -169,6 +180,8 @@ def _notes(division: Division) -> list[str]:
     if division.on_cpu:
         counts = ", ".join(f"{count} {op}" for op, count in division.on_cpu.items())
         notes.append(f"onnxruntime runs these nodes, and those around them that are not worth an engine: {counts}.")
+    if all(step.runtime == "onnxruntime" for step in division.layout.steps):
+        notes.append("that leaves nothing for an engine, so the whole model runs on the CPU.")
     if any(step.cpu_graph for step in division.layout.steps):
         notes.append(
             "the data decides some sizes. An engine runs on onnxruntime in any call that exceeds its profile; "

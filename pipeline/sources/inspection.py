@@ -69,6 +69,8 @@ def _inspect(spec: InspectionSpec, context: JobContext) -> Inspection:
     ]
     spec.file.loaded[:] = [normalize.normalize(saved)]
     selected = output_selection.expand(saved, spec.interface.outputs)
+    if spec.interface.in_parts:
+        selected = output_selection.comparable(saved, selected)
     model = adapting.adapt(spec.file.copy(), dataclasses.replace(spec.interface, outputs=selected))
     taken = {*(value.name for value in model.graph.inputs), *spec.interface.constants}
     adapted, asked = load.describe(model), selected or [tensor.name for tensor in info.outputs]
@@ -118,7 +120,7 @@ def remainder(source: SourceModel, context: JobContext) -> list[Path]:
                 load.save(rest, folder / REMAINDER)
         return _Nothing()
 
-    if not source.interface.outputs:
+    if not source.interface.outputs or source.interface.in_parts:
         return []
     entry = keys.get_or_create(
         context.store, "lowered", _RemainderSpec(source.file, source.interface), _Nothing, make

@@ -73,6 +73,7 @@ class ParseSpec:
             free_batch=self.model.free_batch,
             free_zeros=self.free_zeros,
             inputs={name: ranks.get(name) for name in self.model.inputs},
+            in_parts=self.in_parts,
         )
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -83,8 +84,10 @@ def get_or_create(samples: Samples, context: JobContext) -> Reference:
 
 def _run(samples: Samples, cases: list[Case], folder: Path, context: JobContext) -> ReferenceFindings:
     from pipeline.graph.execution import cpu
+    from pipeline.graph.partition import decisions
     from pipeline.sources.source_runner import open_source
 
+    sized_by_data = functools.cache(lambda: decisions.sized_by_data(samples.source.file.copy()))
     inputs, outputs = samples.source.info.inputs, []
     with open_source(samples.source, context) as run:
         for number, case in enumerate(cases):
@@ -98,7 +101,7 @@ def _run(samples: Samples, cases: list[Case], folder: Path, context: JobContext)
         # The model may take no batch of one, and the profile need not include it.
         with contextlib.suppress(cpu.CannotRunError):
             if not (samples.are_recorded or noise_differs):
-                batch = reference_checks.check_batch(inputs, cases, outputs, run)
+                batch = reference_checks.check_batch(inputs, cases, outputs, run, sized_by_data)
     model = samples.source.file.copy()
     origins = find_output_origins(model, _outputs(samples))
     weak = (

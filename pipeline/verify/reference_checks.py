@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,11 +50,16 @@ class BatchCheck:
 
 
 def check_batch(
-    inputs: Sequence[TensorInfo], cases: Sequence[Case], outputs: Sequence[Arrays], run: Callable[[Arrays], Arrays]
+    inputs: Sequence[TensorInfo],
+    cases: Sequence[Case],
+    outputs: Sequence[Arrays],
+    run: Callable[[Arrays], Arrays],
+    sized_by_data: Callable[[], Collection[str]] = set,
 ) -> BatchCheck:
     """Runs the last sample of a batch alone, and says which outputs follow the batch.
 
     Each output must shrink with the batch and keep that sample's values, or have nothing to do with the batch.
+    One that `sized_by_data` names, such as a list of all the batch's detections, may have any shape.
     """
     axes = batch_axes(inputs)
     sizes = [{case.point[name][axis] for name, axis in axes.items()} for case in cases]
@@ -84,6 +89,8 @@ def check_batch(
             or whole.shape[grown[0]] != size * one.shape[grown[0]]
             or (grown[0] > 0 and one.shape[grown[0]] > 1)
         ):
+            if name in sized_by_data():
+                continue
             problems.append(
                 f"output '{name}' does not follow the batch: it is {format_shape(one.shape)} for one sample "
                 f"and {format_shape(whole.shape)} for {size}."

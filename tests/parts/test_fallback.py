@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import pipeline
-from tests import support
+from tests import reported_cases, support
 
 # The rows whose score is positive go through a second layer.
 SELECTING = """g (float[n, 64] x) => (float[k, 64] y) <float zero = {0}, int64 first = {0}> {
@@ -76,8 +76,8 @@ def any_gpu(request):
 
 
 def test_selected_rows_are_right_at_any_count_even_outside_the_engines_profile(cli, any_gpu):
-    model = model_of(SELECTING, **SQUARE), "shapes={x:{min:1x64,opt:64x64,max:256x64}}", UNTIMED
-    cli(*model).refused("Compress 'make_rows'", "fix: add lowering.fallback=true")
+    model = model_of(SELECTING, **SQUARE), "batch=[1,64,256]", UNTIMED
+    cli(*model).refused("Compress 'make_rows'", "add lowering.fallback=true")
     run = cli(*model, FALLBACK, "lowering.headroom=1").ok()
     assert runtimes(run) == ["tensorrt", "onnxruntime", "tensorrt"]
     assert run["verify"]["graph"]["status"] == run["verify"]["engine"]["status"] == "passed"
@@ -114,3 +114,27 @@ def test_each_branch_of_a_merged_decoder_gets_an_engine_by_default(cli, any_gpu)
         for cached in (np.array([True]), np.array([False])):
             actual = engine(feeds | {"cached": cached})["y"]
             np.testing.assert_allclose(actual, on_onnxruntime(**feeds, cached=cached), atol=2e-3)
+
+
+def test_a_list_of_maps_is_given_as_onnxruntime_gives_it(cli, driver_double):
+    support.onnx.save(reported_cases.sklearn_mlp_zipmap(), "m.onnx")
+    run = cli("model.onnx=m.onnx", FALLBACK).ok()
+    assert runtimes(run) == ["tensorrt", "onnxruntime"] and run["verify"]["engine"]["status"] == "passed"
+    session = onnxruntime.InferenceSession("m.onnx")
+    feeds = {tensor.name: np.ones((1, tensor.shape[1]), np.float32) for tensor in session.get_inputs()}
+    with pipeline.open_engine(run.folder) as engine:
+        outputs = engine(feeds)
+    assert list(outputs) == [tensor.name for tensor in session.get_outputs()]
+    assert outputs["output_probability"][0] == pytest.approx(session.run(None, feeds)[1][0], abs=1e-3)
+
+
+def test_strings_go_in_and_out(cli, driver_double):
+    text = """g (string[n, 64] text) => (string[n, 64] written) {
+        x = Cast<to=1>(text)  a = MatMul(x, w1)  written = Cast<to=8>(a) }"""
+    np.savez("data.npz", text=np.arange(128).reshape(2, 64).astype(str))
+    run = cli(model_of(text, w1=(64, 64)), FALLBACK, "verify.data=data.npz", "batch=[1,1,2]", UNTIMED).ok()
+    assert runtimes(run) == ["onnxruntime", "tensorrt", "onnxruntime"]
+    text = np.full((1, 64), "0.5", object)
+    with pipeline.open_engine(run.folder) as engine:
+        written = engine(text)["written"]
+    np.testing.assert_allclose(written.astype(float), on_onnxruntime(text=text).astype(float), atol=1e-2)

@@ -53,6 +53,7 @@ class Interface:
     free_batch: bool = False
     free_zeros: bool = False  # the sizes that the file declares as 0 stand for unknown ones
     inputs: dict[str, int | None] = field(default_factory=dict)  # inner tensors to start from, with a profile's rank
+    in_parts: bool = False  # steps on onnxruntime may take and give what no engine can, such as strings
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class StaticTensor:
 
     @property
     def size_bytes(self) -> int:
-        return math.ceil(self.size * self.dtype.itemsize)
+        return math.ceil(self.size * (1 if self.dtype == ir.DataType.STRING else self.dtype.itemsize))
 
 
 StaticTensors = dict[ir.Value, StaticTensor]

@@ -30,7 +30,7 @@ Arrays = dict[str, np.ndarray]
 Run = Callable[[Mapping[str, np.ndarray]], Arrays]
 LOOP_LIMIT_S = 3 * time_limits.MINUTE_S
 _SECONDS_PER_MIB = 5  # of weights, on top of either limit
-_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _CHECK_INPUTS = "check that the graph accepts the profile's shapes, or give valid inputs with verify.data=."
 _SOURCE_LOCATION = re.compile(r"\S+\.(?:cc|h):\d+ (?:.*? was false\.|\w+|.*?\)(?: const)?) (?=[A-Z])")
 _AT_NODE = re.compile(r".*while running (?P<op>\S+) node\. Name:'(?P<node>.*?)' Status Message: (?P<reason>.*)")

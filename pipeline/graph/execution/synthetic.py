@@ -15,6 +15,7 @@ from pipeline.core.signature.shapes import Point
 
 Arrays = dict[str, np.ndarray]
 _CACHE = re.compile(r"past|cache|(^|[._/])kv", re.IGNORECASE)
+_STRINGS = ("1", "2", "30")  # a graph may parse them as numbers
 _LENGTH = re.compile(r"past|seq|len|time|token", re.IGNORECASE)
 _POSITIONS = re.compile(r"(^|[._/])(position_ids|positions?|pos_ids|cache_position|input_pos)$", re.IGNORECASE)
 
@@ -50,6 +51,8 @@ def _values(tensor: TensorInfo, shape: Shape, rng: np.random.Generator) -> np.nd
     integer = "int" in tensor.dtype
     if tensor.is_shape_tensor:
         return np.array(shape).reshape([-1] * len(tensor.shape))
+    if tensor.dtype == "object":
+        return rng.choice(np.array(_STRINGS, object), shape)
     if tensor.domain == "index":
         return rng.integers(0, tensor.limit, shape)
     if tensor.domain == "mask":

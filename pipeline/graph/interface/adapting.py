@@ -24,8 +24,11 @@ def adapt(model: ir.Model, requested: Interface) -> ir.Model:
         model = edit.expose(model, output_selection.expand(model, requested.outputs))
         if requested.inputs:  # fewer outputs may need fewer of the file's inputs
             cutting.start_from(model, requested.inputs)
-    output_selection.drop_unread_non_numeric(model)
-    output_selection.check_interface(model)
+    if not requested.in_parts:
+        output_selection.drop_unread_non_numeric(model)
+    output_selection.check_inputs(model, takes_strings=requested.in_parts)
+    if not requested.in_parts:
+        output_selection.check_outputs(model)
     for index, value in enumerate(model.graph.outputs):
         if value.is_graph_input():  # TensorRT would rename the input
             editor = Editor(model)

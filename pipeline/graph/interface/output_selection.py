@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.core.errors import InputError, choices
+from pipeline.core.errors import GraphRefusedError, InputError, choices
 from pipeline.core.overrides import override
 from pipeline.core.system import shell_quote
 from pipeline.graph import edit
@@ -53,31 +53,66 @@ def drop_unread_non_numeric(model: ir.Model) -> None:
             model.graph.inputs.remove(value)
 
 
-def check_interface(model: ir.Model) -> None:
-    """Raises InputError for an input or output that TensorRT cannot have, and offers the outputs that would build."""
+def comparable(model: ir.Model, selected: Sequence[str]) -> tuple[str, ...]:
+    """Returns the outputs that a check can compare. As in `selected`, none stands for all the model's own.
+
+    A string, a sequence or a map is stood in for by the numeric tensors that it is made from.
+    """
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    outputs = [values[name] for name in selected] or list(model.graph.outputs)
+    if not (pending := [value for value in outputs if not is_numeric(value)]):
+        return tuple(selected)
+    numeric, seen = [value for value in outputs if is_numeric(value)], set(pending)
+    while pending:
+        producer = pending.pop().producer()
+        for value in (value for value in (producer.inputs if producer else ()) if value and value not in seen):
+            seen.add(value)
+            if not is_numeric(value):
+                pending.append(value)
+            elif value.producer():
+                numeric.append(value)
+    if not numeric:
+        raise InputError(
+            "the model's outputs are made from no computed tensor of numbers, so an engine has nothing to do.",
+            "run it on onnxruntime alone.",
+        )
+    return tuple(dict.fromkeys(str(value.name) for value in numeric))
+
+
+def check_inputs(model: ir.Model, *, takes_strings: bool) -> None:
+    """Refuses an input that TensorRT cannot have, and offers the outputs that would build."""
     if not model.graph.inputs:
         raise InputError("the model has no numeric input.", "export it with tensor inputs.")
     for value in model.graph.inputs:
-        if not is_numeric(value):
+        holds_strings = isinstance(value.type, ir.TensorType) and value.dtype == DT.STRING
+        if not (is_numeric(value) or (holds_strings and takes_strings)):
             fix = _offer(model, [output for output in model.graph.outputs if is_numeric(output)])
-            raise InputError(
-                f"input '{value.name}' is not a numeric tensor.", f"{fix}export the model with tensor inputs."
+            raise GraphRefusedError(
+                f"input '{value.name}' is not a numeric tensor.",
+                f"{fix}export the model with tensor inputs.",
+                [str(reader.name) for reader in value.consumers() or [value]] if holds_strings else [],
             )
         if value.shape is None:
             raise InputError(f"input '{value.name}' has no declared rank.", "export the model with input shapes.")
+
+
+def check_outputs(model: ir.Model) -> None:
+    """Refuses an output that TensorRT cannot have, and offers the outputs that would build."""
     for value in model.graph.outputs:
         producer = value.producer()
         if producer and producer.op_type == "ZipMap" and (scores := producer.inputs[0]):
-            raise InputError(
+            raise GraphRefusedError(
                 f"output '{value.name}' is a list of maps, made by a ZipMap, and an engine gives only tensors.",
                 f"{_offer(model, [scores])}export the model with zipmap=False.",
+                [str(producer.name)],
             )
     for value in model.graph.outputs:
         if value.dtype == DT.STRING:
             fix = _offer(model, [output for output in model.graph.outputs if is_numeric(output)])
-            raise InputError(
+            raise GraphRefusedError(
                 f"output '{value.name}' holds strings, and an engine gives only numbers.",
                 f"{fix}export the model with numeric outputs.",
+                [str(node.name) for node in [value.producer()] if node],
             )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from pipeline.graph.edit import MULTIPLY_ADD_OPS, is_float, operand
-from pipeline.graph.partition.dataflow import Dataflow
+from pipeline.graph.partition.dataflow import Dataflow, reads
 
 # The inputs whose values give an output's size.
 _SIZE_OPERANDS = {
@@ -52,6 +52,16 @@ def sized_by_values(flow: Dataflow) -> set[ir.Node]:
         for node in flow.data_nodes
         if any(flow.holds_data(operand(node, index)) for index in _SIZE_OPERANDS.get(node.op_type, ()))
     }
+
+
+def sized_by_data(model: ir.Model) -> set[str]:
+    """Names the tensors of the main graph that follow a node whose output's size the data decides."""
+    flow, following = Dataflow(model), set[ir.Value]()
+    for node in model.graph:
+        selects = node.op_type not in ("If", "Loop") and deciding_operands(node, flow)
+        if selects or not following.isdisjoint(reads(node)):
+            following.update(node.outputs)
+    return {str(value.name) for value in following}
 
 
 def deciding_operands(node: ir.Node, flow: Dataflow) -> list[ir.Value]:
