@@ -17,7 +17,7 @@ from pipeline.core.signature.info import Shape, TensorInfo
 from pipeline.core.units import format_shape
 from pipeline.graph.execution import cpu
 from pipeline.graph.files import load
-from pipeline.graph.generation import encoder_inputs, grouped_query, self_check, source_forms
+from pipeline.graph.generation import encoder_inputs, grouped_query, products, self_check, source_forms
 from pipeline.graph.generation.attention_blocks import is_grouped_query_attention
 from pipeline.graph.generation.decoder_rewrite import DecoderRewrite
 from pipeline.graph.generation.source_interface import ATTENTION_MASK, DecoderInputs
@@ -81,6 +81,7 @@ def to_fixed_cache(
         encoder_outputs=tuple(rewrite.encoder_outputs),
         encoder_lengths=encoder_inputs.padded_lengths(max_encoder_length) if takes_text else (),
     )
+    products.as_joined_gemms(rewrite.decoder)
     encoded = _encode(new_encoder, encoder_inputs.sample(new_encoder, padded=True)) if new_encoder else {}
     self_check.check_against_source(decoder, rewrite.decoder, layout, source_encoded=source_encoded, encoded=encoded)
     if new_encoder:

@@ -16,6 +16,7 @@ from pipeline.graph.generation.growing_cache import GrowingCacheDecoder
 
 _PROMPT_LENGTHS = (5, 2)
 _STEPS = 2
+_SPECIAL_IDS = 4  # some models give the padding token, which is among the first, no position
 # Of the largest difference, relative to the spread of the logits. Both sides round in their own order.
 _LIMITS = {DT.FLOAT: 1e-3, DT.FLOAT16: 3e-2}
 
@@ -34,7 +35,8 @@ def check_against_source(
     """
     lengths = np.minimum(_PROMPT_LENGTHS, layout.max_length - 1)
     steps = min(_STEPS, layout.max_length - int(lengths.max()))
-    token_ids = np.random.default_rng(0).integers(0, layout.vocabulary_size, (len(lengths), lengths.max() + steps))
+    first_id = min(_SPECIAL_IDS, layout.vocabulary_size - 1)
+    token_ids = np.random.default_rng(0).integers(first_id, layout.vocabulary_size, (2, lengths.max() + steps))
     expected = _source_logits(source, token_ids, lengths=lengths, steps=steps, encoded=source_encoded)
     actual = _fixed_cache_logits(decoder, layout, token_ids, lengths=lengths, steps=steps, encoded=encoded)
     is_finite = np.isfinite(expected)
