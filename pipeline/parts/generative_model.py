@@ -36,6 +36,7 @@ from pipeline.verify.generation.source import GenerativeSource, ReferenceSpec
 from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 _USUAL_SAMPLES, _QUANTIZED_SAMPLES, _CALIBRATION_SAMPLES = 8, 16, 32
+_FAULT_LIMITS = TOLERANCES["int8"]
 _AS_ONE_ENGINE = (
     "For one engine that does not generate, give model.onnx= with no generation.max_length, or add verify.task=tokens "
     "to a checkpoint."
@@ -166,10 +167,16 @@ class GenerativeModel:
     def _overrides(self, part: str) -> Overrides:
         entry = (self.settings.model.parts or {}).get(part)
         overrides: Overrides = {"precision": "fp32", "tune": False} if part == SAMPLER else {}
+        precision, verify = part_settings.precision_of(part, self.settings), self.settings.verify
+        if part == ENCODER and precision != "fp32":
+            # Its outputs are no answers: rounding moves Whisper's a long way where there is silence, and the decoder
+            # does not mind. So its own check only looks for faults, and the decoder's logits decide.
+            overrides["verify.max_error"] = max(_FAULT_LIMITS.max_error, verify.max_error or 0)
+            overrides["verify.rms_error"] = max(_FAULT_LIMITS.rms_error, verify.rms_error or 0)
         if part == DECODER:  # so that a near tie does not fail `next_token`
             tasks = {tensor.name: "tensors" for tensor in self.graphs.outputs[part] if tensor.name != NEXT_TOKEN}
             overrides["verify.task"] = tasks | {LOGITS: "classes"}
-            if part_settings.precision_of(part, self.settings) in QUANTIZED:
+            if precision in QUANTIZED:
                 overrides["verify.min_agreement"] = 0  # its few calls cannot measure a share; the whole model does
         return overrides | (entry.overrides if entry else {})
 
