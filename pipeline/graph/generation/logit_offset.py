@@ -1,0 +1,76 @@
+"""Takes the part that all logits share out of a decoder's output layer, and adds it back in fp32.
+
+GPT-2's logits lie around -100 and differ by a few units. There fp16 has steps of 0.06, and a product that sums in fp16
+errs by several of them, which changes the text. The mean row of the weights gives that shared part exactly.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.core.record.generation import INPUT_IDS, LAST_INDEX, LOGITS, POSITION, GenerationLayout
+from pipeline.graph.edit import DT, KEEP_FP32, Editor, attribute, is_op
+from pipeline.graph.execution import cpu
+from pipeline.graph.files import load
+
+_WORTH_SEPARATING = 4  # times the logits' standard deviation; a smaller offset costs less than the added nodes do
+_PROBE_TOKENS = 4
+_REASON = "it carries the offset that all logits share"
+
+
+def separate(decoder: ir.Model, layout: GenerationLayout) -> bool:
+    """Rewrites a fixed-cache decoder in place if its logits have a large offset, and returns whether it did."""
+    head = _output_layer(decoder, layout)
+    if head is None or not _has_offset(decoder, layout):
+        return False
+    hidden, table = head.inputs[:2]
+    assert hidden and table and table.const_value is not None
+    weights, editor = table.const_value.numpy(), Editor(decoder)
+    mean_row = weights.mean(axis=0, dtype=np.float64).astype(np.float32)
+    mean = editor.constant(mean_row, f"{head.name}/mean_row")
+    table.const_value = ir.tensor(weights - mean_row, name=table.name)
+    for lookup in [node for node in table.consumers() if node is not head]:  # a tied embedding
+        rows = lookup.outputs[0]
+        whole = editor.add("Add", [rows, mean], rows, name=f"{lookup.name}/add_mean_row")
+        editor.replace(rows, whole, keep=whole.producer())
+    centred = head.outputs[0]
+    terms = editor.add("Mul", [hidden, mean], centred, name=f"{head.name}/offset_terms")
+    axes, attributes = editor.axes("ReduceSum", [1], f"{head.name}/axes")
+    offset = editor.add("ReduceSum", [terms, *axes], terms, name=f"{head.name}/offset", **attributes)
+    logits = editor.add("Add", [centred, offset], offset, name=f"{head.name}/add_offset")
+    editor.replace(centred, logits, keep=logits.producer())
+    for node in filter(None, (terms.producer(), offset.producer(), logits.producer())):
+        node.metadata_props[KEEP_FP32] = _REASON
+    return True
+
+
+def _output_layer(decoder: ir.Model, layout: GenerationLayout) -> ir.Node | None:
+    """Returns the last product if it has a row of fp32 weights for each token, which otherwise are only looked up."""
+    head = next((node for node in reversed(decoder.graph) if is_op(node, "Gemm", "MatMul")), None)
+    if head is None or not attribute(head, "transB") or len(head.inputs) != 2 or not (table := head.inputs[1]):
+        return None
+    weights = table.const_value
+    if weights is None or weights.dtype != DT.FLOAT or weights.shape[0] != layout.vocabulary_size:
+        return None
+    others = [node for node in table.consumers() if node is not head]
+    return head if all(is_op(node, "Gather") and attribute(node, "axis", 0) == 0 for node in others) else None
+
+
+def _has_offset(decoder: ir.Model, layout: GenerationLayout) -> bool:
+    """Feeds a few tokens, and tells whether the mean of the logits is far from zero."""
+    tokens = min(_PROBE_TOKENS, layout.chunk_size)
+    feeds = {
+        tensor.name: np.full(
+            [size if isinstance(size, int) else 1 for size in tensor.shape], "float" not in tensor.dtype
+        )
+        for tensor in load.describe(decoder).inputs
+    }
+    feeds |= {
+        INPUT_IDS: np.arange(1, tokens + 1)[None] * (layout.vocabulary_size // 128),
+        POSITION: np.array([0]),
+        LAST_INDEX: np.array([tokens - 1]),
+    }
+    with cpu.open_model(decoder) as run:
+        logits = run(feeds)[LOGITS]
+    return bool(abs(logits.mean()) > _WORTH_SEPARATING * logits.std())
