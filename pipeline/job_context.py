@@ -27,6 +27,7 @@ from pipeline.trt.cuda import LayerMissingError
 from pipeline.trt.cuda.devices import find_driver
 from pipeline.trt.environment import Backend, Host, find_host
 from pipeline.trt.library import LibrarySpec
+from pipeline.trt.library import load as load_library
 
 if TYPE_CHECKING:
     from pipeline.graph.precision.block_rounding import RoundedMatrix
@@ -57,7 +58,10 @@ class JobContext:
         store, options = Store(settings.engines_dir), settings.builder
         host = choose_host(settings, store, child)
         library = LibrarySpec(host.backend.name, None, options.plugins, options.verbose, settings.benchmark.cuda)
-        return JobContext(store, host, child, progress=progress, library=library, caches=settings.timing_cache)
+        context = JobContext(store, host, child, progress=progress, library=library, caches=settings.timing_cache)
+        if host.gpu and {"verify", "benchmark"} & set(settings.stages):
+            child.post(load_library, context.target(gpu=True))  # a CUDA context takes a while to make
+        return context
 
     def note(self, text: str, level: Literal["note", "warning"] = "note") -> None:
         """Records a message for the user, once."""

@@ -16,7 +16,7 @@ from pipeline.core import files
 from pipeline.core.credentials import without_secrets
 from pipeline.core.errors import GraphRefusedError, InputError, expected
 from pipeline.core.overrides import Values
-from pipeline.core.process import ChildProcess, Progress
+from pipeline.core.process import Progress
 from pipeline.core.record.folder import RunFolder
 from pipeline.core.record.run import RunRecord
 from pipeline.deploy import verify_export
@@ -24,6 +24,7 @@ from pipeline.deploy.release_job import ReleaseJob
 from pipeline.job_context import JobContext
 from pipeline.parts import after_refusal, driver, part_settings
 from pipeline.report.run_recorder import PENDING, RunRecorder
+from pipeline.trt import early_start
 from pipeline.verify.evaluation import Attempt, RunStage, parse
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def run(
     """Runs the resolved config into a folder. Failures are in the record, not raised."""
     if isinstance(baseline := values.get("baseline"), str) and path.resolve() == _folder_of(baseline):
         raise InputError("the baseline is this run's own folder, and would be overwritten.", "change hydra.run.dir.")
-    folder, child, failure = RunFolder(path), ChildProcess("TensorRT"), None
+    folder, child, failure = RunFolder(path), early_start.take(), None
     folder.clear(values)
     recorder = RunRecorder(folder, values, watched=watched)
     with recorder.logging():

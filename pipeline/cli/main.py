@@ -102,6 +102,18 @@ def _dispatch(arguments: list[str]) -> int:
         raise InputError(
             f"there is no command '{first}'.", as_model or f"write settings as key=value, or {choices(first, COMMANDS)}"
         )
-    from pipeline.cli import build
+    from pipeline.trt import early_start
 
-    return build.main(arguments)
+    if _is_one_run_on_the_gpu(arguments):
+        early_start.start()
+    try:
+        return importlib.import_module("pipeline.cli.build").main(arguments)
+    finally:
+        early_start.discard()
+
+
+def _is_one_run_on_the_gpu(arguments: Sequence[str]) -> bool:
+    """Guesses from the command line alone whether this process will run an engine. A wrong guess only costs time."""
+    stages = next((argument for argument in arguments if argument.startswith("stages=")), "verify")
+    runs_engine = "verify" in stages or "benchmark" in stages
+    return runs_engine and not {"-m", "--multirun", "-c", "--cfg", "--info"} & set(arguments)

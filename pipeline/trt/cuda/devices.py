@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +25,19 @@ class Driver:
     problem: str | None = None
 
 
+_other_sources: list[Callable[[], Driver | None]] = []
+
+
+def ask_first(source: Callable[[], Driver | None]) -> None:
+    """Names a process that has started CUDA already, for `find_driver` to ask before it starts CUDA in this one."""
+    _other_sources.append(source)
+
+
 @functools.cache
 def find_driver() -> Driver:
     """Asks the NVIDIA driver for its version and its GPUs."""
+    if _other_sources and (described := _other_sources.pop()()):
+        return described
     if not system.has_cuda_driver():
         return Driver(problem="no NVIDIA driver is installed")
     from cuda.bindings import driver
