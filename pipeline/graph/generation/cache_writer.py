@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from pipeline.graph.edit import DT
 from pipeline.graph.generation.position_tables import DistanceBias, PositionTable
 from pipeline.graph.vision.writer import NodeWriter
 
+_MOST_KEYS = 512
 _MASKED = -10000  # far enough down for a softmax, and still in fp16's range once a score is added
 
 
@@ -24,18 +26,22 @@ def decoder_inputs() -> list[ir.Value]:
 class CacheWriter:
     """Appends to a graph whose first inputs are `decoder_inputs`. Masks and tables are shared between layers."""
 
-    def __init__(self, write: NodeWriter, max_length: int) -> None:
+    def __init__(self, write: NodeWriter, max_length: int, max_encoder_length: int) -> None:
         self._write, self._graph, self._max_length = write, write.model.graph, max_length
         self._token_ids, self._position, self._last_index = self._graph.inputs[:3]
+        self._max_encoder_length = max_encoder_length
         self._shared: dict[object, ir.Value] = {}
         self.caches: list[CacheTensor] = []
+
+    @functools.cached_property
+    def _token_count(self) -> ir.Value:
+        return self._write("Shape", self._token_ids, start=1, end=2)
 
     @functools.cached_property
     def positions(self) -> ir.Value:
         """Returns the place of each token in the cache, as [batch, tokens]."""
         write = self._write
-        tokens = write("Shape", self._token_ids, start=1, end=2)
-        offsets = write("Slice", write.integers(*range(self._max_length)), write.integers(0), tokens)
+        offsets = write("Slice", write.integers(*range(self._max_length)), write.integers(0), self._token_count)
         return write("Add", write.reshape(self._position, 1), offsets)
 
     def table_rows(self, table: PositionTable, rank: int) -> ir.Value:
@@ -69,6 +75,39 @@ class CacheWriter:
         self.caches.append(CacheTensor(str(cache.name), written.name, heads, width))
         return written
 
+    def attention(
+        self, qkv: Sequence[ir.Value], mask: ir.Value | None, *, heads: int, width: int, scale: float
+    ) -> ir.Value:
+        """Returns the attention of queries of [batch, heads, tokens, width] to cached keys and values.
+
+        Queries that share a head of the cache count as further tokens, so that head is read once. `width` is that of
+        the values. TensorRT-RTX 1.4 does not build a masked attention of one query to over 512 keys, so there a lone
+        query is doubled.
+        """
+        write, (queries, keys, values) = self._write, qkv
+        assert keys.shape is not None
+        _, cached_heads, length, key_width = keys.shape
+        assert isinstance(cached_heads, int) and isinstance(key_width, int)
+        if (group := heads // cached_heads) > 1:
+            queries = write.reshape(queries, cached_heads, -1, key_width)
+            masks = [self._for_more_queries(mask, group, cached_heads)] if mask else []
+            return write.reshape(write("Attention", queries, keys, values, *masks, scale=scale), heads, -1, width)
+        if mask is None or (length if isinstance(length, int) else self._max_encoder_length) <= _MOST_KEYS:
+            return write("Attention", *qkv, *([mask] if mask else []), scale=scale)
+        queries, mask = write("Concat", queries, queries, axis=2), self._for_more_queries(mask, 2, None)
+        doubled = write("Attention", queries, keys, values, mask, scale=scale)
+        return write("Slice", doubled, write.integers(0), self._token_count, write.integers(2))
+
+    def _for_more_queries(self, mask: ir.Value, times: int, cached_heads: int | None) -> ir.Value:
+        """Lengthens a mask's axis of queries. With `cached_heads`, a bias gives each group's heads to that axis."""
+        key = (mask, times, cached_heads)
+        if key not in self._shared:
+            if cached_heads and mask.dtype != DT.BOOL:
+                self._shared[key] = self._write.reshape(mask, cached_heads, -1, self._max_length)
+            else:
+                self._shared[key] = self._write("Concat", *[mask] * times, axis=2)
+        return self._shared[key]
+
     def causal_mask(self, bias: DistanceBias, dtype: ir.DataType) -> ir.Value:
         """Returns a mask of [batch, 1, tokens, max_length], or a bias for each head if there is one."""
         key = (bias.window, None if bias.table is None else (bias.table.tobytes(), dtype))
@@ -100,8 +139,7 @@ class CacheWriter:
         """Returns a mask of [batch, 1, tokens, encoder_length] from one of [batch, encoder_length]."""
         if is_real not in self._shared:
             write = self._write
-            tokens = write("Shape", self._token_ids, start=1, end=2)
-            shape = write("Concat", write.integers(1, 1), tokens, write.integers(1), axis=0)
+            shape = write("Concat", write.integers(1, 1), self._token_count, write.integers(1), axis=0)
             self._shared[is_real] = write("Expand", write.reshape(is_real, 1, 1, -1), shape)
         return self._shared[is_real]
 

@@ -34,7 +34,13 @@ class DecoderRewrite:
     """Holds the state of one rewrite. The encoder is edited in place: its outputs become the decoder's inputs."""
 
     def __init__(
-        self, trace: DecoderTrace, max_length: int, encoder: ir.Model | None, encoded: Mapping[str, ir.Value]
+        self,
+        trace: DecoderTrace,
+        encoder: ir.Model | None,
+        encoded: Mapping[str, ir.Value],
+        *,
+        max_length: int,
+        max_encoder_length: int,
     ) -> None:
         """`encoded` maps each input of the traced decoder that the encoder fills to that value of the encoder's."""
         self._trace, self._max_length = trace, max_length
@@ -43,7 +49,7 @@ class DecoderRewrite:
         self.decoder = ir.Model(graph, ir_version=source.ir_version)
         token_ids = graph.inputs[0]
         self._copy = GraphCopy(self.decoder, trace, {"batch": (token_ids, 0), "tokens": (token_ids, 1)})
-        self._cache = CacheWriter(self._copy.write, max_length)
+        self._cache = CacheWriter(self._copy.write, max_length, max_encoder_length)
         self._copy.write.editor.name(LOGITS)
         by_name = {value.name: value for value in source.graph.inputs}
         traced_ids = by_name[trace.inputs.token_ids.name]
@@ -122,10 +128,11 @@ class DecoderRewrite:
         queries = copy.value(block.queries)
         queries = copy.reshape(queries, trace.shape(block.queries), (*heads, Dimension(block.keys.width)))
         if bias is not None:
-            masks = [self._cache.causal_mask(bias, dtype)]
+            mask = self._cache.causal_mask(bias, dtype)
         else:
-            masks = [self._cache.padding_mask(self._encoder_mask)] if self._encoder_mask else []
-        attended = copy.write("Attention", copy.write.cast(queries, dtype), keys, values, *masks, scale=factor)
+            mask = self._encoder_mask and self._cache.padding_mask(self._encoder_mask)
+        qkv = copy.write.cast(queries, dtype), keys, values
+        attended = self._cache.attention(qkv, mask, heads=block.heads, width=block.values.width, scale=factor)
         attended = copy.write.cast(attended, result.dtype or dtype)
         copy.copies[result] = copy.reshape(attended, (*heads, Dimension(block.values.width)), trace.shape(result))
 

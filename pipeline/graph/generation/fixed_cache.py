@@ -69,8 +69,9 @@ def to_fixed_cache(
     encoded_shapes = {name: source_encoded[source].shape for name, source in sources.items()}
     trace = _trace(plain, plain_inputs, encoded_shapes, takes_text=takes_text)
     outputs = {str(value.name): value for value in new_encoder.graph.outputs} if new_encoder else {}
+    handed_over = {name: outputs[source] for name, source in sources.items()}
     rewrite = DecoderRewrite(
-        trace, max_length, new_encoder, {name: outputs[source] for name, source in sources.items()}
+        trace, new_encoder, handed_over, max_length=max_length, max_encoder_length=max_encoder_length
     )
     layout = GenerationLayout(
         max_length=max_length,

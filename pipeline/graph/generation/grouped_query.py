@@ -63,14 +63,11 @@ def write_grouped_query(
         options["rotary_embedding_dim"] = 2 * tables[0].shape.numpy()[1]
         queries, keys = (write("RotaryEmbedding", x, *tables, cache.positions, **options) for x in (queries, keys))
     window = attribute(node, "local_window_size", -1)
-    attended = write(
-        "Attention",
-        queries,
-        cache.cached(keys, "key", heads=cached_heads, width=width),
-        cache.cached(values, "value", heads=cached_heads, width=width),
-        cache.causal_mask(DistanceBias(window if window > 0 else max_length), queries.dtype or DT.FLOAT),
-        scale=attribute(node, "scale") or 1 / math.sqrt(width),
-    )
+    keys = cache.cached(keys, "key", heads=cached_heads, width=width)
+    values = cache.cached(values, "value", heads=cached_heads, width=width)
+    mask = cache.causal_mask(DistanceBias(window if window > 0 else max_length), queries.dtype or DT.FLOAT)
+    scale = attribute(node, "scale") or 1 / math.sqrt(width)
+    attended = cache.attention((queries, keys, values), mask, heads=heads, width=width, scale=scale)
     return write.reshape(write("Transpose", attended, perm=[0, 2, 1, 3]), 0, heads * width)
 
 

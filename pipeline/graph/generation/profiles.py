@@ -12,9 +12,13 @@ _Range = tuple[int, int, int]
 
 
 def decoder_profiles(layout: GenerationLayout, inputs: Sequence[TensorInfo]) -> tuple[Profile, ...]:
-    """Returns a profile for a step of one token, and then one for a chunk of a prompt."""
-    counts = dict.fromkeys((1, layout.chunk_size))
-    return tuple(_profile(inputs, _ranges(layout) | {TOKENS_AXIS: (count, count, count)}) for count in counts)
+    """Returns a profile for one row's step, and then one for every other call.
+
+    Only where a profile fixes a product at one row does TensorRT choose its kernels for a matrix times a vector.
+    """
+    one_step = {BATCH_AXIS: (1, 1, 1), TOKENS_AXIS: (1, 1, 1)}
+    any_call = {TOKENS_AXIS: (1, layout.chunk_size, layout.chunk_size)}
+    return tuple(_profile(inputs, _ranges(layout) | ranges) for ranges in (one_step, any_call))
 
 
 def encoder_profiles(layout: GenerationLayout, inputs: Sequence[TensorInfo]) -> tuple[Profile, ...]:

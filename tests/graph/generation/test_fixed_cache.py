@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from pipeline.core.errors import InputError
-from pipeline.graph.edit import DT, Editor
+from pipeline.graph.edit import DT, Editor, expose
 from pipeline.graph.execution import cpu
 from pipeline.graph.files import load
 from pipeline.graph.files.normalize import normalize
@@ -90,6 +90,24 @@ def test_rows_at_different_positions_get_the_sources_logits_up_to_the_end_of_a_d
             wanted = [logits[end - 1] for logits, end in zip(expected, position, strict=True)]
             np.testing.assert_allclose(outputs["logits"], wanted, atol=3e-2 if source == "fp16" else 2e-4)
     assert position.max() == MAX_LENGTH
+
+
+@pytest.mark.parametrize("cached_heads", [2, 4])
+def test_no_attention_to_a_long_cache_has_a_single_query(cached_heads):
+    decoder = to_fixed_cache(*loaded(decoders.llama(1, cached_heads)), max_length=513).decoder
+    attention = next(node for node in decoder.graph if node.op_type == "Attention")
+    step = {"input_ids": np.ones((1, 1)), "position": np.ones(1), "last_index": np.zeros(1)}
+    with cpu.open_model(expose(decoder, [attention.inputs[0].name])) as run:
+        caches = {value.name: np.zeros((1, *value.shape[1:])) for value in decoder.graph.inputs[3:]}
+        [queries] = run(step | caches).values()
+    assert queries.shape == (1, cached_heads, 2, decoders.WIDTH)
+
+
+def test_each_matrix_is_stored_once_with_its_outputs_first():
+    decoder = to_fixed_cache(*loaded(decoders.gpt2(layers=1)), max_length=8).decoder
+    gemms = [node for node in decoder.graph if node.op_type == "Gemm"]
+    assert [node.inputs[1].shape[0] // decoders.WIDTH for node in gemms] == [12, 4, 8, 4, 6]
+    assert {node.op_type for node in gemms[-1].inputs[1].consumers()} == {"Gather", "Gemm"}
 
 
 def test_shared_heads_are_cached_once_and_4_bit_weights_stay():
