@@ -25,6 +25,8 @@ _PROCESSOR_FILES = ("tokenizer.json", "generation_config.json", "preprocessor_co
 def as_decoder_part(settings: Settings) -> Settings:
     """Returns the settings with `model.onnx` as the file of a part called decoder."""
     model, parts = settings.model, dict(settings.model.parts or {})
+    if not model.onnx:
+        raise InputError("generation.max_length needs a decoder.", "add model.onnx=FILE, or leave it out.")
     parts[DECODER] = dataclasses.replace(parts.get(DECODER, PartSettings()), onnx=model.onnx, sha256=model.sha256)
     in_parts = dataclasses.replace(model, name=model_file.model_name(model), onnx=None, sha256=None, parts=parts)
     return dataclasses.replace(settings, model=in_parts)

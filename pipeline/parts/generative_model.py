@@ -11,7 +11,6 @@ from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import InputError, PipelineError
-from pipeline.core.overrides import Overrides
 from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.generation import INPUT_IDS, LOGITS
 from pipeline.core.record.parse import ParseFacts, ProcessorFacts
@@ -31,12 +30,11 @@ from pipeline.parts.part_files import PartFile
 from pipeline.runtime.generation.options import GenerationOptions, checkpoint_options
 from pipeline.runtime.generation.step_runner import DECODER, ENCODER, SAMPLER
 from pipeline.sources import model_file
-from pipeline.verify.generation import reference, stage
+from pipeline.verify.generation import labels, reference, stage
 from pipeline.verify.generation.source import GenerativeSource, ReferenceSpec
 from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 _USUAL_SAMPLES, _QUANTIZED_SAMPLES, _CALIBRATION_SAMPLES = 8, 16, 32
-_FAULT_LIMITS = TOLERANCES["int8"]
 _AS_ONE_ENGINE = (
     "For one engine that does not generate, give model.onnx= with no generation.max_length, or add verify.task=tokens "
     "to a checkpoint."
@@ -144,6 +142,10 @@ class GenerativeModel:
 
     def parts(self, context: JobContext) -> Sequence[Part]:
         """Returns the parts, with the calls that were recorded while the source model's text was fed to them."""
+        if self.settings.verify.labels:  # so that a mistake in them shows before anything is built
+            labels.labels_for(
+                self.settings.verify.labels, reference.get_or_create(self._to_verify(context), context).index
+            )
         checked = generative_calls.record(self.graphs, self._to_verify(context), context, calibrates=False)
         calibrating = {}
         if self._is_quantized and self.settings.calibration.data:
@@ -155,7 +157,7 @@ class GenerativeModel:
                 profiles=self._profiles(name),
                 verify_calls=checked[name],
                 calibration_calls=calibrating.get(name),
-                overrides=self._overrides(name),
+                overrides=generative_settings.overrides_of(name, self.graphs.outputs[name], self.settings),
             )
             for name in self.graphs.inputs
         ]
@@ -163,22 +165,6 @@ class GenerativeModel:
     def _profiles(self, part: str) -> tuple[Profile, ...]:
         make = profiles.decoder_profiles if part == DECODER else profiles.encoder_profiles
         return make(self.graphs.layout, self.graphs.inputs[part])
-
-    def _overrides(self, part: str) -> Overrides:
-        entry = (self.settings.model.parts or {}).get(part)
-        overrides: Overrides = {"precision": "fp32", "tune": False} if part == SAMPLER else {}
-        precision, verify = part_settings.precision_of(part, self.settings), self.settings.verify
-        if part == ENCODER and precision != "fp32":
-            # Its outputs are no answers: rounding moves Whisper's a long way where there is silence, and the decoder
-            # does not mind. So its own check only looks for faults, and the decoder's logits decide.
-            overrides["verify.max_error"] = max(_FAULT_LIMITS.max_error, verify.max_error or 0)
-            overrides["verify.rms_error"] = max(_FAULT_LIMITS.rms_error, verify.rms_error or 0)
-        if part == DECODER:  # so that a near tie does not fail `next_token`
-            tasks = {tensor.name: "tensors" for tensor in self.graphs.outputs[part] if tensor.name != NEXT_TOKEN}
-            overrides["verify.task"] = tasks | {LOGITS: "classes"}
-            if precision in QUANTIZED:
-                overrides["verify.min_agreement"] = 0  # its few calls cannot measure a share; the whole model does
-        return overrides | (entry.overrides if entry else {})
 
     @property
     def _is_quantized(self) -> bool:

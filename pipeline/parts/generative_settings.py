@@ -1,16 +1,26 @@
-"""Refuses the settings that cannot apply to a generative model, and completes those that it needs."""
+"""Refuses the settings that cannot apply to a generative model, completes the rest, and gives each part its own."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from operator import attrgetter
 
 from pipeline.config import options
 from pipeline.config.generation import GenerationSettings
+from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
+from pipeline.core import files
 from pipeline.core.errors import InputError
+from pipeline.core.overrides import Overrides
+from pipeline.core.record.generation import LOGITS
+from pipeline.core.signature.info import TensorInfo
+from pipeline.core.signature.token_choice import NEXT_TOKEN
 from pipeline.data.processor import Processor
+from pipeline.parts import part_settings
+from pipeline.runtime.generation.step_runner import ENCODER, SAMPLER
 from pipeline.sources import generation_lengths
+from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
 _SIZES = "set generation.max_batch, generation.max_length and generation.max_encoder_length instead."
 _FIXED_INTERFACE = "leave it out: the generation loop needs the inputs and outputs as they are."
@@ -23,6 +33,8 @@ _REFUSED = {  # a setting or a group, and the fix
     "verify.metric": "give the expected texts as verify.labels=, or compare the texts in run.json.",
     "verify.min_psnr_db": "leave it out.",
 }
+_NOT_FOR_THE_SAMPLER = ("calibration.", "casting.", "tuning.", "tune")
+_FAULT_LIMITS = TOLERANCES["int8"]
 
 
 def refuse_unusable(settings: Settings) -> None:
@@ -57,3 +69,23 @@ def with_lengths(
     completed = dataclasses.replace(asked, **left_open)
     generation_lengths.check_within(limits, completed)
     return completed
+
+
+def overrides_of(part: str, outputs: Sequence[TensorInfo], settings: Settings) -> Overrides:
+    """Returns the settings in which a part's own job differs from the whole model's."""
+    precision, overrides = part_settings.precision_of(part, settings), dict[str, object]()
+    if part == SAMPLER:
+        unused = ((key, setting) for key, setting in options.walk(Settings) if key.startswith(_NOT_FOR_THE_SAMPLER))
+        overrides = {key: files.plain(setting.default) for key, setting in unused} | {"precision": "fp32"}
+    elif part != ENCODER:  # as the choice of a class, a near tie does not fail `next_token`
+        tasks = {tensor.name: "tensors" for tensor in outputs if tensor.name != NEXT_TOKEN}
+        overrides["verify.task"] = tasks | {LOGITS: "classes"}
+        if precision in QUANTIZED:
+            overrides["verify.min_agreement"] = 0  # its few calls cannot measure a share; the whole model's check does
+    elif precision != "fp32":
+        # An encoder's outputs are no answers: rounding moves Whisper's a long way where there is silence, and the text
+        # stays the same. So its own check only looks for faults, and the decoder's logits decide.
+        overrides["verify.max_error"] = max(_FAULT_LIMITS.max_error, settings.verify.max_error or 0)
+        overrides["verify.rms_error"] = max(_FAULT_LIMITS.rms_error, settings.verify.rms_error or 0)
+    entry = (settings.model.parts or {}).get(part)  # the driver does not know it if the part was renamed
+    return overrides | (entry.overrides if entry else {})

@@ -13,7 +13,7 @@ def parse(settings: Settings, context: JobContext) -> MultipartModel | None:
 
     Any checkpoint is ONNX by now. Every run calls this, so a kind is imported only if the settings ask for it.
     """
-    if settings.generation.max_length and settings.model.onnx:
+    if settings.generation.max_length and not settings.model.part_files:
         settings = generative_files.as_decoder_part(settings)
     if named := part_files.fetch(settings.model, context):
         if generative_files.generates(named, settings):

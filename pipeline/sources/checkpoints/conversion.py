@@ -18,6 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.cache import keys
+from pipeline.config.generation import GenerationSettings
 from pipeline.config.model import ModelSettings
 from pipeline.config.parts import PartSettings
 from pipeline.config.resolved import Config
@@ -34,6 +35,7 @@ from pipeline.job_context import JobContext
 from pipeline.sources import generation_lengths
 from pipeline.sources.checkpoints import checkpoint as checkpoints
 from pipeline.sources.checkpoints import generative_shapes, hub, known_settings, worker
+from pipeline.sources.checkpoints.checkpoint import Checkpoint
 from pipeline.sources.checkpoints.specs import ComparedGraph, ExportedGraph, ExportSpec
 
 _KIND = "checkpoints"
@@ -106,6 +108,8 @@ def convert(config: Config, context: JobContext) -> ConvertedModel:
         ]
     for note in graph.notes:
         context.note(note)
+    if not graph.parts:
+        _check_generation_settings(spec.checkpoint, config.settings.generation, context)
     config.settings = dataclasses.replace(config.settings, model=_as_onnx(config.settings.model, graph, folder))
     facts = CheckpointFacts(
         name=spec.checkpoint.name,
@@ -120,6 +124,14 @@ def convert(config: Config, context: JobContext) -> ConvertedModel:
         dependencies=graph.dependencies,
     )
     return ConvertedModel(Step("passed"), config, facts)
+
+
+def _check_generation_settings(checkpoint: Checkpoint, asked: GenerationSettings, context: JobContext) -> None:
+    """Says what `generation.*` means for a checkpoint that gave one graph. The user's own module may be a decoder."""
+    if asked.max_length and checkpoint.library not in ("module", "exported_program"):
+        raise InputError(f"'{checkpoint.name}' does not generate.", "leave out generation.max_length.")
+    if not asked.max_length and asked != GenerationSettings():
+        context.note(f"generation.* has no effect, since '{checkpoint.name}' becomes a single engine.")
 
 
 def _compare(
