@@ -110,6 +110,12 @@ FAULTS = (
         "vector_products",
     ),
     Fault(
+        "short_last_block",
+        "divide quantized weights into equal blocks, and so apply the wrong scales, where the last block is shorter",
+        patterns.has_short_last_block,
+        "zero_points",
+    ),
+    Fault(
         "clip_upper_bound",
         "drop the upper bound of a Clip that starts at 0, when it fuses the Clip with its neighbours",
         patterns.is_fusable_bounded_relu,

@@ -205,6 +205,16 @@ def has_fp16_channel_scales(node: ir.Node) -> bool:
     return node.outputs[0].dtype == DT.FLOAT16 and scale.const_value is not None and scale.const_value.size > 1
 
 
+def has_short_last_block(node: ir.Node) -> bool:
+    """Recognize Q/DQ whose block size does not divide its axis. TensorRT reads the size from the number of scales."""
+    size = attribute(node, "block_size") if is_op(node, "QuantizeLinear", "DequantizeLinear") else None
+    data = node.inputs[0] if size else None
+    if data is None or (shape := data.const_value.shape if data.const_value is not None else data.shape) is None:
+        return False
+    length = shape[attribute(node, "axis", 1)]
+    return isinstance(length, int) and length > size and length % size != 0
+
+
 def is_fp32_product(node: ir.Node) -> bool:
     """Recognize a node that multiplies and adds in fp32, and so may be given to the tensor cores in TF32."""
     if not is_op(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:

@@ -77,6 +77,16 @@ MODELS = {
         ),
         (),
     ),
+    "short_last_block": (
+        support.proto(
+            """g (float[2,100] x) => (float[2,8] y) {
+                w = DequantizeLinear<axis=0, block_size=32>(q, s) y = MatMul(x, w) }""",
+            opset=21,
+            q=(normal(100, 8) * 20).astype(np.int8),
+            s=np.abs(normal(4, 8)) / 100,
+        ),
+        (),
+    ),
     "tf32_products": (support.proto(support.CONV, w=(8, 3, 3, 3)), ("precision=fp32",)),
 }
 
