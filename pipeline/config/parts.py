@@ -27,6 +27,8 @@ _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 # These are about the host, or about the whole model's inputs, outputs and result.
 WHOLE_MODEL_KEYS = (
     "lowering.fallback",
+    "lowering.fallback_nodes",
+    "lowering.headroom",
     "casting.uint8_inputs",
     "calibration.data",
     "calibration.batches",
@@ -76,18 +78,19 @@ def read_parts(value: Any) -> dict[str, PartSettings] | None:
     """Reads `model.parts`. A part that is null is left out, so that an override can remove one."""
     if not isinstance(value, Mapping):
         raise ValueError(_FORM)
-    entries = {str(name): entry for name, entry in value.items() if entry is not None}
+    entries = {name: entry for name, entry in in_long_form(value).items() if entry is not None}
     _check_names(list(entries))
     return {name: _read_part(f"model.parts.{name}", entry) for name, entry in entries.items()} or None
 
 
+def in_long_form(entries: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the plain value of `model.parts`, with `{onnx: FILE}` for each part that is only a file's name."""
+    return {str(name): {"onnx": entry} if isinstance(entry, str) else entry for name, entry in entries.items()}
+
+
 def with_part_overrides(entries: Mapping[str, Any] | None, changes: Mapping[str, Overrides]) -> dict[str, Any]:
     """Returns the plain value of `model.parts` with these changes to each part's settings."""
-    changed = {
-        name: {"onnx": entry} if isinstance(entry, str) else copy.deepcopy(entry)
-        for name, entry in (entries or {}).items()
-        if entry is not None
-    }
+    changed = {name: entry for name, entry in in_long_form(copy.deepcopy(entries or {})).items() if entry is not None}
     for name, overrides in changes.items():
         for key, value in overrides.items():
             options.put(changed.setdefault(name, {}), key, value)
@@ -108,8 +111,6 @@ def _check_names(names: list[str]) -> None:
 
 
 def _read_part(key: str, entry: Any) -> PartSettings:
-    if isinstance(entry, str):
-        entry = {"onnx": entry}
     if isinstance(entry, Mapping):
         entry = {name: value for name, value in entry.items() if value is not None}
         for shared in (*WHOLE_MODEL_KEYS, *_HOST_KEYS):

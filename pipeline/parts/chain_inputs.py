@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cache import keys
-from pipeline.config.precision import CALIBRATED
+from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core.errors import InputError
 from pipeline.core.record.parts import ChainLayout
@@ -110,7 +110,7 @@ def _given_profiles(part: Part, graph: SavedGraph, settings: Settings) -> tuple[
 
 def _may_calibrate(parts: Sequence[Part], settings: Settings) -> bool:
     precisions = [part_settings.precision_of(part.name, settings) for part in parts]
-    return not set(CALIBRATED).isdisjoint([*precisions, *(settings.tuning.precisions if settings.tune else ())])
+    return not set(QUANTIZED).isdisjoint([*precisions, *(settings.tuning.precisions if settings.tune else ())])
 
 
 def _opt_first(samples: Samples) -> list[Case]:

@@ -15,8 +15,9 @@ from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.parse import ParseFacts
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import NOT_SELECTED, Skip, Step
+from pipeline.core.record.verify import VerifyFacts
 from pipeline.job_context import JobContext
-from pipeline.parts import after_refusal, kinds, totals
+from pipeline.parts import accuracy_budget, after_refusal, kinds, totals
 from pipeline.parts.chain_model import ChainModel
 from pipeline.parts.multipart_model import BuiltPart, BuiltParts, MultipartModel, cannot_run
 from pipeline.parts.part_jobs import PartFailedError, PartJobs
@@ -52,34 +53,77 @@ def run_stages(
     model: MultipartModel, config: Config, context: JobContext, recorder: RunRecorder, run_stage: RunStage
 ) -> None:
     """Runs the stages after parse. A failure is raised, once it is in the record."""
-    settings = config.settings
+    settings, stages = config.settings, _Stages(model, config, context, recorder, run_stage)
     recorder.update(runtime=engine_job.runtime_options(settings))
-    model, built = _build(model, config, context, recorder)
-    engine_job.stop_if_failed(run_stage("build", totals.build, recorder.record.parts, settings), settings)
-    if settings.tune:
-        recorder.amend("tuning", totals.tuning, recorder.record.parts, built, config, recorder.folder.path)
-    if "verify" in settings.stages:
-        engine_job.stop_if_failed(run_stage("verify", model.verify, built, context), settings)
-    else:
-        run_stage("verify", StageResult, Skip(NOT_SELECTED).step())
-    engine_job.record_benchmark(recorder, settings, _benchmark, model, built, settings, context)
+    try:
+        verified = stages.build_within_budget()
+    except PartFailedError as failure:
+        raise _recorded(failure, recorder) from failure.cause
+    engine_job.stop_if_failed(verified, settings)
+    engine_job.record_benchmark(recorder, settings, _benchmark, stages.model, stages.built, settings, context)
 
 
-def _build(
-    model: MultipartModel, config: Config, context: JobContext, recorder: RunRecorder
-) -> tuple[MultipartModel, dict[str, BuiltPart]]:
-    """Runs each part's job. If one fails, the model may offer to be divided in another way."""
-    while True:
-        recorder.update(layout=model.layout, parts={})
-        jobs = PartJobs(config, context, recorder)
-        try:
-            return model, jobs.run_all(model)
-        except PartFailedError as failure:
-            divide = model.divide_anew if isinstance(model, ChainModel) else None
-            if (divided_anew := divide(failure.part, failure.cause) if divide else None) is None:
-                raise _recorded(failure, recorder) from failure.cause
-            jobs.discard()
-            model = divided_anew
+class _Stages:
+    """Builds the parts and verifies the whole, as often as that takes. The record keeps the last round."""
+
+    def __init__(
+        self, model: MultipartModel, config: Config, context: JobContext, recorder: RunRecorder, run_stage: RunStage
+    ) -> None:
+        self.model, self.built = model, dict[str, BuiltPart]()
+        self._config, self._context, self._recorder, self._run_stage = config, context, recorder, run_stage
+        self._jobs = PartJobs(config, context, recorder)
+
+    def build_within_budget(self) -> StageResult[VerifyFacts]:
+        """Returns the whole model's verdict. While that fails, the parts that round most get tighter limits."""
+        context, limits = self._context, dict[str, float]()
+        verified = self._build_and_verify(limits)
+        for _ in range(accuracy_budget.MOST_ROUNDS):
+            known = len(context.notes)
+            tighter = accuracy_budget.tightened(verified.step.facts, self.built, self._recorder.record.parts, context)
+            if not tighter:
+                break
+            about_this_round = context.notes[known:]
+            try:
+                verified = self._again(limits | tighter)
+            except PartFailedError as failure:
+                if failure.stage != "verify":
+                    raise
+                # The user never set that limit, so the run ends with the round before, which the store still has.
+                context.notes[:] = [note for note in context.notes if note not in about_this_round]
+                return self._again(limits)
+            limits |= tighter
+        return verified
+
+    def _again(self, rms_limits: dict[str, float]) -> StageResult[VerifyFacts]:
+        self._recorder.next_attempt()
+        self._jobs.discard()
+        return self._build_and_verify(rms_limits)
+
+    def _build_and_verify(self, rms_limits: dict[str, float]) -> StageResult[VerifyFacts]:
+        settings, recorder = self._config.settings, self._recorder
+        self._build(rms_limits)
+        engine_job.stop_if_failed(self._run_stage("build", totals.build, recorder.record.parts, settings), settings)
+        if settings.tune:
+            recorder.amend(
+                "tuning", totals.tuning, recorder.record.parts, self.built, self._config, recorder.folder.path
+            )
+        if "verify" not in settings.stages:
+            return self._run_stage("verify", StageResult, Skip(NOT_SELECTED).step())
+        return self._run_stage("verify", self.model.verify, self.built, self._context)
+
+    def _build(self, rms_limits: dict[str, float]) -> None:
+        """Runs each part's job. If one fails, the model may offer to be divided in another way."""
+        while True:
+            self._recorder.update(layout=self.model.layout, parts={})
+            try:
+                self.built = self._jobs.run_all(self.model, rms_limits)
+                return
+            except PartFailedError as failure:
+                divide = self.model.divide_anew if isinstance(self.model, ChainModel) else None
+                if (divided_anew := divide(failure.part, failure.cause) if divide else None) is None:
+                    raise
+                self._jobs.discard()
+                self.model = divided_anew
 
 
 def _recorded(failure: PartFailedError, recorder: RunRecorder) -> PipelineError:

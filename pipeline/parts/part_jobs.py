@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline import engine_job
@@ -55,9 +55,9 @@ class PartJobs:
         self._config, self._context, self._recorder = config, context, recorder
         self._forwarded: list[Note] = []
 
-    def run_all(self, model: MultipartModel) -> dict[str, BuiltPart]:
+    def run_all(self, model: MultipartModel, rms_limits: Mapping[str, float]) -> dict[str, BuiltPart]:
         """Runs the jobs in turn, and raises `PartFailedError` at the first that fails."""
-        planned, built = self._recorder.amend("build", self._plan, model), {}
+        planned, built = self._recorder.amend("build", self._plan, model, rms_limits), {}
         try:
             for part in planned.parts:
                 outcome = self._recorder.amend("build", self._run, part, planned.configs.get(part.name)).built
@@ -69,13 +69,19 @@ class PartJobs:
         return built
 
     def discard(self) -> None:
-        """Removes the parts' folders and notes, since the model is to be divided anew."""
+        """Removes the parts' folders and notes, before their jobs run again."""
         self._context.notes[:] = [note for note in self._context.notes if note not in self._forwarded]
         self._recorder.folder.clear_parts(self._config.values)
 
-    def _plan(self, model: MultipartModel) -> _Planned:
+    def _plan(self, model: MultipartModel, rms_limits: Mapping[str, float]) -> _Planned:
         parts = model.parts(self._context)
-        return _Planned(PENDING, parts, part_settings.configs_of(parts, self._config, self._context))
+        configs = part_settings.configs_of(parts, self._config, self._context)
+        configs |= {
+            name: configs[name].changed({"verify.rms_error": limit})
+            for name, limit in rms_limits.items()
+            if name in configs
+        }
+        return _Planned(PENDING, parts, configs)
 
     def _run(self, part: Part, config: Config | None) -> _Finished:
         log.info("Part '%s' starts.", part.name)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.config import options
 from pipeline.config.parts import WHOLE_MODEL_KEYS
-from pipeline.config.precision import CALIBRATED
+from pipeline.config.precision import QUANTIZED
 from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
 from pipeline.core import files
@@ -110,7 +110,7 @@ def _config_of(part: Part, base: Config, whole: Settings) -> Config:
     }
     config = base.changed(own | part.overrides | (entry.overrides if entry else {}))
     precisions = {config.settings.precision, *(config.settings.tuning.precisions if config.settings.tune else ())}
-    if part.calibration_calls and not precisions.isdisjoint(CALIBRATED):
+    if part.calibration_calls and not precisions.isdisjoint(QUANTIZED):
         return config.changed({"calibration.data": str(part.calibration_calls)})
     return config
 

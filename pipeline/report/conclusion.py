@@ -69,6 +69,8 @@ def _what_was_built(record: RunRecord) -> str:
     if build is None:
         return "Parsed the model and built nothing"
     if record.layout:
+        if not part_rows.has_engines(record):
+            return "Built no engine, so the whole model runs on onnxruntime"
         if not _has_engine(record):
             return "Prepared the parts' graphs but built no engine"
         action = f"{'Reused' if build.reused else 'Built'} the model as {part_rows.engines(record)}"

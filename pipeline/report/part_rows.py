@@ -47,6 +47,11 @@ def failed_part(record: RunRecord) -> str | None:
     return next((name for name, part in record.parts.items() if part.status == "failed"), None)
 
 
+def has_engines(record: RunRecord) -> bool:
+    """Tells whether any part is an engine."""
+    return any(row.is_engine for row in rows(record))
+
+
 def engines(record: RunRecord) -> str:
     """Counts the engines in words, as in `2 fp16 engines`."""
     number, precision = sum(row.is_engine for row in rows(record)), headline.precision(record)
@@ -77,7 +82,8 @@ def build_lines(record: RunRecord) -> list[str]:
     assert record.build.facts
     listed = rows(record)
     on_cpu = sum(not row.is_engine for row in listed)
-    total = f"{engines(record)}, {format_size(record.build.facts.engine_bytes or 0)}"
+    size = format_size(record.build.facts.engine_bytes or 0)
+    total = f"{engines(record)}, {size}" if has_engines(record) else "no engine"
     total += f", and {on_cpu} {'part' if on_cpu == 1 else 'parts'} on onnxruntime" if on_cpu else ""
     return [
         "; ".join(filter(None, (total, share_on_gpu(record)))),

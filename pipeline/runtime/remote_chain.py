@@ -80,6 +80,7 @@ def measure(
 
 def _time_by_part(chain: Chain, feeds: Mapping[str, np.ndarray]) -> dict[str, float]:
     times_ms: dict[str, list[float]] = defaultdict(list)
+    last = 0.0
 
     def note_time(part: str) -> None:
         nonlocal last

@@ -10,6 +10,8 @@ import pytest
 
 import pipeline
 from pipeline.build import build_stage
+from pipeline.cli.compose import loader
+from pipeline.cli.compose.arguments import clean_overrides
 from pipeline.core.record.stored import as_json, read_run
 from tests import support
 from tests.tuning.test_tuning import FIXED, QUICK, WASTEFUL
@@ -96,6 +98,14 @@ def test_a_folder_that_is_used_again_loses_its_parts_and_keeps_the_users_files()
     ]
 
 
+def test_a_part_that_is_only_a_file_takes_further_settings():
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/mine.yaml").write_text("parts: {head: head.onnx}", encoding="utf-8")
+    for first in ("model=mine", "model.parts={head:head.onnx}", "model.parts.head=head.onnx"):
+        values = loader.resolve(clean_overrides([first, "model.parts.head.precision=fp16"], sweep=False))[0]
+        assert values["model"]["parts"] == {"head": {"onnx": "head.onnx", "precision": "fp16"}}
+
+
 def test_a_named_node_goes_to_the_part_that_has_it(cli):
     parts = cli(*CHAIN, "precision=fp16", "casting.keep_ops=[MatMul]", "stages=[build]").ok().record["parts"]
     kept = {name: [node["op"] for node in part["stages"]["build"].get("kept_fp32", [])] for name, part in parts.items()}
@@ -113,14 +123,18 @@ def test_a_part_is_calibrated_on_what_the_parts_before_it_give(cli):
     assert outcome["verify"]["tolerance"]["budget"]
 
 
-def test_rounding_that_only_a_later_part_magnifies_fails_the_whole_and_the_fix_works(cli):
+def test_rounding_that_only_a_later_part_magnifies_is_repaired_or_else_named(cli):
     support.save("a.onnx", "g (float[n, 64] x) => (float[n, 64] t) <float k = {500}> { t = Add(x, k) }")
     support.save("b.onnx", "g (float[n, 64] t) => (float[n, 64] y) <float k = {500}> { y = Sub(t, k) }")
     words = (*TWO, "model.parts.b.runtime=onnxruntime", "precision=fp16")
-    failed = cli(*words).refused("No part fails alone", "model.parts.a.precision=tf32", code=4)
+    failed = cli(*words, "verify.repair_trials=1").refused(
+        "No part fails alone", "model.parts.a.precision=tf32", code=4
+    )
     assert failed.record["parts"]["a"]["stages"]["verify"]["graph"]["status"] == "passed"
     assert list(np.load(failed.folder / failed["verify"]["failing_inputs"])) == ["x"]
-    cli(*words, "model.parts.a.precision=tf32").ok()
+    assert "built again" not in failed.notes
+    cli(*words, "model.parts.a.precision=tf32", "verify.repair_trials=1").ok()
+    assert cli(*words).ok().record["parts"]["a"]["stages"]["build"]["repairs"][0]["nodes"] == ["make_t"]
 
 
 def test_a_size_that_the_data_decides_needs_a_profile_and_the_offered_one_works(cli):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -11,10 +12,12 @@ from typing import NoReturn
 from urllib.parse import quote
 
 from pipeline.config import options
+from pipeline.config.parts import in_long_form
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.credentials import USER_INFO
 from pipeline.core.errors import InputError
+from pipeline.core.overrides import override as as_override
 from pipeline.core.overrides import quoted
 from pipeline.core.system import shell_quote
 
@@ -79,6 +82,21 @@ def _percent_encoded(text: str) -> str:
     return re.sub(r"[,'\"\\]", lambda match: quote(match[0]), text)
 
 
+def _with_onnx_spelled_out(name: str, value: str) -> tuple[str, str]:
+    """Writes a part that is only a file's name as `{onnx: FILE}`, so that a later override adds to it."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    if name.count(".") == 2 and not value.startswith(("{", "${")) and value.lower() != "null":
+        return f"{name}.onnx", value
+    if name == "model.parts" and "${" not in value:
+        with contextlib.suppress(HydraException):  # composing the config reports it
+            parsed = OverridesParser.create().parse_override(f"{name}={value}")
+            if not parsed.is_sweep_override() and isinstance(entries := parsed.value(), dict):
+                return name, as_override(name, in_long_form(entries)).partition("=")[2]
+    return name, value
+
+
 def _clean(override: str, sweep: bool) -> str:
     key, equals, value = override.partition("=")
     depth = max(itertools.accumulate((char in "[{(") - (char in "]})") for char in value), default=0)
@@ -91,6 +109,7 @@ def _clean(override: str, sweep: bool) -> str:
         raise InputError(f"'{override}' is not key=value.", "put quotes around an override that holds a space.")
     name = key.lstrip("+")
     if f"{name}.".startswith("model.parts."):  # the schema cannot list these keys, so Hydra would want a + for them
+        name, value = _with_onnx_spelled_out(name, value)
         key, override = f"++{name}", f"++{name}={value}"
         name = re.sub(r"^model\.parts\.[^.]+\.(?=(onnx|sha256)$)", "model.", name)
     if name == "model.onnx":  # a comma or a quote in a password must not end the value

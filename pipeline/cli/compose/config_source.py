@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.object_type import ObjectType
@@ -14,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.cli.compose.arguments import MAX_NESTING
 from pipeline.cli.compose.locations import bundled_conf
+from pipeline.config.parts import in_long_form
 from pipeline.core import files, yaml_text
 from pipeline.core.errors import InputError
 from pipeline.core.units import MIB, format_size
@@ -23,7 +25,7 @@ MAX_VALUES = 20_000
 BASE = "pipeline_base"
 _SUFFIXES = (".yaml", ".yml")
 # A model's file may set these groups too. That part is served as a second, global config, right after the model's.
-MODEL_GROUPS = ("verify", "calibration", "casting", "tuning", "gate", "lowering")
+MODEL_GROUPS = ("verify", "calibration", "casting", "tuning", "gate", "lowering", "generation")
 GROUPS_SUFFIX = "__groups"
 
 
@@ -60,6 +62,7 @@ class TextConfigSource(ConfigSource):
         path = self._file(config_path)
         assert path
         text, config = read_yaml(path)
+        _spell_out_parts(config)
         header = self._get_header_dict(_header_of(text))
         if config_path.startswith("experiment/") and header["package"] is None:
             header["package"] = "_global_"  # no setting is called `experiment`, so it can mean nothing else
@@ -82,6 +85,15 @@ class TextConfigSource(ConfigSource):
                 *sorted(defaults, key=lambda default: "override" in str(default)),
             ]
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _spell_out_parts(config: DictConfig) -> None:
+    """Writes a part that is only a file's name as `{onnx: FILE}`, so that an override adds to it."""
+    values: Any = OmegaConf.to_container(config, resolve=False)
+    model = values.get("model")
+    for key, group in (("parts", values), ("model.parts", model if isinstance(model, dict) else {})):
+        if isinstance(entries := group.get("parts"), dict):
+            OmegaConf.update(config, key, in_long_form(entries), merge=False)
 
 
 def _header_of(text: str) -> str:
