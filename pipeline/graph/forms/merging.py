@@ -140,7 +140,7 @@ def _placed(weights: np.ndarray, conv: Convolution, covering: Convolution) -> np
     for group in range(conv.groups):
         rows = np.arange(conv.group_outputs) + group * conv.group_outputs
         columns = (np.arange(conv.group_inputs) + group * conv.group_inputs) % covering.group_inputs
-        placed[np.ix_(rows, columns, *taps)] = weights[rows]
+        placed[np.ix_(rows, columns, *map(np.array, taps))] = weights[rows]
     return placed
 
 
@@ -169,7 +169,7 @@ def _branch(reader: LayerReader, term: ir.Value) -> _Branch:
 
 def _terms(node: ir.Node) -> tuple[list[ir.Node], list[ir.Value]]:
     """Returns the Adds that make one sum, the last first, and its terms."""
-    adds, terms = [node], []
+    adds, terms = [node], list[ir.Value]()
     for value in filter(None, node.inputs):
         if only_consumer(value) and (inner := made_by(value, "Add")):
             more_adds, more_terms = _terms(inner)

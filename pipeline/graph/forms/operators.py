@@ -11,7 +11,7 @@ import onnx_ir as ir
 from pipeline.graph.forms.composition import Compute, Numbers, Step
 from pipeline.graph.forms.layers import Convolution, Operands, Pool, Product, Reduction, SlidingLayer, Window, copy_us
 from pipeline.graph.forms.regrouping import tap_range
-from pipeline.graph.forms.sizes import fixed, product, timed
+from pipeline.graph.forms.sizes import Shape, fixed, product, timed
 from pipeline.graph.forms.writer import MOST_AXES, FormWriter
 
 _MOST_SLICES = 128  # each is a node, and TensorRT's compile time grows with them
@@ -32,8 +32,8 @@ def conv_as_product(conv: Convolution) -> Step | None:
         data, layout = _windows(writer, conv, operands.data, places, taps)
         factors = sizes | dict(zip(taps, conv.kernel, strict=True))
         data = writer.rearrange(data, layout, [*leading, f"{' '.join(taps)} c"], **factors, c=conv.group_inputs)
-        weights = operands.weights.reshape(conv.groups, conv.group_outputs, conv.group_inputs, conv.taps)
-        weights, bias = weights.transpose(0, 3, 2, 1).reshape(conv.groups, length, -1), operands.bias
+        by_tap = operands.weights.reshape(conv.groups, conv.group_outputs, conv.group_inputs, conv.taps)
+        weights, bias = by_tap.transpose(0, 3, 2, 1).reshape(conv.groups, length, -1), operands.bias
         if batched:
             result = compute(Operands(data, weights, bias.reshape(conv.groups, 1, -1)))
         else:
@@ -47,7 +47,7 @@ def _windows(
     writer: FormWriter, conv: Convolution, data: ir.Value, places: list[str], taps: list[str]
 ) -> tuple[ir.Value, list[str]]:
     """Returns a tensor that holds every window of the input, and the factors of its axes."""
-    data, ranges = writer.pad(data, *conv.padding), {}
+    data, ranges = writer.pad(data, *conv.padding), dict[int, Shape]()
     for axis, (window, size) in enumerate(zip(conv.windows, conv.space, strict=True), start=2):
         covered = window.count(size) * window.stride
         if window.kernel == 1 and window.stride > 1:
@@ -138,8 +138,8 @@ def product_as_sums(layer: Product) -> Step | None:
         return None
 
     def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
-        weights = operands.weights.swapaxes(-1, -2)
-        weights = writer.constant(weights[:, None] if layer.groups > 1 else weights, "weights")
+        columns = operands.weights.swapaxes(-1, -2)
+        weights = writer.constant(columns[:, None] if layer.groups > 1 else columns, "weights")
         terms = writer.add("Mul", writer.reshape(operands.data, (*layer.shape[:-1], 1, layer.inputs)), weights)
         total = writer.reduce("ReduceSum", terms, [len(layer.shape)], keep=False)
         return writer.add("Add", total, writer.constant(operands.bias, "bias"))

@@ -118,6 +118,7 @@ def find_upsampled(reader: LayerReader) -> Iterator[LayerMatch]:
         upsampling = made_by(between[0].inputs[0] if between else value, "DepthToSpace", "Resize")
         if upsampling is None or not (shape := reader.shape(upsampling.inputs[0])):
             continue
+        factors: tuple[int, ...]
         if upsampling.op_type == "DepthToSpace":
             factors, mode = (attribute(upsampling, "blocksize"),) * 2, attribute(upsampling, "mode", "DCR")
         else:

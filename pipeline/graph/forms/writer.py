@@ -113,7 +113,7 @@ class FormWriter:
             return source
         return self.reshape(source, [product(sizes[name] for name in axis) for axis in after])
 
-    def pad(self, source: ir.Value, before: Sequence[Size], after: Sequence[Size], fill: float = 0) -> ir.Value:
+    def pad(self, source: ir.Value, before: Sequence[Size], after: Sequence[Size], *, fill: float = 0) -> ir.Value:
         """Adds a Pad at the two ends of each axis, unless it would add nothing. Two that add zeros become one."""
         amounts = [*before, *after]
         if all(amount == 0 for amount in amounts):

@@ -91,6 +91,7 @@ def test_forms_compute_what_their_layers_do(make, examples):
     for _ in range(examples * SCALE):
         example, site = make(rng)
         example.check_some(site, rng, 2, tried)
+    example, site = make(np.random.default_rng(1))
     example.check_tiny_models(site, example.forms(site)[0])
 
 
