@@ -113,6 +113,7 @@ def test_a_named_node_goes_to_the_part_that_has_it(cli):
     cli(*CHAIN, "casting.keep_nodes=[nothing]").refused("no node in any engine matches 'nothing'")
 
 
+@pytest.mark.slow
 def test_a_part_is_calibrated_on_what_the_parts_before_it_give(cli):
     np.save("data.npy", np.random.default_rng(0).random((40, 3, 8, 8), np.float32))
     outcome = cli(*CHAIN, "model.parts.head.precision=int8", "calibration.data=data.npy").ok()
@@ -123,20 +124,21 @@ def test_a_part_is_calibrated_on_what_the_parts_before_it_give(cli):
     assert outcome["verify"]["tolerance"]["budget"]
 
 
+@pytest.mark.slow
 def test_rounding_that_only_a_later_part_magnifies_is_repaired_or_else_named(cli):
     support.save("a.onnx", "g (float[n, 64] x) => (float[n, 64] t) <float k = {500}> { t = Add(x, k) }")
     support.save("b.onnx", "g (float[n, 64] t) => (float[n, 64] y) <float k = {500}> { y = Sub(t, k) }")
     words = (*TWO, "model.parts.b.runtime=onnxruntime", "precision=fp16")
-    failed = cli(*words, "verify.repair_trials=1").refused(
-        "No part fails alone", "model.parts.a.precision=tf32", code=4
-    )
+    failed = cli(*words, "verify.repair=suggest").refused("No part fails alone", "model.parts.a.precision=tf32", code=4)
     assert failed.record["parts"]["a"]["stages"]["verify"]["graph"]["status"] == "passed"
     assert list(np.load(failed.folder / failed["verify"]["failing_inputs"])) == ["x"]
-    assert "built again" not in failed.notes
-    cli(*words, "model.parts.a.precision=tf32", "verify.repair_trials=1").ok()
+    cli(*words, "model.parts.a.precision=tf32", "verify.repair=suggest").ok()
     assert cli(*words).ok().record["parts"]["a"]["stages"]["build"]["repairs"][0]["nodes"] == ["make_t"]
+    beyond_repair = cli(*words, "casting.io=fp16").refused("No part fails alone", code=4)
+    assert "built again" not in beyond_repair.notes
 
 
+@pytest.mark.slow
 def test_a_size_that_the_data_decides_needs_a_profile_and_the_offered_one_works(cli):
     support.save("a.onnx", "g (bool[16] x) => (int64[1, k] t) { t = NonZero(x) }")
     support.save("b.onnx", "g (int64[1, k] t) => (float[1, k] y) { y = Cast<to=1>(t) }")
