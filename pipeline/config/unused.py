@@ -60,6 +60,8 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield f"with precision={settings.precision}", ("casting.protect", "casting.headroom")
     if not settings.casting.protect:
         yield "with casting.protect=false", ("casting.headroom",)
+    if not settings.lowering.fallback:
+        yield "without lowering.fallback=true", ("lowering.headroom",)
     if not settings.baseline:
         yield "without baseline=", ("gate",)
     if not settings.export.to:

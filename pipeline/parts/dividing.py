@@ -50,10 +50,12 @@ class _Steps:
     """Collects the steps, and saves their files in a folder."""
 
     folder: Path
+    prefix: str
     chain: list[ChainStep] = field(default_factory=list)
     facts: dict[str, StepFacts] = field(default_factory=dict)
 
     def add(self, name: str, piece: _Piece, when: StepCondition | None = None) -> None:
+        name = self.prefix + name
         graph, watched = piece.model.graph, near_ties.watched(piece.model, piece.decisions)
         load.save(piece.model, self.folder / GRAPH.format(name))
         if watched:
@@ -75,9 +77,12 @@ class _Steps:
 
 def divide(spec: DivisionSpec, folder: Path, context: JobContext) -> Division:
     """Writes the steps' files into the folder, and returns the division."""
-    source, steps, on_cpu = spec.samples.source, _Steps(folder), Counter[str]()
+    source, steps, on_cpu = spec.samples.source, _Steps(folder, spec.prefix), Counter[str]()
     context.progress("dividing the model", 0, None)
     model, outputs = _with_all_outputs(spec)
+    for value in (value for node in model.graph for value in node.outputs):
+        if value.name and not value.is_graph_output():
+            value.name = spec.prefix + value.name
     names = _node_names(model, spec)
     switches = [tensor.name for tensor in source.info.inputs if tensor.picks_branch]
     condition = _condition_to_split_on(model, switches, names)

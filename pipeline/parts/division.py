@@ -21,6 +21,7 @@ class DivisionSpec:
     asked: tuple[str, ...]  # `lowering.fallback_nodes`
     headroom: float
     outputs: tuple[str, ...]  # `model.outputs`. Those of `samples` are the ones that a check can compare
+    prefix: str = ""  # of the names of steps and inner tensors, where the file is one part among others
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,31 @@ class Division:
     on_cpu: dict[str, int]  # how many of the refused or named nodes run on onnxruntime, by operator
     condition: str | None = None  # the tensor that picks the branch, where each has its own steps
     has_cache: bool = False  # the model is a decoder with past keys and values
+
+    @property
+    def watched(self) -> dict[str, tuple[str, ...]]:
+        """Returns the watched tensors of each step that has any."""
+        return {name: facts.watched for name, facts in self.steps.items() if facts.watched}
+
+    @property
+    def notes(self) -> list[str]:
+        """Returns what the user is told about the self."""
+        notes = []
+        if self.condition:
+            notes.append(f"each branch has its own engine, and '{self.condition}' picks one on the host.")
+        if self.condition and self.has_cache:
+            notes.append(
+                "each of those engines holds the weights. For generation with one copy of them, name the decoder, and "
+                "its encoder if it has one, in model.parts."
+            )
+        if self.on_cpu:
+            counts = ", ".join(f"{count} {op}" for op, count in self.on_cpu.items())
+            notes.append(f"onnxruntime runs these nodes, and those around them that are not worth an engine: {counts}.")
+        if all(step.runtime == "onnxruntime" for step in self.layout.steps):
+            notes.append("that leaves nothing for an engine, so the whole model runs on the CPU.")
+        if any(step.cpu_graph for step in self.layout.steps):
+            notes.append(
+                "the data decides some sizes. An engine runs on onnxruntime in any call that exceeds its profile; "
+                "lowering.headroom widens that."
+            )
+        return notes

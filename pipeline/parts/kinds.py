@@ -20,9 +20,10 @@ def parse(settings: Settings, context: JobContext) -> MultipartModel | None:
             from pipeline.parts import generative_model
 
             return generative_model.parse(named, settings, context)
-        from pipeline.parts import named_chain
+        from pipeline.parts import fallback, named_chain
 
-        return named_chain.parse(named, settings, context)
+        chain = named_chain.parse(named, settings, context)
+        return fallback.within_parts(chain, context) if settings.lowering.fallback else chain
     if settings.lowering.fallback:
         from pipeline.parts import fallback
 

@@ -1,5 +1,6 @@
 """A model that TensorRT refuses as one engine runs as a chain of engines and steps on onnxruntime."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import onnxruntime
 import pytest
 
 import pipeline
+from pipeline.parts import dividing
+from pipeline.sources import refusals
 from tests import reported_cases, support
 
 # The rows whose score is positive go through a second layer.
@@ -73,6 +76,8 @@ def any_gpu(request):
     """Gives this process a GPU, so that it can call what a run builds."""
     if request.param == "double":
         request.getfixturevalue("driver_double")
+    yield
+    gc.collect()  # pinned arrays are freed through the driver, so before the double goes
 
 
 def test_selected_rows_are_right_at_any_count_even_outside_the_engines_profile(cli, any_gpu):
@@ -116,7 +121,7 @@ def test_each_branch_of_a_merged_decoder_gets_an_engine_by_default(cli, any_gpu)
             np.testing.assert_allclose(actual, on_onnxruntime(**feeds, cached=cached), atol=2e-3)
 
 
-def test_a_list_of_maps_is_given_as_onnxruntime_gives_it(cli, driver_double):
+def test_a_list_of_maps_is_given_as_onnxruntime_gives_it(cli, any_gpu):
     support.onnx.save(reported_cases.sklearn_mlp_zipmap(), "m.onnx")
     run = cli("model.onnx=m.onnx", FALLBACK).ok()
     assert runtimes(run) == ["tensorrt", "onnxruntime"] and run["verify"]["engine"]["status"] == "passed"
@@ -128,7 +133,7 @@ def test_a_list_of_maps_is_given_as_onnxruntime_gives_it(cli, driver_double):
     assert outputs["output_probability"][0] == pytest.approx(session.run(None, feeds)[1][0], abs=1e-3)
 
 
-def test_strings_go_in_and_out(cli, driver_double):
+def test_strings_go_in_and_out(cli, any_gpu):
     text = """g (string[n, 64] text) => (string[n, 64] written) {
         x = Cast<to=1>(text)  a = MatMul(x, w1)  written = Cast<to=8>(a) }"""
     np.savez("data.npz", text=np.arange(128).reshape(2, 64).astype(str))
@@ -138,3 +143,43 @@ def test_strings_go_in_and_out(cli, driver_double):
     with pipeline.open_engine(run.folder) as engine:
         written = engine(text)["written"]
     np.testing.assert_allclose(written.astype(float), on_onnxruntime(text=text).astype(float), atol=1e-2)
+
+
+def test_one_of_the_users_own_parts_is_divided_and_keeps_its_settings(cli):
+    support.save(Path("first.onnx"), "g (float[n, 64] image) => (float[n, 64] x) { h = Neg(image)  x = Tanh(h) }")
+    support.save(Path("m.onnx"), SELECTING, **SQUARE)
+    words = "model.parts={first:first.onnx,second:{onnx:m.onnx,precision:fp16}}", "batch=[1,32,64]"
+    run = cli(*words, FALLBACK).ok()
+    precisions = {name: part["stages"]["build"]["precision"] for name, part in run.record["parts"].items()}
+    assert list(precisions) == ["first", "second_engine_1", "second_cpu_1", "second_engine_2"]
+    assert precisions["second_engine_2"] == "fp16" and run["verify"]["graph"]["status"] == "passed"
+
+
+def test_a_node_that_only_an_engines_own_parse_refuses_moves_too_and_is_remembered(cli, monkeypatch):
+    text = """g (float[8, 64] x) => (float[1, 1] y) {
+        a = MatMul(x, w1)  b = Sin(a)  c = MatMul(b, w2)  places = NonZero(c)
+        d = Cast<to=1>(places)  y = ReduceSum(d) }"""
+    words = model_of(text, **SQUARE), FALLBACK, "lowering.fallback_nodes=[*_b]"
+    run = cli(*words).ok()
+    assert runtimes(run) == ["tensorrt", "onnxruntime"] * 2 and "1 Sin, 1 NonZero" in run.notes
+    assert run.notes.count("onnxruntime runs") == 1
+    monkeypatch.setattr(dividing, "divide", None)
+    monkeypatch.setattr(refusals, "ask", None)
+    assert cli(*words).ok()["build"]["reused"]
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["lowering.fallback_nodes=[make_y]"], "add lowering.fallback=true"),
+        ([FALLBACK, "lowering.fallback_nodes=[make_why]"], "did you mean 'make_y'"),
+        ([FALLBACK, "lowering.headroom=0.5"], "lowering.headroom"),
+    ],
+)
+def test_a_mistaken_setting_is_refused(cli, conv, words, phrase):
+    cli(conv, *words).refused(phrase)
+
+
+def test_a_model_that_needs_no_fallback_stays_one_engine(cli, conv):
+    run = cli(conv, FALLBACK, "stages=[build]").ok()
+    assert run["build"]["engine"] and not run.record.get("parts")

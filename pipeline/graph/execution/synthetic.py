@@ -22,7 +22,7 @@ _POSITIONS = re.compile(r"(^|[._/])(position_ids|positions?|pos_ids|cache_positi
 
 def numpy_type(name: str) -> np.dtype:
     """Returns the numpy type of this name, which may be one of ml_dtypes such as bfloat16."""
-    if not hasattr(np, name):
+    if name != "object" and not hasattr(np, name):
         import ml_dtypes  # noqa: F401  (teaches numpy names such as bfloat16, and takes half a second)
     return np.dtype(name)
 
