@@ -89,7 +89,7 @@ def divide(spec: DivisionSpec, folder: Path, context: JobContext) -> Division:
     for when, variant, cases in _variants(model, condition, spec.samples.cases, steps):
         kept = [node for node in all_nodes(variant.graph) if node.name in names]
         on_cpu.update(node.op_type for node in kept)
-        if not cases:  # no shape in the profiles suits this branch, so there is nothing to build it for
+        if not (cases and variant.graph.inputs):  # no shape in the profiles suits this branch, or it gives constants
             steps.add_all([_Piece(variant, is_engine=False, multiply_adds=0)], when)
         elif kept or not all(map(output_selection.is_numeric, variant.graph.inputs)):
             steps.add_all(_partition(variant, names, cases, spec), when)
