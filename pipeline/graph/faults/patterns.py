@@ -207,7 +207,7 @@ def has_fp16_channel_scales(node: ir.Node) -> bool:
 
 def has_short_last_block(node: ir.Node) -> bool:
     """Recognize Q/DQ whose block size does not divide its axis. TensorRT reads the size from the number of scales."""
-    size = attribute(node, "block_size") if is_op(node, "QuantizeLinear", "DequantizeLinear") else None
+    size = attribute(node, "block_size", 0) if is_op(node, "QuantizeLinear", "DequantizeLinear") else 0
     data = node.inputs[0] if size else None
     if data is None or (shape := data.const_value.shape if data.const_value is not None else data.shape) is None:
         return False
