@@ -21,6 +21,7 @@ from pipeline.graph.lowering.rules import (
     resize,
     safe_forms,
     sampling,
+    scalar_bias,
     scatters,
     sequences,
     simplify,
@@ -55,6 +56,7 @@ LOWERING_RULES = (
     efficient_nms.RULE,
     integers.RULE,
     draws.RULE,
+    scalar_bias.RULE,
     function_body.RULE,
     no_replacement.RULE,
 )
