@@ -147,8 +147,8 @@ def benchmark(
     feeds = engine_benchmark.feeds_at(samples, point)
     if not options.transfers or options.streams > 1 or not options.cuda_graph:
         context.note(
-            "benchmark.transfers, .streams and .cuda_graph apply to each part alone. The whole chain is timed one "
-            "call at a time, with its copies."
+            "benchmark.transfers, .streams and .cuda_graph have no effect on the timing of the whole chain, which "
+            "runs one call at a time, with its copies."
         )
     options = dataclasses.replace(options, transfers=True, streams=1)
     with _loaded(layout, _plans(parts), _cpu_graphs(layout, parts), context) as chain, context.gpu_alone():

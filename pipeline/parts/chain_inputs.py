@@ -66,9 +66,9 @@ def complete(
     """Returns the parts in running order, with their calls, their profiles and their cost."""
     parts = sorted(pieces, key=lambda part: [step.part for step in layout.steps].index(part.name))
     graphs = {part.name: cpu_parts.read(part.onnx, context) for part in parts}
-    given = {part.name: _given_profiles(part, graphs[part.name], settings) for part in parts}
-    spec = _ChainSpec(samples, repr(layout), tuple(graphs.values()), tuple(given.values()))
-    chain = _RecordedChain(layout, graphs, given, context)
+    stated = {part.name: _stated_profiles(part, graphs[part.name], settings) for part in parts}
+    spec = _ChainSpec(samples, repr(layout), tuple(graphs.values()), tuple(stated.values()))
+    chain = _RecordedChain(layout, graphs, stated, context)
     calls = recording.record(spec, lambda: chain.calls(_opt_first(samples), _MOST_VERIFIED_BYTES), context)
     calibration: Mapping[str, Path] = {}
     if settings.calibration.data and _may_calibrate(parts, settings):
@@ -84,7 +84,7 @@ def complete(
 
         sizes = chain_sizes.ChainSizes(layout, graphs, calls, samples)
         return _PartSizes(
-            {part.name: sizes.profiles(part.name, given[part.name]) for part in parts if part.runtime == "tensorrt"},
+            {part.name: sizes.profiles(part.name, stated[part.name]) for part in parts if part.runtime == "tensorrt"},
             {part.name: sizes.multiply_adds(part.name) for part in parts if part.runtime == "onnxruntime"},
         )
 
@@ -101,7 +101,7 @@ def complete(
     ]
 
 
-def _given_profiles(part: Part, graph: SavedGraph, settings: Settings) -> tuple[Profile, ...]:
+def _stated_profiles(part: Part, graph: SavedGraph, settings: Settings) -> tuple[Profile, ...]:
     """Returns the profiles that the user gave a part which the pipeline made, or else those that it came with."""
     entry = (settings.model.parts or {}).get(part.name)
     asked = entry.profiles if entry and entry.profiles and not entry.onnx else part.profiles
@@ -143,7 +143,7 @@ class _RecordedChain:
 
     layout: ChainLayout
     graphs: Mapping[str, SavedGraph]
-    given: Mapping[str, Sequence[Profile]]
+    stated: Mapping[str, Sequence[Profile]]
     context: JobContext
 
     def calls(self, cases: Iterable[Case], most_bytes: int) -> Iterator[tuple[str, RecordedCall]]:
@@ -172,7 +172,7 @@ class _RecordedChain:
                     tensors |= runners[step.part](feeds)
 
     def _point(self, part: str, feeds: Mapping[str, np.ndarray]) -> shapes.Point:
-        as_values = profile_resolution.given_as_values(self.graphs[part].info.inputs, self.given[part])
+        as_values = profile_resolution.given_as_values(self.graphs[part].info.inputs, self.stated[part])
         return {
             name: tuple(array.reshape(-1).tolist()) if name in as_values else array.shape
             for name, array in feeds.items()
@@ -180,7 +180,7 @@ class _RecordedChain:
 
     def _is_in_a_profile(self, part: str, feeds: Mapping[str, np.ndarray]) -> bool:
         point = self._point(part, feeds)
-        return not self.given[part] or any(shapes.holds(profile, point) for profile in self.given[part])
+        return not self.stated[part] or any(shapes.holds(profile, point) for profile in self.stated[part])
 
     def _outside_profiles(self, part: str, case: Case, feeds: Mapping[str, np.ndarray]) -> InputError:
         return InputError(

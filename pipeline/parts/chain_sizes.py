@@ -36,21 +36,21 @@ class ChainSizes:
             for part, folder in calls.items()
         }
 
-    def profiles(self, part: str, given: Sequence[Profile]) -> tuple[Profile, ...]:
+    def profiles(self, part: str, stated: Sequence[Profile]) -> tuple[Profile, ...]:
         """Returns the given profiles with the inputs that they leave out, or else one for each of the model's."""
         dynamic = [tensor.name for tensor in self._graphs[part].info.inputs if tensor.dynamic]
         calls = self._calls.get(part, [])
-        if missing := [name for name in dynamic if not given or any(name not in profile for profile in given)]:
+        if missing := [name for name in dynamic if not stated or any(name not in profile for profile in stated)]:
             self._check_derivable(part, missing)
         else:
-            return tuple(given)
+            return tuple(stated)
         profiles: list[Profile] = []
-        for profile in given:
+        for profile in stated:
             spans = {name: span for name, span in profile.items() if name in dynamic}
             points = [point for _, point in calls if shapes.holds(spans, point)] or [point for _, point in calls]
             at_opt = [point for point in points if shapes.corner(spans, "opt").items() <= point.items()]
             profiles.append(_spanning(dynamic, [*at_opt, *points]) | profile)
-        for profile in () if given else self._source.profiles:
+        for profile in () if stated else self._source.profiles:
             at_opt = [point for whole, point in calls if whole == shapes.corner(profile, "opt")]
             if points := [point for whole, point in calls if shapes.holds(profile, whole)]:
                 profiles.append(_spanning(dynamic, [*at_opt, *points]))

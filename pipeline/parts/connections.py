@@ -65,11 +65,11 @@ def _check_tensors(parts: Mapping[str, PartFile], writers: Mapping[str, str]) ->
     for name, part in parts.items():
         for tensor in part.info.inputs:
             other_name, other = first.setdefault(tensor.name, (name, tensor))
-            is_given = tensor.name in writers
-            if other.dtype == tensor.dtype and _fit(other, tensor, may_be_undeclared=is_given):
+            is_an_output = tensor.name in writers
+            if other.dtype == tensor.dtype and _fit(other, tensor, may_be_undeclared=is_an_output):
                 continue
             raise InputError(
-                f"part '{other_name}' {'gives' if is_given else 'takes'} '{tensor.name}' as {other.dtype} "
+                f"part '{other_name}' {'gives' if is_an_output else 'takes'} '{tensor.name}' as {other.dtype} "
                 f"{format_shape(other.shape)}, but part '{name}' takes it as {tensor.dtype} "
                 f"{format_shape(tensor.shape)}.",
                 "export the two so that they agree. If these are different tensors, rename one.",

@@ -72,7 +72,9 @@ def _own_profiles(name: str, part: PartFile, settings: Settings) -> tuple[Profil
                 shapes.resolve(inputs, [{name: spans[name] for name in unknown}], None)  # words the error
             sized = [tensor for tensor in inputs if tensor.name in spans and tensor.dynamic]
             batch = settings.batch if shapes.batch_axes(sized) else None
-            profiles.append(spans | shapes.resolve(sized, [{t.name: spans[t.name] for t in sized}], batch)[0][0])
+            profiles.append(
+                spans | shapes.resolve(sized, [{tensor.name: spans[tensor.name] for tensor in sized}], batch)[0][0]
+            )
     except InputError as error:
         raise InputError(f"model.parts.{name}.profiles: {error.message}", error.fix) from error
     return tuple(profiles)
@@ -80,8 +82,10 @@ def _own_profiles(name: str, part: PartFile, settings: Settings) -> tuple[Profil
 
 def _profiles_of_the_whole(parts: list[Part], layout: ChainLayout) -> tuple[Profile, ...]:
     """Takes the shapes of the model's inputs from its parts' profiles. A part's last profile serves for any further."""
-    given = [[profile for profile in part.profiles if isinstance(profile, dict)] for part in parts]
-    taking_inputs = [profiles for profiles in given if any(name in layout.inputs for p in profiles for name in p)]
+    by_part = [[profile for profile in part.profiles if isinstance(profile, dict)] for part in parts]
+    taking_inputs = [
+        profiles for profiles in by_part if any(name in layout.inputs for profile in profiles for name in profile)
+    ]
     return tuple(
         {
             name: span

@@ -68,6 +68,7 @@ def configs_of(parts: Sequence[Part], whole: Config, context: JobContext) -> dic
         )
     shared: Overrides = {
         "benchmark.batch_curve": False,
+        "benchmark.transfers": False,  # what a part reads and writes mostly stays on the GPU
         "benchmark.duration_s": min(settings.benchmark.duration_s, _MOST_TIMING_S),
     }
     if settings.tune and engines:

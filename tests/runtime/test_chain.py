@@ -1,6 +1,5 @@
 """A chain at run time. Each test runs on the double, and again on a real GPU."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +78,9 @@ def test_a_chain_is_called_as_an_engine_is_and_keeps_tensors_on_the_gpu_between_
 
 
 def test_steps_follow_their_condition_and_an_engine_can_leave_other_shapes_to_onnxruntime(run, caplog):
+    def warned_of():
+        return [record.args[0] for record in caplog.records if record.name == "pipeline.runtime.chain"]
+
     support.save("negate.onnx", "g (float[n, 4] x) => (float[n, 4] doubled) { doubled = Neg(x) }")
     with pipeline.open_engine(run.folder) as opened:
         double, square, shift = opened.layout.steps
@@ -93,8 +95,7 @@ def test_steps_follow_their_condition_and_an_engine_can_leave_other_shapes_to_on
         feeds = inputs(2)
         assert np.array_equal(chain(feeds | {"twice": np.array(True)})["y"], expected(feeds))
         assert np.array_equal(chain(feeds | {"twice": np.array(False)})["y"], feeds["x"] ** 2 + 1)
-        assert not caplog.records
-        with caplog.at_level(logging.WARNING):
-            for _ in range(2):
-                assert np.array_equal(chain(inputs(9) | {"twice": np.array(True)})["y"], expected(inputs(9)))
-        assert [record.args for record in caplog.records] == [("double",), ("square",)]
+        assert warned_of() == []
+        for _ in range(2):
+            assert np.array_equal(chain(inputs(9) | {"twice": np.array(True)})["y"], expected(inputs(9)))
+        assert warned_of() == ["double", "square"]
