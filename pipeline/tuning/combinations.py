@@ -63,9 +63,9 @@ def _changes_a_site(saving: Saving, forms: Sequence[FormChoice]) -> bool:
 class Combiner:
     """Makes combinations for one model. Forms are applied after rewrites, so each is checked to fit still."""
 
-    def __init__(self, attempt: Attempt, catalog: FormCatalog) -> None:
+    def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._catalogs: dict[tuple[str, ...], FormCatalog] = {(): catalog}  # by the rewrites before them
+        self._catalogs: dict[tuple[str, ...], FormCatalog] = {}  # by the rewrites before them
 
     def of(self, savings: Iterable[Saving], forms: Sequence[FormChoice]) -> Combination:
         """Combines these savings with those of the forms that they leave a place for."""

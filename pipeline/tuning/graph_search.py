@@ -54,12 +54,12 @@ class GraphSearch:
             return best
         self._pool.start_workers(count=None)
         profiled = in_background(benchmarker.profile, self._base)
-        catalog = sites.catalog_of(self._attempt)
+        catalog = sites.catalog_or_note(self._attempt)
         profile = profiled()
-        log.info("The engine is profiled, and has %d sites.", len(catalog.sites))
+        log.info("The engine is profiled.")
         self.profiled_by = profile.source
         savings, forms = self._time_alone(catalog, profile)
-        return self._combine(Combiner(self._attempt, catalog), savings, forms, profile.compute_ms)
+        return self._combine(Combiner(self._attempt), savings, forms, profile.compute_ms)
 
     def remember(self, best: RaceResult | None) -> None:
         """Stores which changes were kept, for other models and for hosts that cannot time them."""
@@ -75,14 +75,16 @@ class GraphSearch:
         if self.profiled_by and self._races.finished and not self._races.refused_a_winner:
             subjects.store_changes(self._winners, self._architecture, changes)
 
-    def _time_alone(self, catalog: FormCatalog, profile: EngineProfile) -> tuple[list[Saving], list[FormChoice]]:
+    def _time_alone(self, catalog: FormCatalog | None, profile: EngineProfile) -> tuple[list[Saving], list[FormChoice]]:
         """Times forms in tiny engines, and the other changes in the whole model. Returns those that help."""
         attempt, base, now = self._attempt, self._base, time.monotonic()
         left_s = self._races.deadline - now
         assert base.built.graph
-        search = SiteSearch(catalog, sites.groups_of(catalog, attempt, base.built.graph), profile, self._winners)
+        search = SiteSearch(profile, self._winners)
         with files.scratch_folder() as folder:
-            search.start(FormTrials(attempt, base, catalog, self._pool, folder), now + _TINY_UNTIL * left_s)
+            if catalog:
+                search.rank(catalog, sites.groups_of(catalog, attempt, base.built.graph))
+                search.start(FormTrials(attempt, base, catalog, self._pool, folder), now + _TINY_UNTIL * left_s)
             matches = tuning_options.rewrite_matches(attempt)
             options = [*tuning_options.for_rewrites(matches, profile), *tuning_options.for_settings(attempt, profile)]
             wait_for_savings = self._start_alone(options, now + _SINGLES_UNTIL * left_s)

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from pipeline.cache.winners import Measured, WinnerStore
-from pipeline.core.errors import PipelineError
+from pipeline.core.errors import expected
 from pipeline.core.record.tuning import SiteTrial
 from pipeline.graph.forms.catalog import FormCatalog
 from pipeline.runtime.statistics import LEAST_GAIN
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MOST_TINY_ENGINES = 64  # for one model, the plain layers among them; each compiles for about a second
 _LOOK_AHEAD = 12  # forms; a plain layer is queued this far ahead of its first, so that none waits for it
-_MOST_FORMS = 12  # of one site
+_MOST_FORMS = 20  # of one site
 # A site's nth form is worth timing while its time above the limit, divided by n, is this share of the engine's.
 _LEAST_SHARE = LEAST_GAIN / 2
 
@@ -49,15 +49,16 @@ class _GroupState:
 class SiteSearch:
     """Spends a fixed number of tiny engines on the sites with the most time above their limits."""
 
-    def __init__(
-        self, catalog: FormCatalog, groups: list[SiteGroup], profile: EngineProfile, winners: WinnerStore
-    ) -> None:
-        self._winners, self._least_ms = winners, _LEAST_SHARE * profile.compute_ms
+    def __init__(self, profile: EngineProfile, winners: WinnerStore) -> None:
+        self._profile, self._winners, self._least_ms = profile, winners, _LEAST_SHARE * profile.compute_ms
         self._states: list[_GroupState] = []
         self.finished = True
+
+    def rank(self, catalog: FormCatalog, groups: list[SiteGroup]) -> None:
+        """Orders the groups by their time above their limits, and reads what the store knows about each."""
         for group in groups:
-            layers = profile.layers_of({node for site in group.sites for node in site.nodes})
-            excess_ms, known = sum(layer.excess_ms for layer in layers), winners.read(group.subject).saved_ms
+            layers = self._profile.layers_of({node for site in group.sites for node in site.nodes})
+            excess_ms, known = sum(layer.excess_ms for layer in layers), self._winners.read(group.subject).saved_ms
             if known or excess_ms >= self._least_ms:
                 forms = catalog.forms(group.sites[0])
                 state = _GroupState(
@@ -93,8 +94,9 @@ class SiteSearch:
                     timed[form] = pool.result(outcome)
                 except OutOfTimeError:
                     self.finished = False
-                except PipelineError as error:  # it may pass, as a lack of memory does, so it is not stored
-                    log.info("The form %s was not timed: %s", state.group.sites[0].entry(form), error.message)
+                except Exception as error:  # one form must not cost the search; the cause may pass, so it is not stored
+                    entry = state.group.sites[0].entry(form)
+                    log.info("The form %s was not timed: %s", entry, error, exc_info=expected(error) is None)
                     state.saved_ms[form], state.timed_now = None, True
             if timed:
                 self._winners.add(state.group.subject, Measured(timed))

@@ -10,6 +10,7 @@ import msgspec
 
 from pipeline.build import prepared_graph
 from pipeline.build.prepared_graph import PreparedGraph
+from pipeline.core.errors import InputError
 from pipeline.core.signature import shapes
 from pipeline.graph.forms.catalog import FormCatalog, Site
 from pipeline.sources.source_model import RewrittenModel
@@ -50,6 +51,15 @@ def catalog_of(attempt: Attempt, rewrites: Sequence[str] = ()) -> FormCatalog:
     model = RewrittenModel(source, (*settings.tuning.rewrites, *rewrites)).model()
     point = source.point_to_time(settings.benchmark.shapes)
     return FormCatalog(model, shapes.all_corners(source.profiles), source.shape_tensors, timed_at=point)
+
+
+def catalog_or_note(attempt: Attempt) -> FormCatalog | None:
+    """Returns the model's sites, or None after a note on why its graph cannot be rewritten."""
+    try:
+        return catalog_of(attempt)
+    except InputError as error:
+        attempt.context.note(f"no equal form was tried: {error.message}")
+        return None
 
 
 def groups_of(catalog: FormCatalog, attempt: Attempt, graph: PreparedGraph) -> list[SiteGroup]:

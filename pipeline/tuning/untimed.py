@@ -15,6 +15,7 @@ from pipeline.core.record.step import Skip
 from pipeline.trt.environment import version_tuple
 from pipeline.tuning import sites, subjects, tuning_options
 from pipeline.tuning.combinations import Combiner, Saving
+from pipeline.tuning.sites import FormChoice
 from pipeline.tuning.tuning_options import SettingChanges, TuningOption
 from pipeline.verify.evaluation import Attempt, problem_with
 
@@ -82,14 +83,20 @@ def _candidates(attempt: Attempt, built: BuildResult, store: WinnerStore) -> Ite
         measured, name = store.read(subjects.of_rewrite(attempt, option)), subjects.rewrite_name(option)
         if name in measured.kept:
             savings.append(Saving(option, measured.saved_ms.get(name) or 0.0))
-    assert built.graph
-    catalog, forms = sites.catalog_of(attempt), []
+    changes = Combiner(attempt).alternatives(savings, _kept_forms(attempt, built, store))[0].changes
+    if changes.count and changes != whole:
+        yield changes
+
+
+def _kept_forms(attempt: Attempt, built: BuildResult, store: WinnerStore) -> list[FormChoice]:
+    """Gives each site the best of the forms that were kept for its signature in a whole model."""
+    if not (built.graph and (catalog := sites.catalog_or_note(attempt))):
+        return []
+    forms = []
     for group in sites.groups_of(catalog, attempt, built.graph):
         measured = store.read(group.subject)
         offered = catalog.forms(group.sites[0]) if measured.kept else []
         if gains := [(measured.saved_ms.get(form) or 0.0, form) for form in measured.kept if form in offered]:
             saved_ms, form = max(gains)
             forms += sites.choices_for(group, form, saved_ms)
-    changes = Combiner(attempt, catalog).alternatives(savings, sites.without_overlaps(forms))[0].changes
-    if changes.count and changes != whole:
-        yield changes
+    return sites.without_overlaps(forms)
