@@ -59,7 +59,9 @@ def stored_types(run):
     return {node.name.split("/")[0]: types[node.input[0]] for node in graph.node if node.op_type == "DequantizeLinear"}
 
 
-@pytest.mark.parametrize(("depth", "largest", "size"), [(576, 128, 64), (576, 32, 32), (96, 64, 32), (100, 64, 64)])
+@pytest.mark.parametrize(
+    ("depth", "largest", "size"), [(576, 128, 64), (576, 32, 32), (96, 64, 32), (64, 64, 32), (100, 64, 64)]
+)
 def test_blocks_divide_the_depth_or_the_last_is_filled(depth, largest, size):
     weights = normal(depth, 24)
     rounded = block_rounding.to_int4(weights, largest)
@@ -70,10 +72,10 @@ def test_blocks_divide_the_depth_or_the_last_is_filled(depth, largest, size):
 def test_scales_beat_the_largest_magnitude_and_suit_tensorrt():
     weights = normal(64, 3000)
     weights[:, 0] = 0
-    rounded = block_rounding.to_int4(weights, 64)
-    plain_scales = np.abs(weights[:, 1:]).max(axis=0) / 7
+    rounded = block_rounding.to_int4(weights, 32)
+    plain_scales = np.repeat(np.abs(weights[:, 1:]).reshape(2, 32, -1).max(axis=1) / 7, 32, axis=0)
     plain = np.rint(weights[:, 1:] / plain_scales) * plain_scales
-    assert relative_error(rounded.values(), weights) < 0.9 * relative_error(plain, weights[:, 1:])
+    assert relative_error(rounded.values(), weights) < 0.95 * relative_error(plain, weights[:, 1:])
     assert (rounded.scales > 0).all()
     assert np.array_equal(rounded.scales, rounded.scales.astype(np.float16))
 
@@ -146,7 +148,7 @@ def test_calibration_data_lowers_the_error_on_other_samples(cli):
 def test_the_search_gives_8_bits_to_the_weights_that_need_them_under_the_limits_of_int8(cli):
     # One large weight in each block takes the whole scale, and the input that it multiplies is always 0.
     w1, w2 = normal(64, 64) / 8, normal(64, 64, seed=1) / 8
-    w1[0], w2[0] = 0, 2
+    w1[::32], w2[::32] = 0, 2
     support.save("chain.onnx", CHAIN, w1=w1, w2=w2, w3=(64, 64), b=np.zeros(64, np.float32))
     np.save("rows.npy", normal(128, 64))
     overrides = ("model.onnx=chain.onnx", "batch=16", "verify.data=rows.npy", BUILD_AND_VERIFY, AS_NUMBERS)
@@ -164,7 +166,7 @@ def test_the_search_gives_8_bits_to_the_weights_that_need_them_under_the_limits_
 
 def test_nodes_stay_in_fp16_where_8_bits_are_too_few(cli):
     exact = (np.random.default_rng(0).integers(-7, 8, (64, 64)) / 32).astype(np.float32)
-    exact[0] = exact[:, 0] = 7 / 32
+    exact[::32] = exact[:, ::32] = 7 / 32
     support.save("chain.onnx", CHAIN, w1=exact, w2=(64, 64), w3=exact, b=np.zeros(64, np.float32))
     run = cli(
         "model.onnx=chain.onnx", "batch=16", "precision=int4", "verify.rms_error=0.003", BUILD_AND_VERIFY, AS_NUMBERS

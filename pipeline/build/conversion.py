@@ -46,9 +46,9 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
     conversion = _set_types(model, spec, context)
     model = engine_form.finish(model, shapes.all_corners(spec.source.profiles))
     origins.forget(model)
-    model, conversion = safe_forms.apply(model, conversion, spec, context)
     if spec.int4 or any(map(weight_only.is_block_dequantizer, all_nodes(model.graph))):
         conversion = replace(conversion, weights=weight_only.weight_shares(model))
+    model, conversion = safe_forms.apply(model, conversion, spec, context)
     if spec.int4:
         _warn_of_wide_weights(conversion.weights or {}, context)
     model = pixel_inputs.adapt(model, spec.source, spec.casting.io, context, uncrowded=spec.uncrowded)

@@ -137,6 +137,21 @@ FAULTS = (
         "scales_after_product",
         after_conversion=True,
     ),
+    Fault(
+        "one_block_rows",
+        "give wrong values for quantized weights whose rows are one block each",
+        patterns.has_one_block_in_a_row,
+        "blocks_as_channels",
+        after_conversion=True,
+    ),
+    Fault(
+        "fp32_int4_product",
+        "fail to compile a matrix product in fp32 whose weights are int4 in blocks",
+        patterns.gives_int4_blocks_to_fp32_product,
+        "blocks_as_channels",
+        after_conversion=True,
+        way_out="use precision=fp16",
+    ),
     TF32_PRODUCTS,
 )
 

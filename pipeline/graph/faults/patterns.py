@@ -215,6 +215,30 @@ def has_short_last_block(node: ir.Node) -> bool:
     return isinstance(length, int) and length > size and length % size != 0
 
 
+def _blocked_matrix(node: ir.Node) -> ir.TensorProtocol | None:
+    """Return the constant matrix that a node dequantizes in blocks."""
+    levels = node.inputs[0] if is_op(node, "DequantizeLinear") and attribute(node, "block_size") else None
+    tensor = levels.const_value if levels is not None else None
+    return tensor if tensor is not None and len(tensor.shape) == 2 else None
+
+
+def has_one_block_in_a_row(node: ir.Node) -> bool:
+    """Recognize a DequantizeLinear of a matrix whose rows are one block each."""
+    matrix = _blocked_matrix(node)
+    along_rows = matrix is not None and attribute(node, "axis", 1) % 2 == 1
+    return matrix is not None and along_rows and matrix.shape.numpy()[1] <= attribute(node, "block_size")
+
+
+def gives_int4_blocks_to_fp32_product(node: ir.Node) -> bool:
+    """Recognize a DequantizeLinear of int4 blocks that TensorRT would fuse into a matrix product in fp32."""
+    matrix = _blocked_matrix(node)
+    if matrix is None or matrix.dtype != DT.INT4 or node.outputs[0].dtype != DT.FLOAT:
+        return False
+    readers = list(node.outputs[0].consumers())
+    readers += [later for reader in readers if is_op(reader, "Transpose") for later in reader.outputs[0].consumers()]
+    return any(is_op(reader, "MatMul", "Gemm") for reader in readers)
+
+
 def is_fp32_product(node: ir.Node) -> bool:
     """Recognize a node that multiplies and adds in fp32, and so may be given to the tensor cores in TF32."""
     if not is_op(node, *MULTIPLY_ADD_OPS) or len(node.inputs) < 2 or EXACT_IN_TF32 in node.metadata_props:

@@ -40,7 +40,12 @@ class RoundedMatrix:
 
 
 def block_size_for(depth: int, largest: int) -> int:
-    """Halves the block size until it divides the depth. If none does, the last block of the largest is filled."""
+    """Halves the block size until it divides the depth. If none does, the last block of the largest is filled.
+
+    There are always two blocks or more, since TensorRT fuses no others into a product.
+    """
+    while largest >= depth and largest > _LEAST_BLOCK:
+        largest //= 2
     size = largest
     while depth % size and size > _LEAST_BLOCK:
         size //= 2

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -26,6 +27,16 @@ ATTENTION_GRID = """g (float[1,4,196,64] q, float[1,4,64,196] k, float[1,4,196,6
 POINTWISE_PAIR = "g (float[1,1152,7,7] x) => (float[1,1280,7,7] y) { a = Conv(x, w) b = Add(shift, a) y = Conv(b, v) }"
 SCALED = """g (float16[64,128] x) => (float16[64,64] y) { q = QuantizeLinear(x, step, zero)
     d = DequantizeLinear(q, step, zero) w = DequantizeLinear<axis=1>(levels, scales) y = MatMul(d, w) }"""
+
+
+def blocked_weights(depth, dtype):
+    kind = "float" if dtype == np.float32 else "float16"
+    text = f"""g ({kind}[2,7,{depth}] x) => ({kind}[2,7,24] y) {{
+        w = DequantizeLinear<axis=1, block_size=32>(q, s) t = Transpose(w) y = MatMul(x, t) }}"""
+    levels = np.clip(normal(24, depth) * 3, -8, 7).astype(np.int8).astype(ml_dtypes.int4)
+    return support.proto(text, opset=21, q=levels, s=(normal(24, depth // 32) / 20).astype(dtype))
+
+
 # A model for each fault, and the settings under which it matches.
 MODELS = {
     "attention_lengths": (reported_cases.attention_valid_lengths(), ()),
@@ -87,6 +98,8 @@ MODELS = {
         ),
         (),
     ),
+    "one_block_rows": (blocked_weights(depth=32, dtype=np.float16), ()),
+    "fp32_int4_product": (blocked_weights(depth=256, dtype=np.float32), ()),
     "tf32_products": (support.proto(support.CONV, w=(8, 3, 3, 3)), ("precision=fp32",)),
 }
 

@@ -69,6 +69,7 @@ _ONLY_FOR_FAULTS = (
     safe_forms.KEPT_APART,
     grid_sample.ON_FINITE_GRID,
     grid_sample.BY_DEFAULT_MODE,
+    quantized_weights.BLOCKS_AS_CHANNELS,
     quantized_weights.FLOAT_WEIGHTS,
     quantized_weights.SCALES_AFTER_PRODUCT,
     safe_forms.UPPER_BOUND_FIRST,

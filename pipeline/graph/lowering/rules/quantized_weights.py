@@ -132,6 +132,21 @@ def _gather_block_quantized(ctx: LoweringContext) -> Results:
     return result
 
 
+def _blocks_as_channels(ctx: LoweringContext) -> Results:
+    """Stores each block as a row with one scale, which TensorRT dequantizes in a kernel of its own."""
+    levels, scales = ctx.fixed(ctx.input(0)), ctx.fixed(ctx.input(1))
+    if is_by_column := ctx.attribute("axis", 1) % 2 == 0:
+        levels, scales = levels.T, scales.T
+    # A scale for each channel must be positive, so the signs are applied afterwards.
+    blocks = ctx.op.DequantizeLinear(
+        ctx.constant(levels.reshape(scales.size, -1)), ctx.constant(np.abs(scales).ravel()), axis=0
+    )
+    if (scales < 0).any():
+        blocks = ctx.op.Mul(blocks, np.sign(scales).reshape(-1, 1))
+    weights = ctx.reshape(blocks, levels.shape)
+    return ctx.op.Transpose(weights, perm=[1, 0]) if is_by_column else weights
+
+
 def _levels_and_scales(ctx: LoweringContext) -> tuple[np.ndarray, np.ndarray, ir.DataType]:
     """Return the stored weights as floats and the scales that multiply them, both in the product's order of axes."""
     dequantizer = weight_dequantizer(ctx.node)
@@ -193,6 +208,9 @@ PACKED_WEIGHTS = LoweringRule(
     "packed_weights",
     "the plain operator, with the same few bits behind a DequantizeLinear",
     {"com.microsoft.MatMulNBits": _matmul_n_bits, "com.microsoft.GatherBlockQuantized": _gather_block_quantized},
+)
+BLOCKS_AS_CHANNELS = LoweringRule(
+    "blocks_as_channels", "the same levels with each block as a channel", {"DequantizeLinear": _blocks_as_channels}
 )
 FLOAT_WEIGHTS = LoweringRule(
     "float_weights", "the same node on dequantized weights", dict.fromkeys(PRODUCT_OPS, _with_float_weights)
