@@ -29,8 +29,8 @@ class DividedModel(ChainModel):
         """Checks the prepared graphs together, and the engines together where they can run."""
         compared = replace(self.chain, outputs=self.whole.samples.source.outputs or self.chain.outputs)
         checked = dataclasses.replace(self, chain=compared)
-        # The user's own measure is of the answers as they are deployed.
-        if not self.watched or self.settings.verify.labels or self.settings.verify.metric:
+        # Labels score the answers as they are deployed.
+        if not self.watched or self.settings.verify.labels:
             return ChainModel.verify(checked, parts, context)
         from pipeline.parts import expected_decisions  # loads numpy
 

@@ -9,6 +9,7 @@ import pytest
 
 import pipeline
 from pipeline.parts import dividing
+from pipeline.parts.division import Division
 from pipeline.sources import refusals
 from tests import reported_cases, support
 
@@ -97,8 +98,12 @@ def test_selected_rows_are_right_at_any_count_even_outside_the_engines_profile(c
             assert len(engine(x)["y"]) == count
 
 
-def test_a_voice_passes_although_fp16_changes_its_length_and_it_draws_fresh_noise(cli, any_gpu):
-    run = cli(voice(), "shapes={x:{min:1x1x64,opt:1x64x64,max:1x900x64}}", "precision=fp16", FALLBACK, UNTIMED).ok()
+def test_a_voice_passes_although_fp16_changes_its_length_and_it_draws_fresh_noise(cli, any_gpu, monkeypatch):
+    words = voice(), "shapes={x:{min:1x1x64,opt:1x64x64,max:1x3000x64}}", "precision=fp16", FALLBACK, UNTIMED
+    with monkeypatch.context() as without_near_ties:
+        without_near_ties.setattr(Division, "watched", {})
+        cli(*words).refused("'audio'", "No part fails alone", code=4)
+    run = cli(*words).ok()
     assert runtimes(run) == ["tensorrt", "onnxruntime", "tensorrt"]
     assert run["verify"]["graph"]["status"] == run["verify"]["engine"]["status"] == "passed"
     feeds = {"x": np.ones((1, 20, 64), np.float32), "speed": np.ones(1, np.float32)}
@@ -183,3 +188,11 @@ def test_a_mistaken_setting_is_refused(cli, conv, words, phrase):
 def test_a_model_that_needs_no_fallback_stays_one_engine(cli, conv):
     run = cli(conv, FALLBACK, "stages=[build]").ok()
     assert run["build"]["engine"] and not run.record.get("parts")
+
+
+def test_a_length_that_is_wrong_by_more_than_rounding_fails(cli):
+    # The step on onnxruntime magnifies the engine's rounding, so the durations are off by a few percent.
+    text = VOICE.replace("lengths = Exp(logs)", "far = Mul(logs, gain)  wave = Sin(far)  lengths = Exp(wave)")
+    weights = SQUARE | {"w3": (64, 1), "batch_axis": np.array([0]), "gain": np.float32(30)}
+    words = model_of(text, **weights), "shapes=x:1x200x64", "precision=fp16"
+    cli(*words, FALLBACK, "lowering.fallback_nodes=[make_far]").refused("'audio'", code=4)
