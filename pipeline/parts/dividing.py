@@ -27,7 +27,7 @@ from pipeline.graph.edit import Editor, all_nodes, is_random
 from pipeline.graph.execution import cpu, synthetic
 from pipeline.graph.files import load
 from pipeline.graph.interface import adapting, output_selection
-from pipeline.graph.partition import branch_split, decisions, near_ties, placement, sizes
+from pipeline.graph.partition import branch_split, decisions, early_noise, near_ties, placement, sizes
 from pipeline.graph.partition.dataflow import Dataflow, with_inner
 from pipeline.job_context import JobContext
 from pipeline.parts.division import CHECKED_GRAPH, GRAPH, Division, DivisionSpec, StepFacts
@@ -181,7 +181,7 @@ def _input_profiles(model: ir.Model, cases: Sequence[Case], spec: DivisionSpec) 
 
 def _partition(model: ir.Model, names: Collection[str], cases: Sequence[Case], spec: DivisionSpec) -> list[_Piece]:
     """Divides a model around the named nodes."""
-    model = _prepared(model)
+    model = _prepared(model, shapes.all_corners(spec.samples.source.profiles))
     on_cpu = {node for node in model.graph if any(member.name in names for member in with_inner(node))}
     flow = Dataflow(model, on_cpu)
     on_cpu |= decisions.sized_by_values(flow)
@@ -228,9 +228,11 @@ def _partition(model: ir.Model, names: Collection[str], cases: Sequence[Case], s
     return pieces
 
 
-def _prepared(model: ir.Model) -> ir.Model:
+def _prepared(model: ir.Model, corners: Sequence[shapes.Point]) -> ir.Model:
     """Returns the model in a form in which each output has a node, and noise comes only from plain draws."""
-    model = noise.with_plain_draws(model) if noise.draws_noise(model) else model
+    if noise.draws_noise(model):
+        model = noise.with_plain_draws(model)
+        early_noise.take_shapes_from_inputs(model, corners)
     editor = Editor(model)
     for value in [value for value in model.graph.outputs if value.is_initializer()]:
         editor.take_output(value, editor.add("Identity", [value], model.graph))

@@ -28,6 +28,7 @@ from pipeline.sources import (
     pre_post_processing,
     processor_source,
     profile_resolution,
+    repeated_noise,
     supplied_engine,
 )
 from pipeline.sources.source_model import OnnxFile, SourceModel
@@ -104,6 +105,8 @@ def run_parse(spec: ParseSpec, context: JobContext) -> ParseResult:
         source = _source(spec, file, inspected.info, context)
     else:
         source, changes = _lowered(spec, file, inspected.info, parser, context)
+    if not (spec.engine or spec.in_parts):
+        repeated_noise.check(source, spec.lowering, context)
     peak_bytes, info = inspection.peak_bytes(source, context), source.info
     source = dataclasses.replace(source, processor=processor)
     freed_batch.check(source, context, spec.data)

@@ -28,6 +28,7 @@ class Capabilities:
     data_dependent_shapes: bool = False
     loads_in_triton: bool = False
     ignores_tf32_off: bool = False  # seen in convolutions
+    repeats_noise: bool = False  # an engine seeds its generator with the same constant in every call
 
 
 _BY_NAME = {
@@ -43,6 +44,7 @@ _BY_NAME = {
         portable_engines=True,
         compiles_at_run_time=True,
         ignores_tf32_off=True,
+        repeats_noise=True,
     ),
 }
 

@@ -196,3 +196,16 @@ def test_a_length_that_is_wrong_by_more_than_rounding_fails(cli):
     weights = SQUARE | {"w3": (64, 1), "batch_axis": np.array([0]), "gain": np.float32(30)}
     words = model_of(text, **weights), "shapes=x:1x200x64", "precision=fp16"
     cli(*words, FALLBACK, "lowering.fallback_nodes=[make_far]").refused("'audio'", code=4)
+
+
+def test_noise_in_the_middle_of_a_model_is_fresh_in_each_call_and_leaves_one_engine(cli, any_gpu):
+    text = """g (float[n, 64] x) => (float[n, 64] y) {
+        a = MatMul(x, w1)  e = RandomNormalLike(a)  b = Add(a, e)  coins = Bernoulli(half)  c = Mul(b, coins)
+        y = MatMul(c, w2) }"""
+    weights = {"w1": (64, 64), "w2": np.eye(64, dtype=np.float32), "half": np.full(64, 0.5, np.float32)}
+    run = cli(model_of(text, **weights), "batch=[1,32,64]", "precision=fp16", FALLBACK, UNTIMED).ok()
+    assert runtimes(run) == ["onnxruntime", "tensorrt"] and run["verify"]["engine"]["status"] == "passed"
+    with pipeline.open_engine(run.folder) as engine:
+        noises = [engine(np.zeros((50, 64), np.float32))["y"] for _ in range(4)]
+    assert [noise[noise != 0].std() for noise in noises] == pytest.approx([1] * 4, abs=0.2)
+    assert len({noise.tobytes() for noise in noises}) == 4
