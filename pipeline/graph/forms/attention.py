@@ -15,8 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import MOVEMENT_OPS, attribute, is_op, made_by, only_consumer
-from pipeline.graph.forms.composition import Compute, Step
-from pipeline.graph.forms.layers import Layer, Operands, copy_us
+from pipeline.graph.forms.composition import Compute, Numbers, Step
+from pipeline.graph.forms.estimates import copy_us, product_us
+from pipeline.graph.forms.layers import Layer, Operands
 from pipeline.graph.forms.matches import LayerMatch
 from pipeline.graph.forms.reader import LayerReader
 from pipeline.graph.forms.sizes import Shape, Size, fixed, product, rounded_up, timed
@@ -81,11 +82,17 @@ class Attention(Layer):
     def multiply_adds(self) -> Size:
         return self.scores * (self.width + self.value_width)
 
-    def _rate(self) -> float:
-        return self._tensor_core_rate(self.width, self.value_width) / (1 if self.width == self.value_width else 2)
+    def _arithmetic_us(self) -> float:
+        width = rounded_up(self.width, 8)
+        return product_us(self.scores * (width + self.value_width), inputs=width, outputs=64) * 1.5
 
     def estimate_us(self) -> float:
-        return super().estimate_us() + (copy_us(self.scores) if self.grid_biases else 0)
+        # A fused kernel takes one width for queries and values. Without it the scores are written and read twice.
+        passes = bool(self.grid_biases) + 2 * (self.width != self.value_width)
+        return super().estimate_us() + passes * copy_us(self.scores)
+
+    def time_to_beat_us(self) -> float:
+        return self.estimate_us()
 
     def write(self, writer: FormWriter, operands: Operands) -> ir.Value:
         assert isinstance(operands, AttentionOperands)
@@ -148,7 +155,12 @@ def pad_heads(layer: Attention, multiple: int) -> Step | None:
         keys = _widened(writer, _transposed(writer, operands.keys, rank), rank, width - layer.width)
         return compute(replace(operands, data=queries, keys=_transposed(writer, keys, rank)))
 
-    return Step(_with_width(layer, width), write, copy_us(product(layer.shape)) / 2)
+    return Step(_with_width(layer, width), write, copy_us(product(layer.shape)) / 4)
+
+
+def multiples_for_heads(layer: Attention) -> list[Numbers]:
+    """Lists the width of the values, which a fused kernel wants the queries to share, and the widths of its tiles."""
+    return [(layer.value_width,), (32,)]
 
 
 def pad_values(layer: Attention) -> Step | None:
@@ -161,7 +173,7 @@ def pad_values(layer: Attention) -> Step | None:
         values = _widened(writer, operands.values, len(layer.shape), layer.width - layer.value_width)
         return writer.slice(compute(replace(operands, values=values)), {-1: (0, layer.value_width)})
 
-    return Step(replace(layer, value_width=layer.width), write, copy_us(product(layer.shape)) / 2)
+    return Step(replace(layer, value_width=layer.width), write, copy_us(product(layer.shape)) / 4)
 
 
 Use = tuple[ir.Node, int]  # a node and the index of its input, which stays right when the input is replaced

@@ -88,7 +88,7 @@ def find_layers(reader: LayerReader) -> Iterator[LayerMatch]:
     """Yields each node that is a site on its own."""
     readers = (reader.convolution, reader.transposed_convolution, reader.product, reader.pool, reader.reduction)
     for node in reader.model.graph:
-        layers = (read(node) for read in (*readers, partial(resizing.resampling, reader)))
+        layers = (read(node) for read in (*readers, reader.normalization, partial(resizing.resampling, reader)))
         if layer := next(filter(None, layers), None):
             yield LayerMatch("layer", [node], layer, partial(reader.operands, node), node.outputs[0])
 

@@ -21,7 +21,9 @@ from pipeline.graph.forms.writer import FormWriter
 Compute = Callable[[Operands], ir.Value]
 Numbers = tuple[int, ...]
 
-_MOST_STEPS = 4
+_MOST_STEPS = 3
+_MOST_FORMS = 20
+_ESTIMATE_ERROR = 1.5  # a form is offered unless its estimate is this many times the plain one's
 _MOST_ARITHMETIC = 64  # times the plain form's
 _MOST_ELEMENTS = 1 << 28  # that a form may add, at the largest shapes
 
@@ -47,6 +49,7 @@ class Transformation:
     step: Callable[..., Step | None]  # takes the layer and the numbers; None if they do not fit it
     offers: Callable[[Any], Iterable[Numbers]] = lambda layer: [()]  # the numbers worth timing on a layer
     number_count: int | None = 0  # None stands for one for each spatial axis
+    only_prepares: bool = False  # it is offered only with another after it
 
 
 def part_name(name: str, numbers: Numbers) -> str:
@@ -97,15 +100,16 @@ def write(
 
 
 def plausible_forms(layer: Layer, transformations: Sequence[Transformation]) -> list[str]:
-    """Lists a layer's forms, the most promising first.
+    """Lists the forms that may beat a layer's plain one, the most promising first.
 
-    Estimates are rough, so each repeat of a transformation counts against a form. The first few are then unlike.
+    Estimates are rough, so each repeat of a transformation other than padding counts against a form. The first few are
+    then unlike each other.
     """
-    estimates = dict(_compositions(layer, layer, transformations, depth=1))
-    forms, uses = [], Counter[str]()
-    names = {parts: [read_part(part)[0] for part in parts] for parts in estimates}
-    while estimates:
-        best = min(estimates, key=lambda parts: estimates[parts] * (1 + sum(uses[name] for name in names[parts]) / 4))
+    estimates = dict(_compositions(layer, layer, transformations, _ESTIMATE_ERROR * layer.time_to_beat_us(), depth=1))
+    forms, uses = list[str](), Counter[str]()
+    names = {parts: [read_part(part)[0] for part in parts if not part.startswith("pad_")] for parts in estimates}
+    while estimates and len(forms) < _MOST_FORMS:
+        best = min(estimates, key=lambda parts: estimates[parts] * (1 + sum(uses[name] for name in names[parts]) / 10))
         forms.append("+".join(best))
         uses.update(names[best])
         del estimates[best]
@@ -113,23 +117,28 @@ def plausible_forms(layer: Layer, transformations: Sequence[Transformation]) -> 
 
 
 def _compositions(
-    source: Layer, layer: Layer, transformations: Sequence[Transformation], depth: int
+    source: Layer, layer: Layer, transformations: Sequence[Transformation], most_us: float, depth: int
 ) -> Iterator[tuple[tuple[str, ...], float]]:
-    """Yields the parts and the estimated time of each form whose transformations are in the order of the list."""
+    """Yields the parts and the estimate of each form under `most_us` whose transformations are in the list's order."""
     for index, transformation in enumerate(transformations):
         offers = transformation.offers(layer) if isinstance(layer, transformation.layer_type) else ()
         inner_layers: set[Layer | None] = set()
         for numbers in offers:
             step = transformation.step(layer, *numbers)
-            if step is None or step.inner in inner_layers or _is_too_large(source, step) or _is_wasteful(source, step):
+            if step is None or step.overhead_us > most_us or step.inner in inner_layers:
+                continue
+            if _is_wasteful(source, step) or _is_too_large(source, step):
                 continue
             inner_layers.add(step.inner)
-            part = part_name(transformation.name, numbers)
+            part, left_us = part_name(transformation.name, numbers), (most_us - step.overhead_us) / step.calls
             inner_us = step.inner.estimate_us() if step.inner else 0.0
-            yield (part,), step.overhead_us + step.calls * inner_us
+            if inner_us <= left_us and not transformation.only_prepares:
+                yield (part,), step.overhead_us + step.calls * inner_us
             if step.inner and depth < _MOST_STEPS:
-                for parts, rest_us in _compositions(source, step.inner, transformations[index + 1 :], depth + 1):
-                    if rest_us < 1.5 * inner_us or depth == 1:  # a long form must promise something in each step
+                # Each further step must promise a gain of its own.
+                later, bound_us = transformations[index + 1 :], min(left_us, 0.97 * inner_us)
+                for parts, rest_us in _compositions(source, step.inner, later, bound_us, depth + 1):
+                    if read_part(parts[0])[0] != transformation.name:
                         yield (part, *parts), step.overhead_us + step.calls * rest_us
 
 

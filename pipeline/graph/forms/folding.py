@@ -16,7 +16,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.forms.composition import Compute, Numbers, Step
-from pipeline.graph.forms.layers import Convolution, Layer, Operands, TransposedConvolution, Window, copy_us
+from pipeline.graph.forms.estimates import copy_us
+from pipeline.graph.forms.layers import Convolution, Layer, Operands, TransposedConvolution, Window
 from pipeline.graph.forms.sizes import Shape, Size, blocks, product, timed
 from pipeline.graph.forms.writer import MOST_AXES, FormWriter
 
@@ -79,7 +80,8 @@ def phases_worth_timing(conv: Convolution) -> Iterator[Numbers]:
     is_narrow = conv.group_inputs < 64 or conv.group_outputs < 32
     counts = (1, 2, 4, 8, 16) if is_narrow and not conv.is_pointwise else (1, 2, 4) if is_narrow else (1,)
     for count, axes in itertools.product(counts, range(1, rank + 1)):
-        if count**axes <= 16 and all(count <= timed(size) for size in conv.result_space[-axes:]):
+        fits = count == 1 or count**axes * conv.group_inputs <= 256
+        if fits and count**axes <= 64 and all(count <= timed(size) for size in conv.result_space[-axes:]):
             yield (1,) * (rank - axes) + (count,) * axes
 
 

@@ -13,20 +13,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.forms import estimates
 from pipeline.graph.forms.sizes import Shape, Size, product, rounded_up, timed
 from pipeline.graph.forms.writer import FormWriter
-
-# Rough rates of a large GPU in fp16, for each microsecond. They only decide which forms are timed first.
-_ELEMENTS_MOVED = 1e6
-_TENSOR_CORE_MULTIPLY_ADDS = 3e8
-_PLAIN_MULTIPLY_ADDS = 4e6
-_LAUNCH_US = 2.0
-_OUTPUTS_THAT_FILL_A_GPU = 1 << 19
-
-
-def copy_us(elements: Size) -> float:
-    """Estimates the time of a kernel that reads and writes this many elements."""
-    return _LAUNCH_US + 2 * timed(elements) / _ELEMENTS_MOVED
 
 
 @dataclass(frozen=True)
@@ -81,16 +70,14 @@ class Layer(ABC):
 
     def estimate_us(self) -> float:
         """Estimates the time of the plain form."""
-        return _LAUNCH_US + max(timed(self.elements) / _ELEMENTS_MOVED, timed(self.multiply_adds) / self._rate())
+        return estimates.kernel_us(self.elements, self._arithmetic_us())
 
-    def _rate(self) -> float:
-        return _PLAIN_MULTIPLY_ADDS
+    def _arithmetic_us(self) -> float:
+        return estimates.plain_arithmetic_us(self.multiply_adds)
 
-    def _tensor_core_rate(self, inputs: int, outputs: int) -> float:
-        """Estimates multiply-adds a microsecond, given the channels on both sides."""
-        used = inputs / rounded_up(inputs, 8) * outputs / rounded_up(outputs, 32)
-        busy = min(1.0, timed(product(self.result_shape)) / used / _OUTPUTS_THAT_FILL_A_GPU)
-        return _TENSOR_CORE_MULTIPLY_ADDS * used * busy / (2 if inputs % 8 or outputs % 8 else 1)
+    def time_to_beat_us(self) -> float:
+        """Returns the estimate that a form is held against. It is infinite where the plain form is hard to predict."""
+        return math.inf
 
     def write(self, writer: FormWriter, operands: Operands) -> ir.Value:
         """Adds the plain form. Only a layer that a transformation can produce needs one."""
@@ -207,12 +194,13 @@ class Convolution(SlidingLayer):
     def multiply_adds(self) -> Size:
         return product((self.shape[0], *self.result_space)) * self.weight_count
 
-    def _rate(self) -> float:
-        if self.group_inputs == 1 and self.groups > 1:
-            return _PLAIN_MULTIPLY_ADDS
-        rate = self._tensor_core_rate(self.group_inputs, self.group_outputs)
-        is_usual = self.taps <= 32 and all(window.dilation <= 4 for window in self.windows)
-        return rate / (3 if self.group_inputs % 32 else 1) / (1 if is_usual else 3) / (3 if self.groups > 1 else 1)
+    def _arithmetic_us(self) -> float:
+        channels = {"inputs": self.group_inputs, "outputs": self.group_outputs}
+        time_us = estimates.convolution_us(self.multiply_adds, **channels, taps=self.taps, grouped=self.groups > 1)
+        return time_us * (2 if any(window.dilation > 4 for window in self.windows) else 1)
+
+    def time_to_beat_us(self) -> float:
+        return self.estimate_us()
 
     def write(self, writer: FormWriter, operands: Operands) -> ir.Value:
         weights, bias = writer.constant(operands.weights, "weights"), writer.constant(operands.bias, "bias")
@@ -278,8 +266,11 @@ class Product(Layer):
     def multiply_adds(self) -> Size:
         return self.rows * (self.inputs * self.outputs)
 
-    def _rate(self) -> float:
-        return self._tensor_core_rate(self.inputs, self.outputs)
+    def _arithmetic_us(self) -> float:
+        return estimates.product_us(self.multiply_adds, inputs=self.inputs, outputs=self.outputs)
+
+    def time_to_beat_us(self) -> float:
+        return self.estimate_us()
 
     def write(self, writer: FormWriter, operands: Operands) -> ir.Value:
         weights, bias = writer.constant(operands.weights, "weights"), writer.constant(operands.bias, "bias")
@@ -325,5 +316,20 @@ class Reduction(Layer):
         sizes = enumerate(self.shape)
         return tuple(1 if axis in self.axes else n for axis, n in sizes if self.keeps_axes or axis not in self.axes)
 
+    def _arithmetic_us(self) -> float:
+        one_sum = product(self.shape[axis] for axis in self.axes)
+        return max(super()._arithmetic_us(), estimates.reduction_us(one_sum))
+
     def write(self, writer: FormWriter, operands: Operands) -> ir.Value:
         return writer.reduce(self.op, operands.data, self.axes, keep=self.keeps_axes)
+
+
+@dataclass(frozen=True)
+class InstanceNormalization(Layer):
+    """Describes a normalization of each channel of each sample. Its weights and bias have a value for each channel."""
+
+    epsilon: float
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.shape

@@ -30,6 +30,9 @@ class ParallelLayers(Layer):
     def result_shape(self) -> Shape:
         return self.merged.result_shape
 
+    def time_to_beat_us(self) -> float:
+        return sum(part.estimate_us() for part in self.parts)
+
     @property
     def weight_count(self) -> int:
         return self.merged.weight_count

@@ -9,7 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.forms.composition import Compute, Numbers, Step
-from pipeline.graph.forms.layers import Convolution, Operands, Pool, Product, Reduction, SlidingLayer, Window, copy_us
+from pipeline.graph.forms.estimates import copy_us
+from pipeline.graph.forms.layers import (
+    Convolution,
+    InstanceNormalization,
+    Operands,
+    Pool,
+    Product,
+    Reduction,
+    SlidingLayer,
+    Window,
+)
 from pipeline.graph.forms.regrouping import tap_range
 from pipeline.graph.forms.sizes import Shape, fixed, product, timed
 from pipeline.graph.forms.writer import MOST_AXES, FormWriter
@@ -40,7 +50,9 @@ def conv_as_product(conv: Convolution) -> Step | None:
             result = compute(Operands(data, weights[0], bias))
         return writer.rearrange(result, [*leading, "c"], ["n", "g c", *places], **sizes, c=conv.group_outputs)
 
-    return Step(inner, write, 0.0 if conv.is_pointwise and not batched else copy_us(product(inner.shape)))
+    is_gathered = any(window.kernel > 1 and not window.tiles for window in conv.windows)
+    copies = 0 if conv.is_pointwise and not batched else 2 if is_gathered else 1
+    return Step(inner, write, copies * copy_us(product(inner.shape)) + batched * copy_us(product(conv.result_shape)))
 
 
 def _windows(
@@ -129,7 +141,7 @@ def conv_as_slices(conv: Convolution) -> Step | None:
         ]
         return writer.combine("Add", [*terms, writer.constant(operands.bias.reshape(by_channel), "bias")])
 
-    return Step(None, write, conv.estimate_us(), only_moves=False)
+    return Step(None, write, conv.estimate_us() * max(0.9, conv.taps / 32) ** 2, only_moves=False)
 
 
 def product_as_sums(layer: Product) -> Step | None:
@@ -144,27 +156,12 @@ def product_as_sums(layer: Product) -> Step | None:
         total = writer.reduce("ReduceSum", terms, [len(layer.shape)], keep=False)
         return writer.add("Add", total, writer.constant(operands.bias, "bias"))
 
-    return Step(None, write, copy_us(layer.multiply_adds) / 2, only_moves=False, elements=layer.multiply_adds)
+    return Step(None, write, copy_us(layer.multiply_adds) / 3, only_moves=False, elements=layer.multiply_adds)
 
 
 def if_few_rows_or_columns(layer: Product) -> list[Numbers]:
     """Offers a transformation for a product that is smaller than a tensor core's tile in some direction."""
     return [()] if min(timed(layer.rows) // layer.groups, layer.inputs, layer.outputs) <= 16 else []
-
-
-def product_as_convolution(layer: Product) -> Step | None:
-    """Computes a product as a 1x1 convolution, which has other kernels and fuses with other neighbours."""
-    if layer.groups > 1:
-        return None
-    inner = Convolution((1, layer.inputs, layer.rows, 1), (Window(), Window()), layer.outputs)
-
-    def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
-        data = writer.reshape(operands.data, (1, layer.rows, 1, layer.inputs))
-        data = writer.add("Transpose", data, perm=[0, 3, 1, 2])
-        result = compute(Operands(data, operands.weights.T[:, :, None, None], operands.bias))
-        return writer.reshape(writer.add("Transpose", result, perm=[0, 2, 3, 1]), layer.result_shape)
-
-    return Step(inner, write, copy_us(0) / 2)
 
 
 def _pads_uniformly(pool: Pool) -> bool:
@@ -185,7 +182,7 @@ def pool_as_reduction(pool: Pool) -> Step | None:
         crops = {axis: (0, count * kernel) for axis, (size, count, kernel) in lengths if count * kernel != size}
         return compute(Operands(writer.reshape(writer.slice(operands.data, crops), inner.shape)))
 
-    return Step(inner, write)
+    return Step(inner, write, copy_us(product(pool.shape)))
 
 
 def pool_as_slices(pool: Pool) -> Step | None:
@@ -201,7 +198,7 @@ def pool_as_slices(pool: Pool) -> Step | None:
         scaled = writer.add_main("Mul", operands.data, share)
         return writer.combine("Add", _slices(writer, pool, writer.pad(scaled, *pool.padding)))
 
-    return Step(None, write, copy_us(pool.multiply_adds), only_moves=False)
+    return Step(None, write, copy_us(pool.multiply_adds // 2), only_moves=False)
 
 
 def pool_as_convolution(pool: Pool) -> Step | None:
@@ -213,7 +210,9 @@ def pool_as_convolution(pool: Pool) -> Step | None:
         weights = np.full((pool.channels, 1, *pool.kernel), 1 / pool.taps, operands.number_type)
         return compute(Operands(operands.data, weights, np.zeros(pool.channels, weights.dtype)))
 
-    return Step(Convolution(pool.shape, pool.windows, pool.channels, groups=pool.channels), write)
+    return Step(
+        Convolution(pool.shape, pool.windows, pool.channels, groups=pool.channels), write, copy_us(product(pool.shape))
+    )
 
 
 def reduction_as_product(layer: Reduction) -> Step | None:
@@ -226,11 +225,12 @@ def reduction_as_product(layer: Reduction) -> Step | None:
     if layer.op == "ReduceMax" or not reduced or last - first + 1 != len(layer.axes) or first == 0:
         return None
     length = math.prod(reduced)
-    sizes = {"n": layer.shape[0], "a": product(layer.shape[1:first]), "b": product(layer.shape[last + 1 :])}
+    kept = product((*layer.shape[1:first], *layer.shape[last + 1 :]))
 
     def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
-        data = writer.reshape(operands.data, (sizes["n"], sizes["a"], length, sizes["b"]))
-        data = writer.rearrange(data, ["n", "a", "k", "b"], ["n", "k", "a b"], k=length, **sizes)
+        order = [0, *layer.axes, *range(1, first), *range(last + 1, len(layer.shape))]
+        data = writer.add("Transpose", operands.data, perm=order) if first > 1 else operands.data
+        data = writer.reshape(data, (layer.shape[0], length, kept))
         # A mean's weight would be too small for fp16 on a large map, so half of the scaling is done afterwards.
         weight = length**-0.5 if layer.op == "ReduceMean" else 1
         total = writer.add_main(
@@ -240,4 +240,25 @@ def reduction_as_product(layer: Reduction) -> Step | None:
             total = writer.add("Mul", total, writer.constant(np.array(weight, operands.number_type), "share"))
         return writer.reshape(total, layer.result_shape)
 
-    return Step(None, write, layer.estimate_us(), only_moves=False)
+    return Step(None, write, 2 * layer.estimate_us(), only_moves=False)
+
+
+def normalization_as_reductions(layer: InstanceNormalization, *, channels_last: bool = False) -> Step | None:
+    """Computes a normalization from a mean and a variance, so that the rest of it can fuse with its neighbours."""
+    rank = len(layer.shape)
+    order = [0, *range(2, rank), 1] if channels_last else list(range(rank))
+    axes = tuple(axis for axis in range(1, rank) if order[axis] != 1)
+    inner = Reduction(tuple(layer.shape[axis] for axis in order), "ReduceMean", axes, keeps_axes=True)
+
+    def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
+        data = writer.add("Transpose", operands.data, perm=order) if channels_last else operands.data
+        centred = writer.add("Sub", data, compute(Operands(data)))
+        variance = compute(Operands(writer.add("Mul", centred, centred)))
+        epsilon = writer.constant(np.array(layer.epsilon, operands.number_type), "epsilon")
+        by_channel = [-1 if axis == 1 else 1 for axis in order]
+        scale, shift = (writer.constant(a.reshape(by_channel), "affine") for a in (operands.weights, operands.bias))
+        factor = writer.add("Div", scale, writer.add("Sqrt", writer.add("Add", variance, epsilon)))
+        result = writer.add("Add", writer.add("Mul", centred, factor), shift)
+        return writer.add("Transpose", result, perm=np.argsort(order).tolist()) if channels_last else result
+
+    return Step(inner, write, copy_us(product(layer.shape)), only_moves=False, calls=2)

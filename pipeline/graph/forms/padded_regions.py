@@ -16,7 +16,7 @@ from pipeline.graph.forms.reader import LayerReader
 from pipeline.graph.forms.sizes import rounded_up, timed
 
 CHANNELS = "channels"
-_MULTIPLES = (32, 8, 16, 64)  # the fastest kernels want the first, and tensor cores load the second in one piece
+_MULTIPLES = (16, 8, 32, 64)  # tensor cores load 8 channels in one piece, and the fastest kernels want 32 or 64
 _SAMPLED_CONVOLUTIONS = 6
 
 

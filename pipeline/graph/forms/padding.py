@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.forms.composition import Compute, Numbers, Step
-from pipeline.graph.forms.layers import Convolution, Operands, Pool, Product, Reduction, Window, copy_us
+from pipeline.graph.forms.estimates import copy_us
+from pipeline.graph.forms.layers import Convolution, Operands, Pool, Product, Reduction, Window
 from pipeline.graph.forms.sizes import Shape, fixed, product, rounded_up, timed, with_entry
 from pipeline.graph.forms.writer import FormWriter
 
@@ -73,7 +74,7 @@ def multiples_before_folding(conv: Convolution) -> list[Numbers]:
 
 def multiples_for_inputs(conv: Convolution) -> list[Numbers]:
     """Lists the multiples that tensor cores load in one piece, and that their fastest kernels want."""
-    return [] if conv.groups > 1 and conv.group_inputs == 1 else [(8,), (32,)]
+    return [] if conv.groups > 1 and conv.group_inputs == 1 else [(8,), (32,), (64,)]
 
 
 def multiples_for_outputs(conv: Convolution) -> list[Numbers]:
@@ -187,16 +188,17 @@ def pool_first(layer: Reduction, size: int) -> Step | None:
 
 
 def reduce_in_parts(layer: Reduction, parts: int) -> Step | None:
-    """Reduces this many parts of the last axes apart, and then their results, so that few outputs occupy a GPU."""
-    rank, reduced = len(layer.shape), fixed([layer.shape[axis] for axis in layer.axes])
-    kept = layer.shape[: rank - len(layer.axes)]
-    if parts == 1 or layer.axes[0] != len(kept) or not reduced or math.prod(reduced) % parts:
+    """Reduces this many parts of neighbouring axes apart, and then their results, so that few outputs occupy a GPU."""
+    first, last = layer.axes[0], layer.axes[-1]
+    reduced = fixed(layer.shape[first : last + 1])
+    if parts == 1 or not reduced or len(reduced) != len(layer.axes) or math.prod(reduced) % parts:
         return None
-    inner = Reduction((*kept, parts, math.prod(reduced) // parts), layer.op, (len(kept) + 1,), keeps_axes=False)
+    shape = (*layer.shape[:first], parts, math.prod(reduced) // parts, *layer.shape[last + 1 :])
+    inner = Reduction(shape, layer.op, (first + 1,), keeps_axes=False)
 
     def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
         partial = compute(Operands(writer.reshape(operands.data, inner.shape)))
-        return writer.reshape(writer.reduce(layer.op, partial, [len(kept)], keep=False), layer.result_shape)
+        return writer.reshape(writer.reduce(layer.op, partial, [first], keep=False), layer.result_shape)
 
     return Step(inner, write, copy_us(product(inner.result_shape)), only_moves=False)
 

@@ -12,8 +12,17 @@ import onnx_ir as ir
 from pipeline.core.errors import InputError
 from pipeline.graph.analysis import static_shapes
 from pipeline.graph.analysis.shape_analysis import ShapeAnalysis
-from pipeline.graph.edit import attribute, is_float, is_op, only_consumer, operand, subgraphs, weights_of
-from pipeline.graph.forms.layers import Convolution, Operands, Pool, Product, Reduction, TransposedConvolution, Window
+from pipeline.graph.edit import PRODUCT_OPS, attribute, is_float, is_op, only_consumer, operand, subgraphs, weights_of
+from pipeline.graph.forms.layers import (
+    Convolution,
+    InstanceNormalization,
+    Operands,
+    Pool,
+    Product,
+    Reduction,
+    TransposedConvolution,
+    Window,
+)
 from pipeline.graph.forms.sizes import Shape, Size, Varying, shape_of
 from pipeline.graph.forms.writer import FormWriter
 
@@ -141,11 +150,19 @@ class LayerReader:
             return None
         return Reduction(shape, node.op_type, tuple(sorted(axes)), bool(attribute(node, "keepdims", 1)))
 
+    def normalization(self, node: ir.Node) -> InstanceNormalization | None:
+        """Describes an InstanceNormalization with a constant scale and shift."""
+        shape = self.shape(node.inputs[0]) if is_op(node, "InstanceNormalization") else None
+        fits = shape and len(shape) > 2 and self._weight_shape(node)
+        return InstanceNormalization(shape, attribute(node, "epsilon", 1e-5)) if shape and fits else None
+
     def operands(self, node: ir.Node) -> Operands:
         """Returns the data of a node that was described, and its weights as the layer lays them out."""
         data = node.inputs[0]
         assert data is not None
-        if not is_op(node, "Conv", "ConvTranspose", "MatMul", "Gemm"):
+        if is_op(node, "InstanceNormalization"):
+            return Operands(data, *map(self.constant, node.inputs[1:]))
+        if not is_op(node, *PRODUCT_OPS):
             return Operands(data)
         weights = self.constant(node.inputs[1])
         if node.op_type == "ConvTranspose":

@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.forms.composition import Compute, Numbers, Step
-from pipeline.graph.forms.layers import Convolution, Operands, Pool, Window, copy_us
+from pipeline.graph.forms.estimates import copy_us
+from pipeline.graph.forms.layers import Convolution, Operands, Pool, Reduction, Window
 from pipeline.graph.forms.sizes import Size, blocks, product, timed, with_entry
 from pipeline.graph.forms.writer import END, FormWriter
 
@@ -38,9 +39,9 @@ def batch_to_channels(layer: Convolution | Pool, factor: int) -> Step | None:
 
 
 def batch_factors_worth_timing(layer: Convolution | Pool) -> Iterator[Numbers]:
-    """Yields the factors that bring few channels to a multiple of 8 or 32."""
+    """Yields the factors that bring few channels to a multiple of 8 or 32, where most of the data is in the batch."""
     factors = {multiple // math.gcd(layer.channels, multiple) for multiple in (8, 32)}
-    if layer.channels < 32:
+    if layer.channels < 32 <= timed(layer.shape[0]):
         yield from ((factor,) for factor in sorted(factors) if timed(layer.shape[0]) % factor == 0)
 
 
@@ -114,6 +115,21 @@ def axis_to_batch(layer: Convolution | Pool, axis: int) -> Step | None:
         return writer.rearrange(result, in_batch, in_space, **dict(zip(in_space, layer.result_shape, strict=True)))
 
     return Step(inner, write, copy_us(product(layer.shape)) / 2)
+
+
+def channels_last(layer: Reduction) -> Step | None:
+    """Reduces whole maps with their channels last, which is how convolutions leave them."""
+    rank = len(layer.shape)
+    if rank < 3 or layer.axes != tuple(range(2, rank)):
+        return None
+    shape = (layer.shape[0], *layer.shape[2:], layer.shape[1])
+    inner = replace(layer, shape=shape, axes=tuple(range(1, rank - 1)), keeps_axes=False)
+
+    def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
+        result = compute(Operands(writer.add("Transpose", operands.data, perm=[0, *range(2, rank), 1])))
+        return writer.reshape(result, layer.result_shape)
+
+    return Step(inner, write)
 
 
 def axes_of_volumes(layer: Convolution | Pool) -> list[Numbers]:

@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import Editor, attribute, is_float, is_op, made_by, only_consumer, operand
 from pipeline.graph.forms.composition import Compute, Step, Transformation
+from pipeline.graph.forms.estimates import copy_us
 from pipeline.graph.forms.folding import UpsampledConvolution
-from pipeline.graph.forms.layers import Convolution, Layer, Operands, copy_us
+from pipeline.graph.forms.layers import Convolution, Layer, Operands
 from pipeline.graph.forms.matches import LayerMatch, LocalMatch
 from pipeline.graph.forms.reader import ACTIVATIONS, LayerReader, resize_inputs, resizes_space
 from pipeline.graph.forms.sizes import Shape, fixed, largest, product, with_entry

@@ -8,7 +8,14 @@ from pipeline.graph.forms import attention, folding, merging, operators, padding
 from pipeline.graph.forms.attention import Attention
 from pipeline.graph.forms.composition import Transformation
 from pipeline.graph.forms.folding import UpsampledConvolution
-from pipeline.graph.forms.layers import Convolution, Pool, Product, Reduction, TransposedConvolution
+from pipeline.graph.forms.layers import (
+    Convolution,
+    InstanceNormalization,
+    Pool,
+    Product,
+    Reduction,
+    TransposedConvolution,
+)
 from pipeline.graph.forms.merging import ParallelLayers
 from pipeline.graph.forms.resizing import Resampling
 
@@ -26,6 +33,11 @@ TRANSFORMATIONS = (
     Transformation("as_slices", Pool, operators.pool_as_slices),
     Transformation("split_axes", Pool, padding.split_axes),
     Transformation("as_convolution", Pool, operators.pool_as_convolution),
+    Transformation("as_reductions", InstanceNormalization, operators.normalization_as_reductions),
+    Transformation(
+        "as_reductions_last", InstanceNormalization, partial(operators.normalization_as_reductions, channels_last=True)
+    ),
+    Transformation("channels_last", Reduction, regrouping.channels_last),
     Transformation("pool_first", Reduction, padding.pool_first, padding.pools_worth_timing, 1),
     Transformation("split_sum", Reduction, padding.reduce_in_parts, padding.parts_of_long_reductions, 1),
     Transformation("as_product", Reduction, operators.reduction_as_product),
@@ -35,7 +47,9 @@ TRANSFORMATIONS = (
     Transformation("dilation_to_batch", Convolution, regrouping.dilation_to_batch),
     Transformation("merge_groups", Convolution, regrouping.merge_groups, regrouping.group_factors_worth_timing, 1),
     Transformation("split_groups", Convolution, padding.split_groups, lambda conv: [()] if conv.groups <= 4 else []),
-    Transformation("pad_inputs", Convolution, padding.pad_conv_inputs, padding.multiples_before_folding, 1),
+    Transformation(
+        "pad_inputs", Convolution, padding.pad_conv_inputs, padding.multiples_before_folding, 1, only_prepares=True
+    ),
     Transformation("fold_space", Convolution, folding.fold_space, folding.phases_worth_timing, None),
     Transformation("taps_to_inputs", Convolution, regrouping.taps_to_inputs, regrouping.axes_of_narrow_inputs, 1),
     Transformation("axis_to_batch", Convolution, regrouping.axis_to_batch, regrouping.axes_of_volumes, 1),
@@ -49,8 +63,7 @@ TRANSFORMATIONS = (
     Transformation("split_sum", Product, padding.split_sum, padding.parts_of_long_sums, 1),
     Transformation("pad_inputs", Product, padding.pad_product_inputs, lambda layer: [(8,)], 1),
     Transformation("pad_outputs", Product, padding.pad_product_outputs, lambda layer: [(8,)], 1),
-    Transformation("as_convolution", Product, operators.product_as_convolution),
     Transformation("fold_bias", Attention, attention.fold_bias),
-    Transformation("pad_heads", Attention, attention.pad_heads, lambda layer: [(8,), (32,), (64,)], 1),
+    Transformation("pad_heads", Attention, attention.pad_heads, attention.multiples_for_heads, 1),
     Transformation("pad_values", Attention, attention.pad_values),
 )

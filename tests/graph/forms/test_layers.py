@@ -6,7 +6,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pipeline.graph.forms.layers import Convolution, Pool, Product, Reduction, TransposedConvolution
+from pipeline.graph.forms.layers import (
+    Convolution,
+    InstanceNormalization,
+    Pool,
+    Product,
+    Reduction,
+    TransposedConvolution,
+)
 from pipeline.graph.forms.resizing import Resampling
 from pipeline.graph.forms.transformations import TRANSFORMATIONS
 from tests.graph.forms.equal import Example
@@ -46,7 +53,7 @@ def convolution(rng):
     kernel, strides, dilations, space = sliding(rng, rank)
     reach = [(k - 1) * d for k, d in zip(kernel, dilations, strict=True)]
     same = [n // 2 for n in reach] + [n - n // 2 for n in reach]
-    padding = pick(rng, f"pads={numbers(rng, 2 * rank, 0, 0, 1, 2, 3)}", f"pads={same}", 'auto_pad="VALID"')
+    padding = pick(rng, f"pads={numbers(rng, 2 * rank, 0, 0, 1, 2, 3)}", *[f"pads={same}"] * 2, 'auto_pad="VALID"')
     shapes = with_varied(rng, (pick(rng, 1, 2, 8), groups * inputs, *space))
     if max(dilations) == 1 and len(shapes) == 1 and min(np.subtract(kernel, strides)) >= 0:
         padding = pick(rng, padding, 'auto_pad="SAME_UPPER"', 'auto_pad="SAME_LOWER"')
@@ -94,6 +101,11 @@ def reduction(rng):
     return Example(f"c = {node} y = Neg(c)", *with_varied(rng, (2, 3, *space)), axes=np.array(axes))
 
 
+def normalization(rng):
+    shapes = with_varied(rng, (2, 3, *pick(rng, (12,), (4, 6), (2, 2, 4))))
+    return Example(f"c = InstanceNormalization<epsilon=0.1>(x, w, b) {pick(rng, *ENDINGS)}", *shapes, w=(3,), b=(3,))
+
+
 def resize(rng):
     rank = pick(rng, 1, 2, 2, 3)
     mode = pick(rng, 'mode="linear"', 'nearest_mode="floor"', 'nearest_mode="round_prefer_ceil"')
@@ -107,11 +119,12 @@ def resize(rng):
 @pytest.mark.parametrize(
     ("make", "layer_type", "examples"),
     [
-        (convolution, Convolution, 40),
+        (convolution, Convolution, 50),
         (transposed_convolution, TransposedConvolution, 12),
         (pool, Pool, 24),
         (product, Product, 10),
         (reduction, Reduction, 12),
+        (normalization, InstanceNormalization, 3),
         (resize, Resampling, 24),
     ],
 )
@@ -119,6 +132,6 @@ def test_forms_compute_what_their_layer_does(make, layer_type, examples):
     rng, tried = np.random.default_rng(0), Counter()
     for _ in range(examples * SCALE):
         example = make(rng)
-        if "make_c" in example.sites:
+        if "make_c" in example.matches:
             example.check_some("make_c", rng, 3, tried)
-    assert {t.name for t in TRANSFORMATIONS if t.layer_type is layer_type} <= set(tried)
+    assert {(t.name, layer_type) for t in TRANSFORMATIONS if t.layer_type is layer_type} <= set(tried)
