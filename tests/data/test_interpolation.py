@@ -22,3 +22,12 @@ def test_a_file_is_resized_as_declared(tmp_path, name, resampling):
 def test_an_engine_resizes_frames_only_bilinearly():
     with pytest.raises(InputError, match="cannot apply to frames"):
         PreprocessSettings(frame=(720, 1280), interpolation="bicubic")
+
+
+def test_a_centre_crop_takes_whole_pixels_of_the_resized_image(tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 77, 3), np.uint8))
+    image.save(tmp_path / "noise.png")
+    settings = PreprocessSettings(resize="center_crop", crop_fraction=0.875, scale=1.0)
+    read = ImageInput(TensorInfo("x", "float32", (1, 3, 28, 28)), (1, 3, 28, 28), settings).read(tmp_path / "noise.png")
+    expected = np.asarray(image.resize((49, 32), Image.Resampling.BILINEAR))[2:30, 10:38]
+    np.testing.assert_allclose(read[0].transpose(1, 2, 0), expected, atol=1)

@@ -103,12 +103,23 @@ class ImageInput:
         """Returns the part of an image's plane that becomes the input. A letterbox reaches beyond the image."""
         if self._settings.resize == "stretch":
             return 0, 0, width, height
-        ratios = width / self.width, height / self.height
-        step = max(ratios) if self._settings.resize == "letterbox" else min(ratios) * self._settings.crop_fraction
-        left, top = (width - step * self.width) / 2, (height - step * self.height) / 2
         if self._settings.resize == "center_crop":
-            left, top = max(0, left), max(0, top)  # a rounding error must not reach outside
+            return self._centre(width, height)
+        step = max(width / self.width, height / self.height)
+        left, top = (width - step * self.width) / 2, (height - step * self.height) / 2
         return left, top, width - left, height - top
+
+    def _centre(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """Returns the window of a centre crop, on the whole pixels of a resized image as in transformers.
+
+        Half a pixel's shift is enough to turn DINOv2's embedding of a photograph by a hundredth in cosine.
+        """
+        side, taken = (width, self.width) if width * self.height <= height * self.width else (height, self.height)
+        resized_side = int(taken / self._settings.crop_fraction + 1e-6)
+        columns, rows = resized_side * width // side, resized_side * height // side
+        left, top = (columns - self.width) // 2, (rows - self.height) // 2
+        right, bottom = left + self.width, top + self.height
+        return left * width / columns, top * height / rows, right * width / columns, bottom * height / rows
 
 
 def image_inputs(inputs: Sequence[TensorInfo], point: Point, settings: PreprocessSettings) -> dict[str, ImageInput]:
