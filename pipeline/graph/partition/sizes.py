@@ -17,7 +17,7 @@ from pipeline.core.signature.info import Shape
 from pipeline.core.signature.shapes import Point
 from pipeline.graph.analysis import static_shapes
 from pipeline.graph.analysis.static_shapes import StaticTensor, StaticTensors
-from pipeline.graph.edit import DT, Editor, constant, operand, prune, subgraphs
+from pipeline.graph.edit import DT, Editor, constant, made_by, operand, prune, subgraphs
 from pipeline.graph.execution import cpu
 from pipeline.graph.interface.output_selection import is_numeric
 from pipeline.graph.partition import decisions
@@ -28,6 +28,7 @@ Choose = Callable[[Sequence[int]], int]  # picks a data-dependent size, from tho
 _LEAST_MAX = 64  # synthetic inputs may select nothing at all
 _SMALL_MINS = (1, 4, 16, 64)  # a convolution without padding needs more than one element
 _DATA_AXES = {"NonZero": 1, "NonMaxSuppression": 0, "Range": 0}
+_TAKE_A_SHAPE = ("ConstantOfShape", "Expand", "Reshape", "Tile")  # as their last input
 
 
 def observe(model: ir.Model, runs: Sequence[cpu.Arrays]) -> list[Observation]:
@@ -155,6 +156,9 @@ class SizeFinder:
             return axis in axes % rank
         if node.op_type in ("Compress", "Unique", "TopK") and (named := node.attributes.get_int("axis")) is not None:
             return axis == named % rank
+        joined = made_by(node.inputs[-1], "Concat") if node.op_type in _TAKE_A_SHAPE else None
+        if joined and len(joined.inputs) == rank:
+            return self._flow.holds_data(joined.inputs[axis])
         if node.op_type == "Loop":
             return axis == 0 and node.outputs.index(value) >= len(node.inputs) - 2
         return axis == _DATA_AXES.get(node.op_type, 0 if rank == 1 and node.op_type != "If" else None)

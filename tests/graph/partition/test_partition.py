@@ -89,3 +89,11 @@ def test_a_rounding_follows_the_reference_only_in_a_near_tie(error, frames):
     assert len(support.evaluate(model, x=exact + error)["y"]) == 7
     checked = near_ties.following_reference(model, deciding)
     assert len(support.evaluate(checked, x=exact + error, **further)["y"]) == frames
+
+
+def test_a_computed_size_gets_a_range_although_every_run_gave_the_same():
+    model = support.graph("""g (int64[1] count) => (float[8, k] y) <int64[1] channels = {8}> {
+        shape = Concat<axis=0>(channels, count)  y = ConstantOfShape(shape) }""")
+    finder = sizes.SizeFinder(Dataflow(model), sizes.observe(model, [{"count": np.array([50])}]))
+    ends = finder.smallest(0, []), finder.largest(0, [], headroom=2)
+    assert [end.tensors[model.graph.outputs[0]].shape for end in ends] == [(8, 1), (8, 100)]
