@@ -1,7 +1,7 @@
 """Generation in SmolLM2-135M's and whisper-base's shapes, beside compiled transformers. python -m benchmarks.generation
 
 The weights are random, and both sides run in fp16. Each side of each model prepares in a process of its own, all at
-once; then they are timed in turn.
+once. A model is timed as soon as its engines are ready and transformers has stopped compiling.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,7 +98,7 @@ WORKLOADS = {
 }
 
 
-def build(workload: Workload, layers: int | None, scratch: Path, run_folder: Path) -> int:
+def build(workload: Workload, layers: int | None, scratch: Path, store: Path, run_folder: Path) -> int:
     """Saves the checkpoint and runs the pipeline on it. Returns the size of its weights in fp16."""
     model = workload.model(layers)
     model.save_pretrained(scratch / "checkpoint")
@@ -106,8 +106,10 @@ def build(workload: Workload, layers: int | None, scratch: Path, run_folder: Pat
         importlib.import_module("transformers").WhisperFeatureExtractor().save_pretrained(scratch / "checkpoint")
     run = pipeline.run(
         override("model.checkpoint", str(scratch / "checkpoint")),
-        override("engines_dir", str(scratch / "engines")),
+        override("engines_dir", str(store)),
         f"generation.max_length={workload.max_length}",
+        "generation.max_new_tokens=4",  # of the calls that are recorded for each part, which nothing here verifies
+        "verify.batches=1",
         "precision=fp16",
         "stages=[parse,build]",
         folder=run_folder,
@@ -117,6 +119,15 @@ def build(workload: Workload, layers: int | None, scratch: Path, run_folder: Pat
     return 2 * sum(parameter.numel() for parameter in model.parameters())
 
 
+@dataclass(frozen=True)
+class TimedCall:
+    """Holds one call's tokens and times."""
+
+    tokens: list[int]
+    total_ms: float
+    first_token_ms: float = math.nan
+
+
 @functools.cache
 def _peer(workload: Workload, layers: int | None) -> Any:
     import torch
@@ -124,8 +135,8 @@ def _peer(workload: Workload, layers: int | None) -> Any:
     return workload.model(layers).to("cuda", torch.half)
 
 
-def time_peer(workload: Workload, layers: int | None) -> tuple[float, list[int]]:
-    """Returns the milliseconds and the tokens of one call of transformers, which compiles for a static cache."""
+def time_peer(workload: Workload, layers: int | None) -> TimedCall:
+    """Times one call of transformers, which compiles for a static cache."""
     import torch
 
     model, started = _peer(workload, layers), time.perf_counter()
@@ -134,7 +145,7 @@ def time_peer(workload: Workload, layers: int | None) -> tuple[float, list[int]]
     elapsed_ms = 1000 * (time.perf_counter() - started)
     if not importlib.import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"]:
         raise RuntimeError("transformers compiled nothing")
-    return elapsed_ms, tokens[0 if workload.hears else inputs.shape[1] :]
+    return TimedCall(tokens[0 if workload.hears else inputs.shape[1] :], elapsed_ms)
 
 
 @functools.cache
@@ -142,13 +153,13 @@ def _engine(run_folder: Path, kernels: Path) -> Any:
     return pipeline.open_engine(run_folder, cache=kernels)
 
 
-def time_ours(workload: Workload, run_folder: Path, kernels: Path) -> tuple[float, float, list[int]]:
-    """Returns the milliseconds of one call and of its first token, and its tokens."""
+def time_ours(workload: Workload, run_folder: Path, kernels: Path) -> TimedCall:
+    """Times one call of `generate`, and its first token."""
     engine, started = _engine(run_folder, kernels), time.perf_counter()
     stream = engine.generate(workload.inputs(), stream=True, **workload.options())
     tokens, first_ms = [next(stream)], 1000 * (time.perf_counter() - started)
     tokens += stream
-    return 1000 * (time.perf_counter() - started), first_ms, list(map(int, tokens))
+    return TimedCall(list(map(int, tokens)), 1000 * (time.perf_counter() - started), first_ms)
 
 
 @functools.cache
@@ -191,13 +202,19 @@ def measure_memory(workload: Workload, run_folder: Path, kernels: Path) -> dict[
     """Returns the most GPU memory while generating, above an empty context. It needs a process of its own."""
     open_cuda("cuda-bindings", 0)
     empty = _used_bytes()
-    with pipeline.open_engine(run_folder, cache=kernels) as engine:
+    with _engine(run_folder, kernels) as engine:
         loaded = _used_bytes() - empty
         engine.generate(workload.inputs(), **workload.options())
         stream = engine.generate(workload.inputs(), stream=True, **workload.options())
         peak = max(_used_bytes() for index, _ in enumerate(stream) if index % 20 == 0) - empty
         (runner,) = engine.runners
         return {"peak": peak, "after_loading": loaded, "cache": runner.cache_bytes, **runner.memory_bytes()}
+
+
+def _warm_up(workload: Workload, run_folder: Path, kernels: Path) -> None:
+    for _ in range(2):
+        time_ours(workload, run_folder, kernels)
+    time_bare_loop(1, run_folder, kernels)
 
 
 def _save_kernels(run_folder: Path, kernels: Path) -> None:
@@ -216,59 +233,58 @@ class Comparison:
         self._layers, self._files = arguments.layers, (arguments.out / key, scratch / key / "kernels")
         self._ours, self._fresh = stack.enter_context(_process()), stack.enter_context(_process())
         self._theirs = None if arguments.no_peer else stack.enter_context(_process())
-        self._built = self._ours.submit(build, workload, self._layers, scratch / key, self._files[0])
-        self._warming = [self._ours.submit(time_ours, workload, *self._files) for _ in range(2)]
-        self._warming.append(self._ours.submit(time_bare_loop, 1, *self._files))  # type: ignore[arg-type]
-        for _ in range(3 if self._theirs else 0):
-            self._warming.append(self._theirs.submit(time_peer, workload, self._layers))  # type: ignore[arg-type,union-attr]
-
-    def wait(self) -> None:
-        """Waits until both sides have compiled."""
-        for future in (self._built, *self._warming):
-            future.result()
+        store = arguments.store or scratch / key / "engines"
+        self._built = self._ours.submit(build, workload, self._layers, scratch / key, store, self._files[0])
+        self.ready = self._ours.submit(_warm_up, workload, *self._files)
+        self.peer_calls: list[Future[TimedCall]] = []
+        if self._theirs:
+            self.peer_calls = [self._theirs.submit(time_peer, workload, self._layers) for _ in range(3)]
 
     def rows(self) -> Iterator[Row]:
         """Times the two sides and the bare loop in turn, and then measures memory."""
         workload, count = self._workload, self._workload.new_tokens
+        weight_bytes = self._built.result()
+        self.ready.result()
         ours, bare_ms, theirs = [], [], []
         for _ in range(_ROUNDS):
             ours.append(self._ours.submit(time_ours, workload, *self._files).result())
             bare_ms.append(self._ours.submit(time_bare_loop, count, *self._files).result())
             if self._theirs:
                 theirs.append(self._theirs.submit(time_peer, workload, self._layers).result())
-        if any(len(result[-1]) != count for result in (*ours, *theirs)):
+        if any(len(call.tokens) != count for call in (*ours, *theirs)):
             raise RuntimeError(f"a side did not generate {count} tokens")
-        first_ms = statistics.median(first for _, first, _ in ours)
+        details: dict[str, Any]
         if theirs:
-            same = [a == b for a, b in zip(ours[0][-1], theirs[0][-1], strict=True)]
-            details = {"first_token_ms": first_ms, "tokens_until_they_differ": [*same, False].index(False)}
-            medians_ms = (statistics.median(result[0] for result in side) for side in (ours, theirs))
-            against = "transformers generate, static cache, compiled"
-            yield Row(f"{workload.name}, {count} tokens", against, *medians_ms, unit="ms", details=details)
-        step_ms = statistics.median((total - first) / (count - 1) for total, first, _ in ours)
+            same = [a == b for a, b in zip(ours[0].tokens, theirs[0].tokens, strict=True)]
+            ours_ms, theirs_ms = ([call.total_ms for call in side] for side in (ours, theirs))
+            details = {"ours_ms": ours_ms, "theirs_ms": theirs_ms, "same_tokens": [*same, False].index(False)}
+            work, against = f"{workload.name}, {count} tokens", "transformers generate, static cache, compiled"
+            yield Row(work, against, statistics.median(ours_ms), statistics.median(theirs_ms), details=details)
+        step_ms = statistics.median((call.total_ms - call.first_token_ms) / (count - 1) for call in ours)
+        details = {"first_token_ms": statistics.median(call.first_token_ms for call in ours), "bare_ms": bare_ms}
         against = "a bare CUDA-graph loop over the step engine"
-        details = {"first_token_ms": first_ms, "bare_ms": bare_ms}
         yield Row(f"{workload.name}, one token", against, step_ms, statistics.median(bare_ms), details=details)
         self._ours.submit(_save_kernels, *self._files).result()
         memory = self._fresh.submit(measure_memory, workload, *self._files).result()
-        needed = self._built.result() + memory["cache"]
-        details = memory | {"weights": self._built.result(), "times_needed": memory["peak"] / needed}
+        needed = weight_bytes + memory["cache"]
+        details = memory | {"weights": weight_bytes, "times_needed": memory["peak"] / needed}
         yield Row(
             f"{workload.name}, GPU memory", "weights plus cache", memory["peak"] / MIB, needed / MIB, "MiB", details
         )
 
 
 def generation(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:
-    """Prepares every side of every model at once, and times nothing until all are ready."""
+    """Prepares every side of every model at once, and times each model when it is ready."""
     threads = math.ceil((os.cpu_count() or 1) / 4)
     for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
         os.environ.setdefault(name, str(threads))
     with contextlib.ExitStack() as stack:
         comparisons = [Comparison(key, scratch, arguments, stack) for key in arguments.models]
-        for comparison in comparisons:
-            comparison.wait()
-        for comparison in comparisons:
-            yield from comparison.rows()
+        for call in (call for comparison in comparisons for call in comparison.peer_calls):
+            call.result()
+        by_future = {comparison.ready: comparison for comparison in comparisons}
+        for future in as_completed(by_future):
+            yield from by_future[future].rows()
 
 
 if __name__ == "__main__":
@@ -276,4 +292,5 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--layers", type=int, help="fewer layers than the real models have, for a quick try")
     parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
+    parser.add_argument("--store", type=Path, help="an engine store to keep, so that a second run builds nothing")
     harness.main([generation], parser, "generation")

@@ -15,6 +15,7 @@ from pipeline.core.record.benchmark import BenchmarkFacts, GenerationSpeed
 from pipeline.core.record.generation import INPUT_IDS, GenerationLayout
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Step
+from pipeline.core.signature.shapes import Point
 from pipeline.job_context import JobContext
 from pipeline.runtime import engine_loading, statistics
 from pipeline.runtime.generation import remote
@@ -63,7 +64,7 @@ def benchmark(
         cache_bytes=measured.cache_bytes,
     )
     timing = TimingSamples(samples, measured.cuda_graph, 0, memory, measured.clocks)
-    shapes = {name: array.shape for name, array in prompt.encoder_inputs.items()}
+    shapes: Point = {name: array.shape for name, array in prompt.encoder_inputs.items()}
     facts = summarize(timing, method, shapes or {INPUT_IDS: (1, len(prompt.tokens))}, batch=1)
     facts = replace(facts, generation=speed, runtime_cache=context.first_loads.get(paths[DECODER]))
     return StageResult(Step("passed", facts), files=sample_files(timing, method))

@@ -134,8 +134,10 @@ class GenerativeEngine:
         with self._lock:
             self._closed = True
             with contextlib.ExitStack() as closing:  # in reverse, and all of them even if one fails
-                for owner in (*self.engines.values(), *self.runners):
-                    closing.callback(owner.close)
+                for engine in self.engines.values():
+                    closing.callback(engine.close)
+                for runner in self.runners:
+                    closing.callback(runner.close)
 
     def __enter__(self) -> GenerativeEngine:
         return self

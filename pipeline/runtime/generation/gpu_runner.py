@@ -88,7 +88,7 @@ class GpuStepRunner:
         encoder = self._sessions.get(ENCODER)
         point = {name: encoder_inputs[name].shape for name in encoder.inputs} if encoder else {}
         if (key := (rows, *point.values())) not in self._shapes:
-            self._shapes[key] = self._new_shape(rows, point)
+            self._prepare(rows, point)
         self._batch = self._shapes[key]
         self._grow(self._block, self._memory.size_bytes)
         self.cuda.fill_zeros(self._block.pointer, self._memory.size_bytes, self.stream)
@@ -97,13 +97,25 @@ class GpuStepRunner:
                 self._upload(self._memory.encoder_offsets[name], encoder_inputs[name].astype(tensor.dtype, copy=False))
             self._context(ENCODER).enqueue(lambda: None)
 
-    def _new_shape(self, rows: int, encoder_point: Point) -> _BatchShape:
-        shape = _BatchShape(BatchMemory(self.layout, self._sessions[DECODER], rows))
-        if encoder := self._sessions.get(ENCODER):
-            context = FixedShapeContext(encoder, encoder_point, self.stream, use_graph=self._cuda_graphs)
-            shape.memory.add_encoder(encoder, {**encoder_point, **context.output_shapes})
-            shape.contexts[ENCODER, 1] = context
-        return shape
+    def _prepare(self, rows: int, encoder_point: Point) -> None:
+        """Makes the contexts for this many rows at every length, so that no later length waits for kernels."""
+        encoder = self._sessions.get(ENCODER)
+        padded = [dict.fromkeys(encoder_point, (rows, length)) for length in self.layout.encoder_lengths]
+        for point in padded or [encoder_point]:
+            if (key := (rows, *point.values())) in self._shapes:
+                continue
+            shape = _BatchShape(BatchMemory(self.layout, self._sessions[DECODER], rows))
+            if encoder:
+                shape.contexts[ENCODER, 1] = context = self._new_context(ENCODER, point)
+                shape.memory.add_encoder(encoder, {**point, **context.output_shapes})
+            for tokens in {1} if encoder else {1, self.layout.chunk_size}:  # start tokens are fed as steps
+                shape.contexts[DECODER, tokens] = self._new_context(DECODER, shape.memory.decoder_point(tokens))
+            self._shapes[key] = shape
+
+    def _new_context(self, part: str, shapes: Point) -> FixedShapeContext:
+        session = self._sessions[part]
+        point = {name: shapes[name] for name in session.inputs}
+        return FixedShapeContext(session, point, self.stream, use_graph=self._cuda_graphs)
 
     @property
     def _memory(self) -> BatchMemory:
@@ -116,13 +128,10 @@ class GpuStepRunner:
             buffer.reserve(size_bytes)
 
     def _context(self, part: str, tokens: int = 1) -> FixedShapeContext:
-        """Returns a part's context for this batch, ready to run. It is made on first use, which compiles kernels."""
+        """Returns a part's context for this batch, ready to run. One that was not prepared is made now."""
         if (context := self._batch.contexts.get((part, tokens))) is None:
             point = self._memory.sampler_point() if part == SAMPLER else self._memory.decoder_point(tokens)
-            session = self._sessions[part]
-            point = {name: point[name] for name in session.inputs}
-            context = FixedShapeContext(session, point, self.stream, use_graph=self._cuda_graphs)
-            self._batch.contexts[part, tokens] = context
+            context = self._batch.contexts[part, tokens] = self._new_context(part, point)
         if context not in self._placed:
             self._grow(self._scratch, context.scratch_bytes)
             offsets = self._memory.encoder_offsets if part == ENCODER else self._memory.offsets

@@ -54,6 +54,9 @@ class PromptReader:
         """`encoder_shapes` has the encoder's inputs, with -1 for a dynamic size. It is empty with no encoder."""
         self._layout, self._encoder_shapes, self._processor = layout, encoder_shapes, processor
         self._reads_text = not encoder_shapes or INPUT_IDS in encoder_shapes
+        config = processor.config("config.json") if processor else {}
+        sizes = (config.get(key) or 0 for key in ("vocab_size", "src_vocab_size"))
+        self._source_vocabulary_size = max(layout.vocabulary_size, *sizes)  # a translator's can be the larger
 
     def read(self, inputs: Any, options: GenerationOptions) -> list[Prompt]:
         """Returns the prompts of one input, or of a list or a batch of them. Long audio gives one for each window."""
@@ -115,10 +118,7 @@ class PromptReader:
             raise InputError(
                 f"a prompt's token ids are {ids.dtype} of shape {list(ids.shape)}.", "give a list of whole numbers."
             )
-        limit = self._layout.vocabulary_size
-        if not for_decoder:  # a translation model's source vocabulary can be the larger
-            config = self._processor.config("config.json") if self._processor else {}
-            limit = max(limit, config.get("vocab_size") or 0, config.get("src_vocab_size") or 0)
+        limit = self._layout.vocabulary_size if for_decoder else self._source_vocabulary_size
         if (wrong := ids[(ids < 0) | (ids >= limit)]).size:
             raise InputError(
                 f"the token id {wrong[0]} is not in the model's vocabulary of {limit}.",

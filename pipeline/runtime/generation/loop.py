@@ -22,6 +22,15 @@ _Choice = tuple[int, StopReason | None]  # a token, and why it is the last if it
 
 def check(prompts: Sequence[Prompt], options: GenerationOptions, layout: GenerationLayout) -> None:
     """Raises InputError unless every prompt can get at least one new token."""
+    forced = [options.forced_bos_token_id, *options.forced_eos_token_id, *dict(options.forced_decoder_ids).values()]
+    highest = max(filter(None, [*forced, *(options.lang_to_id or {}).values()]), default=0)
+    if highest >= (size := layout.vocabulary_size):
+        raise InputError(
+            f"the forced or language token {highest} is not in the model's vocabulary of {size}.",
+            "use the model's own generation_config.json.",
+        )
+    if len({token for token in options.suppress_tokens if token < size}) == size:
+        raise InputError("suppress_tokens leaves no token to choose.", "allow at least one.")
     for prompt in prompts:
         check_fits(prompt, layout)
         if options.max_new_tokens is None and options.max_length and len(prompt.tokens) >= options.max_length:

@@ -13,6 +13,7 @@ from pipeline.core import files
 from pipeline.core.overrides import override
 from pipeline.runtime.generation import loop
 from pipeline.runtime.generation.prompts import Prompt
+from pipeline.trt.session import LoadedEngine
 from tests import decoders, processors
 from tests.runtime.generation import models
 
@@ -87,6 +88,15 @@ def test_an_encoder_decoder_takes_texts_of_any_length_and_reports_what_it_does_n
         with pytest.warns(RuntimeWarning, match="num_beams=4"):
             assert engine.generate(texts, max_new_tokens=4) == wanted
         assert [engine.generate(ids, max_new_tokens=4)[0] for ids in texts] == wanted
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:.*num_beams")
+def test_a_new_length_makes_no_context(built, name, monkeypatch):
+    with pipeline.open_engine(built(name).folder) as engine:
+        engine.generate([3], max_new_tokens=1)
+        monkeypatch.delattr(LoadedEngine, "create_context")
+        assert [len(engine.generate([3] * length, max_new_tokens=2)[0]) for length in (2, 9, 38)] == [2, 2, 2]
 
 
 def test_calling_a_decoder_only_model_gives_the_logits_after_every_token(engine):

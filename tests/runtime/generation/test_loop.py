@@ -67,6 +67,13 @@ def test_prompts_that_do_not_fit_are_refused():
         loop.generate(cpu_runner("t5"), [Prompt((0,), text_inputs([1] * 49))], GenerationOptions())
 
 
+def test_rules_that_leave_no_token_are_refused():
+    with pytest.raises(InputError, match="token 96 is not in the model's vocabulary"):
+        generate([(1,)], forced_bos_token_id=96)
+    with pytest.raises(InputError, match="leaves no token"):
+        generate([(1,)], suppress_tokens=range(100))
+
+
 def test_teacher_forcing_gives_the_logits_of_the_given_tokens():
     prompts = [*PROMPTS[:4], tuple(range(MAX_LENGTH - 2))]
     continuations = [[5, 6, 7], [8], [1] * 12, [9, 2], [3, 4]]
