@@ -188,19 +188,33 @@ def time_bare_loop(steps: int, run_folder: Path, kernels: Path) -> float:
     return 1000 * (time.perf_counter() - started) / steps
 
 
-def _used_bytes() -> int:
-    """Returns the GPU memory of this process. Where the driver does not name it, that of all processes."""
+def _bytes_by_process() -> dict[int, int]:
     with contextlib.suppress(Exception):
         nvml = importlib.import_module("pynvml")
         nvml.nvmlInit()
         processes = nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByIndex(0))
-        return next(int(process.usedGpuMemory) for process in processes if process.pid == os.getpid())
-    return -open_cuda("cuda-bindings", 0).free_bytes()
+        return {process.pid: int(process.usedGpuMemory) for process in processes}
+    return {}
+
+
+@functools.cache
+def _own_process() -> int | None:
+    """Returns the driver's id for this process, which in a container is not its own: the one that a probe grows."""
+    cuda, probe_bytes = open_cuda("cuda-bindings", 0), 202 * MIB
+    before, pointer = _bytes_by_process(), cuda.malloc(probe_bytes)
+    grown = [pid for pid, used in _bytes_by_process().items() if used - before.get(pid, 0) == probe_bytes]
+    cuda.free(pointer)
+    return grown[0] if len(grown) == 1 else None
+
+
+def _used_bytes() -> int:
+    """Returns this process's GPU memory, or where the driver does not tell that, a figure that all processes move."""
+    pid = _own_process()
+    return -open_cuda("cuda-bindings", 0).free_bytes() if pid is None else _bytes_by_process()[pid]
 
 
 def measure_memory(workload: Workload, run_folder: Path, kernels: Path) -> dict[str, int]:
     """Returns the most GPU memory while generating, above an empty context. It needs a process of its own."""
-    open_cuda("cuda-bindings", 0)
     empty = _used_bytes()
     with _engine(run_folder, kernels) as engine:
         loaded = _used_bytes() - empty
