@@ -174,6 +174,8 @@ def _raft(small: bool) -> Network:
     import torch
 
     module = import_module("torchvision.models.optical_flow").raft_small()
+    # Trained weights move pixels several places, and fresh ones by less than fp16 resolves in a coordinate.
+    module.update_block.flow_head.conv2.weight.data *= 6
     size = (128, 128) if small else (384, 512)
     inputs = {name: torch.rand(1, 3, *size) for name in ("image1", "image2")}
     return Network(module, inputs, "flow", field=-1, options={"num_flow_updates": 2 if small else 4})

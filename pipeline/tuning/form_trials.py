@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import logging
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
 import onnx_ir as ir
 
 from pipeline.build import tensorrt_build
-from pipeline.core.errors import GraphRefusedError, UnbuildableError
+from pipeline.core.errors import GraphRefusedError, PipelineError, UnbuildableError
 from pipeline.core.process import ChildCrashedError, ChildProcess
 from pipeline.graph import lowering
 from pipeline.graph.edit import DT
 from pipeline.graph.files import load
 from pipeline.graph.files.normalize import at_opset
-from pipeline.graph.forms.catalog import FormCatalog, Site
+from pipeline.graph.forms.catalog import FormCatalog
 from pipeline.graph.precision import hazards, mixed
 from pipeline.runtime.statistics import paired_speedup
 from pipeline.sources.known_faults import FaultPolicy, refuse_remaining
 from pipeline.tuning import tiny_engines
 from pipeline.tuning.candidates import Candidate
 from pipeline.tuning.layer_times import with_origins
+from pipeline.tuning.sites import SiteGroup
 from pipeline.tuning.tiny_engines import TinyEngine
 from pipeline.tuning.workers import WorkerPool
 from pipeline.verify.evaluation import Attempt
@@ -37,6 +38,29 @@ log = logging.getLogger(__name__)
 
 _LOW_TYPES = {"fp16": DT.FLOAT16, "bf16": DT.BFLOAT16}
 _BF16_OPSET = 22  # the first in which Conv takes bfloat16
+
+
+class NotWantedError(Exception):
+    """A form was not timed, because an earlier one left too little to gain."""
+
+
+class NoPlainSiteError(UnbuildableError):
+    """A form was not timed, because the plain site has no tiny engine to compare it with."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainSite:
+    """Holds a group of sites, and the tiny engine of its plain form once a worker has compiled that."""
+
+    group: SiteGroup
+    engine: Future[TinyEngine]
+
+    def compiled(self) -> TinyEngine:
+        """Waits for the engine, and returns it."""
+        try:
+            return self.engine.result()
+        except PipelineError as error:
+            raise NoPlainSiteError(f"the plain layer failed on its own: {error.message}") from error
 
 
 class FormTrials:
@@ -53,39 +77,41 @@ class FormTrials:
         if base.kernels:
             self._model_kernels.write_bytes(base.kernels)
 
-    def start_plain(self, site: Site, precision: str, deadline: float) -> Future[TinyEngine]:
-        """Queues the site as it is, which its forms are compared with."""
-        return self._pool.submit(functools.partial(self._compile_plain, site, precision), deadline)
+    def start_plain(self, group: SiteGroup, deadline: float) -> PlainSite:
+        """Queues a group's first site as it is, which its forms are compared with."""
+
+        def work(worker: ChildProcess) -> TinyEngine:
+            engine = self._build(group, None, worker)
+            worker.call(tiny_engines.compile_kernels, self._context.target(gpu=True), engine, self._model_kernels)
+            return engine
+
+        return PlainSite(group, self._pool.submit(work, deadline))
 
     def start_form(
-        self, site: Site, form: str, *, precision: str, plain: Future[TinyEngine], deadline: float
+        self, plain: PlainSite, form: str, still_wanted: Callable[[], bool], deadline: float
     ) -> Future[float | None]:
         """Queues a form. Its result is the milliseconds saved, or None if TensorRT gets it wrong or refuses it."""
 
         def work(worker: ChildProcess) -> float | None:
-            if plain.done():
-                plain.result()  # if it failed, there is nothing to compare with
+            if not still_wanted():
+                raise NotWantedError
+            if plain.engine.done():
+                plain.compiled()  # no form is built if that failed
             try:
-                return self._time_form(site, form, precision, plain, worker)
+                return self._time_form(plain, form, worker)
             except (UnbuildableError, GraphRefusedError, ChildCrashedError) as error:
-                plain.result()  # if that is what failed, nothing is known about the form
-                log.info("The form %s failed: %s", site.entry(form), error.message)
+                plain.compiled()  # if that failed too, nothing is known about the form
+                log.info("The form %s failed: %s", plain.group.sites[0].entry(form), error.message)
                 return None
 
         return self._pool.submit(work, deadline)
 
-    def _compile_plain(self, site: Site, precision: str, worker: ChildProcess) -> TinyEngine:
-        engine = self._build(site, None, precision, worker)
-        worker.call(tiny_engines.compile_kernels, self._context.target(gpu=True), engine, self._model_kernels)
-        return engine
-
-    def _time_form(
-        self, site: Site, form: str, precision: str, plain: Future[TinyEngine], worker: ChildProcess
-    ) -> float | None:
+    def _time_form(self, plain: PlainSite, form: str, worker: ChildProcess) -> float | None:
         started, target = time.monotonic(), self._context.target(gpu=True)
-        engine = self._build(site, form, precision, worker)
+        site, precision = plain.group.sites[0], plain.group.precision
+        engine = self._build(plain.group, form, worker)
         built_at = time.monotonic()
-        timing = worker.call(tiny_engines.time_form, target, self._context.host.gpu, plain.result(), engine)
+        timing = worker.call(tiny_engines.time_form, target, self._context.host.gpu, plain.compiled(), engine)
         engine.plan.unlink()
         plain_ms, form_ms = statistics.median(timing.plain_ms), statistics.median(timing.form_ms)
         log.info(
@@ -103,11 +129,11 @@ class FormTrials:
         )
         return plain_ms - form_ms if differs else 0.0
 
-    def _build(self, site: Site, form: str | None, precision: str, worker: ChildProcess) -> TinyEngine:
+    def _build(self, group: SiteGroup, form: str | None, worker: ChildProcess) -> TinyEngine:
         with self._catalog_lock:
-            model = self._catalog.tiny_model(site, form)
+            model = self._catalog.tiny_model(group.sites[0], form)
             graph = self._folder / f"{next(self._numbers)}.onnx"
-        load.save(self._converted(model, precision), graph)
+        load.save(self._converted(model, group.precision), graph)
         engine = TinyEngine(graph.with_suffix(".plan"), graph.with_suffix(".kernels"))
         in_worker = dataclasses.replace(self._context, child=worker, progress=lambda *update: None)
         tensorrt_build.build(self._spec.request(graph, engine.plan), in_worker)

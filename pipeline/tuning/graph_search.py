@@ -84,9 +84,12 @@ class GraphSearch:
         with files.scratch_folder() as folder:
             if catalog:
                 search.rank(catalog, sites.groups_of(catalog, attempt, base.built.graph))
-                search.start(FormTrials(attempt, base, catalog, self._pool, folder), now + _TINY_UNTIL * left_s)
+                search.start(
+                    FormTrials(attempt, base, catalog, self._pool, folder), self._pool.size, now + _TINY_UNTIL * left_s
+                )
             matches = tuning_options.rewrite_matches(attempt)
-            options = [*tuning_options.for_rewrites(matches, profile), *tuning_options.for_settings(attempt, profile)]
+            options = tuning_options.for_rewrites(matches, profile, search.covered_nodes())
+            options += tuning_options.for_settings(attempt, profile)
             wait_for_savings = self._start_alone(options, now + _SINGLES_UNTIL * left_s)
             forms = search.wait(self._pool)
         self._races.finished &= search.finished

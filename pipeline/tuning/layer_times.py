@@ -19,6 +19,8 @@ from pipeline.trt.roofline.engine_layers import LAUNCH_MS, EngineLayer, GraphNod
 from pipeline.trt.trtexec import exports
 from pipeline.trt.trtexec.observed import LoggedDevice, TrtexecResults
 
+_GOOD_KERNEL = 0.7  # of the GPU's peak rates
+
 
 def join(
     profile: LayerProfile, kernels: KernelProfile | None, costs: GraphCosts | None, host: Host
@@ -46,8 +48,8 @@ class LayerTime:
 
     @property
     def excess_ms(self) -> float:
-        """Returns the time above what arithmetic, traffic and one launch need."""
-        return max(0.0, self.ms - max(self.limit_ms, LAUNCH_MS))
+        """Returns the time above what a good kernel would need for the layer, or else for its launch."""
+        return max(0.0, self.ms - max(self.limit_ms / _GOOD_KERNEL, LAUNCH_MS))
 
 
 @dataclass(frozen=True)

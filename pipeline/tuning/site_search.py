@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,19 +11,19 @@ from pipeline.cache.winners import Measured, WinnerStore
 from pipeline.core.errors import expected
 from pipeline.core.record.tuning import SiteTrial
 from pipeline.graph.forms.catalog import FormCatalog
+from pipeline.graph.forms.padded_regions import CHANNELS
 from pipeline.runtime.statistics import LEAST_GAIN
 from pipeline.tuning import sites
-from pipeline.tuning.form_trials import FormTrials
+from pipeline.tuning.form_trials import FormTrials, NotWantedError
 from pipeline.tuning.layer_times import EngineProfile
 from pipeline.tuning.sites import FormChoice, SiteGroup
 from pipeline.tuning.workers import OutOfTimeError, WorkerPool
 
 log = logging.getLogger(__name__)
 
-MOST_TINY_ENGINES = 64  # for one model, the plain layers among them; each compiles for about a second
-_LOOK_AHEAD = 12  # forms; a plain layer is queued this far ahead of its first, so that none waits for it
-_MOST_FORMS = 20  # of one site
-# A site's nth form is worth timing while its time above the limit, divided by n, is this share of the engine's.
+MOST_TINY_ENGINES = 48  # for one model, the plain layers among them; each compiles for a second or two
+# A site's nth form is worth timing while its time above the limit, divided by n squared, is this share of the engine's.
+# Forms come the most promising first, and on an H100 nearly every winner was among its site's first three.
 _LEAST_SHARE = LEAST_GAIN / 2
 
 
@@ -38,6 +39,14 @@ class _GroupState:
     saved_ms: dict[str, float | None]  # in one tiny engine, by form
     running: dict[str, Future[float | None]] = field(default_factory=dict)
     timed_now: bool = False
+
+    @property
+    def gain_so_far_ms(self) -> float:
+        """Returns what the best form yet saves in the whole model. Workers ask while other forms are still timed."""
+        timed = [
+            outcome.result() for outcome in list(self.running.values()) if outcome.done() and not outcome.exception()
+        ]
+        return max(ms or 0 for ms in (0, *self.saved_ms.values(), *timed)) * _repeats(self.group)
 
     @property
     def winner(self) -> tuple[str, float] | None:
@@ -72,18 +81,24 @@ class SiteSearch:
                 self._states.append(state)
         self._states.sort(key=lambda state: -state.excess_ms)
 
-    def start(self, trials: FormTrials, deadline: float) -> None:
+    def start(self, trials: FormTrials, workers: int, deadline: float) -> None:
         """Queues the forms that are worth timing and that the store does not know."""
         wanted = [(state, form) for state, form in self._worth_timing() if form not in state.saved_ms]
         plain = {}
         for index, (state, form) in enumerate(wanted):
-            for soon in (other.group for other, _ in wanted[index : index + _LOOK_AHEAD]):
+            # Each plain layer starts a turn of the workers ahead of its first form, which needs it.
+            for soon in (other.group for other, _ in wanted[index : index + workers]):
                 if soon not in plain:
-                    plain[soon] = trials.start_plain(soon.sites[0], soon.precision, deadline)
-            group = state.group
-            state.running[form] = trials.start_form(
-                group.sites[0], form, precision=group.precision, plain=plain[group], deadline=deadline
-            )
+                    plain[soon] = trials.start_plain(soon, deadline)
+            still_wanted = functools.partial(self._is_still_worth_timing, state, form)
+            state.running[form] = trials.start_form(plain[state.group], form, still_wanted, deadline)
+
+    def covered_nodes(self) -> frozenset[str]:
+        """Returns the nodes of the single layers and sibling layers whose forms are known or queued."""
+        groups = (state.group for state in self._states if state.saved_ms or state.running)
+        return frozenset(
+            node for group in groups for site in group.sites if site.kind != CHANNELS for node in site.nodes
+        )
 
     def wait(self, pool: WorkerPool) -> list[FormChoice]:
         """Waits for the tiny engines, stores what they showed, and returns the winners that can be applied together."""
@@ -92,6 +107,8 @@ class SiteSearch:
             for form, outcome in state.running.items():
                 try:
                     timed[form] = pool.result(outcome)
+                except NotWantedError:
+                    pass
                 except OutOfTimeError:
                     self.finished = False
                 except Exception as error:  # one form must not cost the search; the cause may pass, so it is not stored
@@ -110,9 +127,9 @@ class SiteSearch:
     def _worth_timing(self) -> list[tuple[_GroupState, str]]:
         """Lists the forms by how much they may save. Those that are known count too, so that a repeat times nothing."""
         hopes = [
-            (state.excess_ms / rank, state, form)
+            (state.excess_ms / rank**2, state, form)
             for state in self._states
-            for rank, form in enumerate(state.forms[:_MOST_FORMS], 1)
+            for rank, form in enumerate(state.forms, 1)
         ]
         chosen: list[tuple[_GroupState, str]] = []
         for hope_ms, state, form in sorted(hopes, key=lambda hope: -hope[0]):
@@ -121,6 +138,11 @@ class SiteSearch:
                 break
             chosen.append((state, form))
         return chosen
+
+    def _is_still_worth_timing(self, state: _GroupState, form: str) -> bool:
+        """Tells whether the site's best form so far leaves enough time above the limit to try this one too."""
+        gain_ms, rank = state.gain_so_far_ms, state.forms.index(form) + 1
+        return (state.excess_ms - gain_ms) / rank**2 >= _LEAST_SHARE * max(0, self._profile.compute_ms - gain_ms)
 
     def _choices(self, state: _GroupState) -> list[FormChoice]:
         if not state.winner:

@@ -24,8 +24,10 @@ _GROUPS = (
     *(("pixel_shuffle", name, "pad_channels") for name in _RIVALS),
     *(("pixel_shuffle", "deconv_as_shuffle", name, "pad_channels") for name in _RIVALS),
     ("pixel_shuffle", "conv_before_shuffle_offset"),
-    ("merge_siblings", "pad_channels"),
 )
+# Timing each layer's forms covers these. Padding is carried from layer to layer, which only the whole model shows.
+_LAYER_BY_LAYER = rewrites.AS_FORMS - {"pad_channels"}
+_LEAST_UNCOVERED = 3 * LEAST_GAIN  # of the time, in layers that were too small for forms of their own
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,22 @@ def rewrite_matches(attempt: Attempt) -> list[RewriteMatch]:
     return list({match.matched: match for match in whole if match.matched}.values())
 
 
-def for_rewrites(matches: Sequence[RewriteMatch], profile: EngineProfile) -> list[TuningOption]:
-    """Lists an option for each rewrite that matches, those with the most time at stake first."""
+def for_rewrites(
+    matches: Sequence[RewriteMatch], profile: EngineProfile, covered: frozenset[str]
+) -> list[TuningOption]:
+    """Lists an option for each rewrite that matches, those with the most time at stake first.
+
+    `covered` has the nodes whose forms are timed in tiny engines.
+    """
 
     def option_for(match: RewriteMatch) -> TuningOption:
         at_stake_ms = profile.time_changed_by(match.nodes, match.constants)
         share = at_stake_ms / profile.compute_ms
         futile = f"what it changes takes {share:.1%} of the time" if share < LEAST_GAIN else None
+        if not futile and _LAYER_BY_LAYER.issuperset(match.matched) and match.nodes & covered:
+            uncovered_ms = at_stake_ms - sum(layer.ms for layer in profile.layers_of(match.nodes & covered))
+            if uncovered_ms < _LEAST_UNCOVERED * profile.compute_ms:
+                futile = "the forms of its layers are timed one by one"
         return TuningOption(SettingChanges(rewrites=tuple(match.matched)), match, at_stake_ms, futile)
 
     return sorted(map(option_for, matches), key=lambda option: -(option.at_stake_ms or 0))

@@ -47,6 +47,11 @@ class WorkerPool:
         self._started = 0
         self._closed = False
 
+    @property
+    def size(self) -> int:
+        """Returns the number of workers."""
+        return len(self._workers)
+
     def submit(self, work: Callable[[ChildProcess], T], deadline: float) -> Future[T]:
         """Queues a task, which is given a worker's process. `deadline` is the latest start, on `time.monotonic`."""
         outcome: Future[T] = Future()

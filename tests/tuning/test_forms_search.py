@@ -23,8 +23,8 @@ g (float[6, 1, 8, 8] x, float[6, 1, 8, 8] u, float[4] v) => (float[6, 1, 4, 4] y
     c = Tanh(u)  most = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(c)  z = Neg(most)
     w = Erf(v)
 }"""
-# Milliseconds. A Neg has no forms, and leaves each pool a share of the time that is worth three tiny engines.
-SLOW_POOLS = {"*": 0.002, "AveragePool": 1.0, "MaxPool": 0.9, "Conv": 2.0, "Slice": 2.0, "Neg": 55, "Neg+Erf": 25}
+# Milliseconds. A Neg has no forms, and leaves each pool a share of the time that is worth up to three forms.
+SLOW_POOLS = {"*": 0.002, "AveragePool": 1.0, "MaxPool": 0.9, "Conv": 2.0, "Slice": 2.0, "Neg": 15, "Neg+Erf": 7}
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_layers_best_form_is_found_once_and_then_serves_other_models_and_hosts
     (site,) = tuning["sites"]
     assert (site["winner"], site["timed_now"]) == ("as_reduction", True)
     assert site["saved_ms"]["as_reduction"] == pytest.approx(0.996)
-    assert site["saved_ms"]["as_convolution"] == pytest.approx(-1)
+    assert list(site["saved_ms"]) == ["as_reduction"], "it leaves too little to gain for another form to be timed"
     assert "as_reduction:\n        saves" in (first.folder / "report.html").read_text(encoding="utf-8")
     rebuilt = cli(*shlex.split(tuning["command"])[3:], "engines_dir=elsewhere", "stages=[build]").ok()
     assert rebuilt["build"]["recipe"] == first["build"]["recipe"]
@@ -106,7 +106,7 @@ def test_a_site_has_the_time_of_its_layers_and_of_the_unnamed_ones_beside_them()
     named = [frozenset({"a/Conv"}), frozenset(), frozenset({"b/Conv/safe", "b/Relu"}), frozenset({"c"}), frozenset()]
     profile = EngineProfile("tensorrt", [LayerTime(nodes, 2**place) for place, nodes in enumerate(named)], 31, 1)
     assert [layer.ms for layer in profile.layers_of(["b/Conv"])] == [2, 4]
-    assert LayerTime(frozenset(), 0.5, limit_ms=0.2).excess_ms == pytest.approx(0.3)
+    assert LayerTime(frozenset(), 0.5, limit_ms=0.14).excess_ms == pytest.approx(0.3)
     assert LayerTime(frozenset(), 0.002).excess_ms == 0
 
 
