@@ -13,7 +13,6 @@ from pipeline.cache import keys
 from pipeline.config.precision import CALIBRATED
 from pipeline.core.errors import InputError
 from pipeline.core.record.build import AlteredConstants, Conversion, KeptNode
-from pipeline.core.signature import shapes
 from pipeline.data.input_cases import samples_for_ranges
 from pipeline.graph.edit import DT, MULTIPLY_ADD_OPS, all_nodes
 from pipeline.graph.execution import cpu
@@ -44,7 +43,8 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
     elif spec.int4:
         model = prepared_for_int4(model)
     conversion = _set_types(model, spec, context)
-    model = engine_form.finish(model, shapes.all_corners(spec.source.profiles))
+    is_rtx = spec.faults is not None and spec.faults.backend == "tensorrt_rtx"
+    model = engine_form.finish(model, spec.source.profiles, sums_in_steps=is_rtx)
     origins.forget(model)
     if spec.int4 or any(map(weight_only.is_block_dequantizer, all_nodes(model.graph))):
         conversion = replace(conversion, weights=weight_only.weight_shares(model))

@@ -144,8 +144,9 @@ def costs(graph: PreparedGraph, point: Point, context: JobContext) -> GraphCosts
     def make(folder: Path) -> GraphCosts:
         from pipeline.graph.analysis import cost, static_shapes
         from pipeline.graph.files import normalize
+        from pipeline.graph.precision import step_products
 
-        model = normalize.load_normalized(graph.readable(context))
+        step_products.remove(model := normalize.load_normalized(graph.readable(context)))
         nodes = cost.node_costs(model, static_shapes.propagate(model, spec.point, source.shape_tensors))
         return GraphCosts(1, nodes, sum(node.flops for node in nodes), cost.flop_shares(nodes))
 

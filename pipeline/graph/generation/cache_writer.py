@@ -13,7 +13,6 @@ from pipeline.graph.edit import DT
 from pipeline.graph.generation.position_tables import DistanceBias, PositionTable
 from pipeline.graph.vision.writer import NodeWriter
 
-_MOST_KEYS = 512
 _MASKED = -10000  # far enough down for a softmax, and still in fp16's range once a score is added
 
 
@@ -26,10 +25,9 @@ def decoder_inputs() -> list[ir.Value]:
 class CacheWriter:
     """Appends to a graph whose first inputs are `decoder_inputs`. Masks and tables are shared between layers."""
 
-    def __init__(self, write: NodeWriter, max_length: int, max_encoder_length: int) -> None:
+    def __init__(self, write: NodeWriter, max_length: int) -> None:
         self._write, self._graph, self._max_length = write, write.model.graph, max_length
         self._token_ids, self._position, self._last_index = self._graph.inputs[:3]
-        self._max_encoder_length = max_encoder_length
         self._shared: dict[object, ir.Value] = {}
         self.caches: list[CacheTensor] = []
 
@@ -81,21 +79,19 @@ class CacheWriter:
         """Returns the attention of queries of [batch, heads, tokens, width] to cached keys and values.
 
         Queries that share a head of the cache count as further tokens, so that head is read once. `width` is that of
-        the values. TensorRT-RTX 1.4 does not build a masked attention of one query to over 512 keys, so there a lone
-        query is doubled.
+        the values. A query that shares its head with none is doubled: TensorRT-RTX 1.4's kernels for a single query are
+        slower, give wrong values for a batch or for over 512 keys, and do not build for that many keys with a mask.
         """
         write, (queries, keys, values) = self._write, qkv
         assert keys.shape is not None
-        _, cached_heads, length, key_width = keys.shape
+        _, cached_heads, _, key_width = keys.shape
         assert isinstance(cached_heads, int) and isinstance(key_width, int)
         if (group := heads // cached_heads) > 1:
             queries = write.reshape(queries, cached_heads, -1, key_width)
             masks = [self._for_more_queries(mask, group, cached_heads)] if mask else []
             return write.reshape(write("Attention", queries, keys, values, *masks, scale=scale), heads, -1, width)
-        if mask is None or (length if isinstance(length, int) else self._max_encoder_length) <= _MOST_KEYS:
-            return write("Attention", *qkv, *([mask] if mask else []), scale=scale)
-        queries, mask = write("Concat", queries, queries, axis=2), self._for_more_queries(mask, 2, None)
-        doubled = write("Attention", queries, keys, values, mask, scale=scale)
+        masks = [self._for_more_queries(mask, 2, None)] if mask else []
+        doubled = write("Attention", write("Concat", queries, queries, axis=2), keys, values, *masks, scale=scale)
         return write("Slice", doubled, write.integers(0), self._token_count, write.integers(2))
 
     def _for_more_queries(self, mask: ir.Value, times: int, cached_heads: int | None) -> ir.Value:

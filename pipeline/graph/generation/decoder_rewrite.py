@@ -34,13 +34,7 @@ class DecoderRewrite:
     """Holds the state of one rewrite. The encoder is edited in place: its outputs become the decoder's inputs."""
 
     def __init__(
-        self,
-        trace: DecoderTrace,
-        encoder: ir.Model | None,
-        encoded: Mapping[str, ir.Value],
-        *,
-        max_length: int,
-        max_encoder_length: int,
+        self, trace: DecoderTrace, encoder: ir.Model | None, encoded: Mapping[str, ir.Value], *, max_length: int
     ) -> None:
         """`encoded` maps each input of the traced decoder that the encoder fills to that value of the encoder's."""
         self._trace, self._max_length = trace, max_length
@@ -49,7 +43,7 @@ class DecoderRewrite:
         self.decoder = ir.Model(graph, ir_version=source.ir_version)
         token_ids = graph.inputs[0]
         self._copy = GraphCopy(self.decoder, trace, {"batch": (token_ids, 0), "tokens": (token_ids, 1)})
-        self._cache = CacheWriter(self._copy.write, max_length, max_encoder_length)
+        self._cache = CacheWriter(self._copy.write, max_length)
         self._copy.write.editor.name(LOGITS)
         by_name = {value.name: value for value in source.graph.inputs}
         traced_ids = by_name[trace.inputs.token_ids.name]

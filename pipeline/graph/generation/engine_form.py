@@ -6,17 +6,27 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.core.signature.shapes import Point
+from pipeline.core.record.generation import INPUT_IDS, LAST_INDEX, POSITION
+from pipeline.core.signature import shapes
+from pipeline.core.signature.shapes import Profile
 from pipeline.graph import lowering
 from pipeline.graph.edit import DT, is_op
-from pipeline.graph.precision import cache_types
+from pipeline.graph.precision import cache_types, step_products
 
 
-def finish(model: ir.Model, points: Sequence[Point]) -> ir.Model:
-    """Returns the model in the form that TensorRT builds. One that has no cache and feeds no decoder stays as it is."""
+def finish(model: ir.Model, profiles: Sequence[Profile], *, sums_in_steps: bool = False) -> ir.Model:
+    """Returns the model in the form that TensorRT builds. One that has no cache and feeds no decoder stays as it is.
+
+    `sums_in_steps` is for a back end on which `step_products` has been measured faster.
+    """
     cache_types.apply(model)
-    if any(is_op(node, "TensorScatter") for node in model.graph) and _fp32_attentions(model):
-        return lowering.lower(model, points, frozenset(), _fp32_attentions).model
+    if not any(is_op(node, "TensorScatter") for node in model.graph):
+        return model
+    if _fp32_attentions(model):
+        model = lowering.lower(model, shapes.all_corners(profiles), frozenset(), _fp32_attentions).model
+    is_decoder = {INPUT_IDS, POSITION, LAST_INDEX} <= {value.name for value in model.graph.inputs}
+    if sums_in_steps and is_decoder and step_products.suits(profiles):
+        step_products.add(model)
     return model
 
 

@@ -70,9 +70,7 @@ def to_fixed_cache(
     trace = _trace(plain, plain_inputs, encoded_shapes, takes_text=takes_text)
     outputs = {str(value.name): value for value in new_encoder.graph.outputs} if new_encoder else {}
     handed_over = {name: outputs[source] for name, source in sources.items()}
-    rewrite = DecoderRewrite(
-        trace, new_encoder, handed_over, max_length=max_length, max_encoder_length=max_encoder_length
-    )
+    rewrite = DecoderRewrite(trace, new_encoder, handed_over, max_length=max_length)
     layout = GenerationLayout(
         max_length=max_length,
         vocabulary_size=rewrite.run(),

@@ -12,13 +12,13 @@ _Range = tuple[int, int, int]
 
 
 def decoder_profiles(layout: GenerationLayout, inputs: Sequence[TensorInfo]) -> tuple[Profile, ...]:
-    """Returns a profile for one row's step, and then one for every other call.
+    """Returns a profile for one row's step, one for a batch's step, and one for a chunk of a prompt.
 
-    Only where a profile fixes a product at one row does TensorRT choose its kernels for a matrix times a vector.
+    TensorRT chooses its kernels for a matrix times a vector only where a profile fixes the product at one row.
     """
-    one_step = {BATCH_AXIS: (1, 1, 1), TOKENS_AXIS: (1, 1, 1)}
-    any_call = {TOKENS_AXIS: (1, layout.chunk_size, layout.chunk_size)}
-    return tuple(_profile(inputs, _ranges(layout) | ranges) for ranges in (one_step, any_call))
+    step, chunk = ({TOKENS_AXIS: (count, count, count)} for count in (1, layout.chunk_size))
+    calls = [step | {BATCH_AXIS: (1, 1, 1)}, *([step] if layout.max_batch > 1 else []), chunk]
+    return tuple(_profile(inputs, _ranges(layout) | ranges) for ranges in calls)
 
 
 def encoder_profiles(layout: GenerationLayout, inputs: Sequence[TensorInfo]) -> tuple[Profile, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import DT, MOVEMENT_OPS, Editor, all_nodes, attribute, constant, floats, operand, prune
-from pipeline.graph.precision import products, rounding
+from pipeline.graph.precision import products, rounding, step_products
 from pipeline.graph.precision.retype import own_type, retype
 
 _LOW = (DT.FLOAT16, DT.BFLOAT16)
@@ -30,7 +30,7 @@ def simulation(model: ir.Model, *, kernels: bool = True) -> ir.Model:
 
     With `kernels`, its products also err as they do on a GPU.
     """
-    copy = model.clone()
+    step_products.remove(copy := model.clone())
     nodes = list(all_nodes(copy.graph)) if kernels else []
     narrow_sums = [node for node in nodes if products.sums_in_fp16(node)]
     tf32 = [node for node in nodes if products.runs_in_tf32(node)]

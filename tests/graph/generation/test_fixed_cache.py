@@ -16,6 +16,7 @@ from pipeline.graph.generation import engine_form, profiles
 from pipeline.graph.generation.fixed_cache import to_fixed_cache
 from pipeline.graph.generation.growing_cache import GrowingCacheDecoder
 from pipeline.graph.precision import mixed
+from pipeline.graph.precision.simulate import simulation
 from tests import decoders
 
 MAX_LENGTH = 24
@@ -93,8 +94,8 @@ def test_rows_at_different_positions_get_the_sources_logits_up_to_the_end_of_a_d
 
 
 @pytest.mark.parametrize("cached_heads", [2, 4])
-def test_no_attention_to_a_long_cache_has_a_single_query(cached_heads):
-    decoder = to_fixed_cache(*loaded(decoders.llama(1, cached_heads)), max_length=513).decoder
+def test_no_attention_has_a_single_query(cached_heads):
+    decoder = to_fixed_cache(*loaded(decoders.llama(1, cached_heads)), max_length=8).decoder
     attention = next(node for node in decoder.graph if node.op_type == "Attention")
     step = {"input_ids": np.ones((1, 1)), "position": np.ones(1), "last_index": np.zeros(1)}
     with cpu.open_model(expose(decoder, [attention.inputs[0].name])) as run:
@@ -108,6 +109,34 @@ def test_each_matrix_is_stored_once_with_its_outputs_first():
     gemms = [node for node in decoder.graph if node.op_type == "Gemm"]
     assert [node.inputs[1].shape[0] // decoders.WIDTH for node in gemms] == [12, 4, 8, 4, 6]
     assert {node.op_type for node in gemms[-1].inputs[1].consumers()} == {"Gather", "Gemm"}
+
+
+def with_sums(max_batch):
+    """Returns an fp16 decoder before and after it is finished for TensorRT-RTX, and its layout."""
+    fixed = to_fixed_cache(*loaded(decoders.llama(1)), max_length=8, max_batch=max_batch)
+    mixed.narrow(fixed.decoder, DT.FLOAT16, {})
+    made = profiles.decoder_profiles(fixed.layout, load.describe(fixed.decoder).inputs)
+    plain = engine_form.finish(fixed.decoder, made)
+    return plain, engine_form.finish(plain.clone(), made, sums_in_steps=True), fixed.layout
+
+
+def test_a_step_by_sums_and_a_prompt_by_products_equal_the_gemms_and_share_their_weights():
+    plain, summed, layout = with_sums(max_batch=2)
+    assert [node.op_type for node in summed.graph if node.op_type in ("Gemm", "Einsum")] == [*["Einsum"] * 4, "Gemm"]
+    assert load.describe(summed).parameters == load.describe(plain).parameters
+    assert sorted(node.name for node in simulation(summed).graph if node.op_type == "Gemm") == sorted(
+        node.name for node in plain.graph if node.op_type == "Gemm"
+    )
+    with cpu.open_model(plain) as before, cpu.open_model(summed) as after:
+        for tokens in (1, 3):
+            feeds = {cache.input: np.ones((2, cache.heads, 8, cache.width)) for cache in layout.caches}
+            feeds |= {"input_ids": np.arange(2 * tokens).reshape(2, -1), "position": np.array([0, 4])}
+            feeds["last_index"] = np.full(2, tokens - 1)
+            np.testing.assert_allclose(after(feeds)["logits"], before(feeds)["logits"], atol=2e-2)
+
+
+def test_large_batches_keep_their_products():
+    assert "Einsum" not in {node.op_type for node in with_sums(max_batch=16)[1].graph}
 
 
 def test_shared_heads_are_cached_once_and_4_bit_weights_stay():
