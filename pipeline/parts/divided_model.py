@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pipeline.cache import keys
+from pipeline.core.record.parts import PartsLayout
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.verify import VerifyFacts
 from pipeline.job_context import JobContext
@@ -24,6 +25,12 @@ class DividedModel(ChainModel):
     """Is a chain in which a file was divided. In its checks, near ties fall as they do in the reference."""
 
     watched: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by step, as in `StepFacts`
+    refused: dict[str, tuple[str, ...]] = field(default_factory=dict)  # as in `ChainLayout`
+
+    @property
+    def layout(self) -> PartsLayout:
+        """Returns how `open_engine` is to run the parts together, with what it takes to divide the model again."""
+        return PartsLayout(chain=replace(self.chain, refused=self.refused, has_near_ties=bool(self.watched)))
 
     def verify(self, parts: BuiltParts, context: JobContext) -> StageResult[VerifyFacts]:
         """Checks the prepared graphs together, and the engines together where they can run."""

@@ -16,6 +16,7 @@ from pipeline.config.precision import CalibrationSettings
 from pipeline.config.settings import Settings
 from pipeline.config.verify import VerifySettings
 from pipeline.core.errors import GraphRefusedError, InputError, PipelineError
+from pipeline.core.record.parts import ChainLayout
 from pipeline.job_context import JobContext
 from pipeline.parts import chain_model, cpu_parts, divided_model
 from pipeline.parts.chain_model import ChainModel, WholeModel
@@ -45,12 +46,12 @@ def after_refusal(refusal: GraphRefusedError, settings: Settings, context: JobCo
         if isinstance(error, GraphRefusedError):
             error.offer_fallback()
 
-    division, parts = divided_model.get_or_create(_spec(whole, refusal.nodes, settings), context)
+    chain, division = _divided_file(whole, refusal.nodes, settings, context)
     if division.on_cpu:  # no single condition picks the branches
         refusal.offer_fallback()
         raise refusal
     _tell(division.notes, context)
-    return DividedModel(settings, whole, division.layout, parts, divide_anew=offer_fallback)
+    return dataclasses.replace(chain, divide_anew=offer_fallback)
 
 
 def _known_of_the_file(settings: Settings, context: JobContext) -> KnownRefusals:
@@ -68,6 +69,14 @@ def _spec(whole: WholeModel, refused: tuple[str, ...], settings: Settings) -> Di
     )
 
 
+def _divided_file(
+    whole: WholeModel, refused: tuple[str, ...], settings: Settings, context: JobContext
+) -> tuple[DividedModel, Division]:
+    division, parts = divided_model.get_or_create(_spec(whole, refused, settings), context)
+    chain = DividedModel(settings, whole, division.layout, parts, watched=division.watched, refused={"": refused})
+    return chain, division
+
+
 def _with_fallback(known: KnownRefusals, whole: WholeModel, settings: Settings, context: JobContext) -> ChainModel:
     def divide_anew(part: str, error: PipelineError) -> ChainModel | None:
         if (more := known.after(error, context)) is None:
@@ -75,48 +84,63 @@ def _with_fallback(known: KnownRefusals, whole: WholeModel, settings: Settings, 
         _withdraw(division.notes, context)
         return _with_fallback(more, whole, settings, context)
 
-    division, parts = divided_model.get_or_create(_spec(whole, known.nodes, settings), context)
+    chain, division = _divided_file(whole, known.nodes, settings, context)
     _tell(division.notes, context)
-    return DividedModel(settings, whole, division.layout, parts, divide_anew=divide_anew, watched=division.watched)
+    return dataclasses.replace(chain, divide_anew=divide_anew)
 
 
 def within_parts(named: ChainModel, context: JobContext) -> ChainModel:
     """Returns a chain of the user's own parts, with each one that TensorRT is known to refuse divided into steps."""
-    settings = named.settings
-    if settings.lowering.fallback_nodes:
+    if named.settings.lowering.fallback_nodes:
         raise InputError(
             "lowering.fallback_nodes is for a model in one file, and cannot apply to model.parts.",
             "leave it out, or set model.parts.NAME.runtime=onnxruntime.",
         )
     known = {
-        part.name: KnownRefusals.of(cpu_parts.read(part.onnx, context).file.digest, settings, context)
+        part.name: KnownRefusals.of(cpu_parts.read(part.onnx, context).file.digest, named.settings, context)
         for part in named.pieces
+        if part.runtime == "tensorrt"
     }
-    refused = [part.name for part in named.pieces if part.runtime == "tensorrt" and known[part.name].nodes]
-    steps, pieces = list(named.chain.steps), [part for part in named.pieces if part.name not in refused]
-    owners, watched, notes = {part.name: part.name for part in pieces}, {}, list[str]()
-    for part in (part for part in (named.parts(context) if refused else ()) if part.name in refused):
-        division, inner = _divided_part(part, known[part.name], settings, context)
-        place = [step.part for step in steps].index(part.name)
-        steps[place : place + 1] = division.layout.steps
-        pieces += inner
-        owners |= dict.fromkeys(division.steps, part.name)
-        watched |= division.watched
-        notes += [f"part '{part.name}': {note}" for note in division.notes]
+    refused = {name: refusals.nodes for name, refusals in known.items() if refusals.nodes}
+    chain, divisions = _divided_parts(named, refused, context)
+    notes = [f"part '{name}': {note}" for name, division in divisions.items() for note in division.notes]
 
-    def divide_anew(part: str, error: PipelineError) -> ChainModel | None:
-        if known[owners[part]].after(error, context) is None:
+    def divide_anew(step: str, error: PipelineError) -> ChainModel | None:
+        owner = next((name for name, division in divisions.items() if step in division.steps), step)
+        if known[owner].after(error, context) is None:
             return None
         _withdraw(notes, context)
         return within_parts(named, context)
 
     _tell(notes, context)
+    return dataclasses.replace(chain, divide_anew=divide_anew)
+
+
+def as_exported(layout: ChainLayout, named: ChainModel | None, settings: Settings, context: JobContext) -> ChainModel:
+    """Divides a model as it was for this layout, without asking TensorRT. `named` is None for a model in one file."""
+    if named:
+        return _divided_parts(named, layout.refused, context)[0]
+    return _divided_file(chain_model.parse_whole(settings, context), layout.refused[""], settings, context)[0]
+
+
+def _divided_parts(
+    named: ChainModel, refused: dict[str, tuple[str, ...]], context: JobContext
+) -> tuple[DividedModel, dict[str, Division]]:
+    """Puts the steps of each refused part in its place. Returns that chain, and each such part's division."""
+    steps, pieces = list(named.chain.steps), [part for part in named.pieces if part.name not in refused]
+    divisions = {}
+    for part in (part for part in (named.parts(context) if refused else ()) if part.name in refused):
+        divisions[part.name], inner = _divided_part(part, refused[part.name], named.settings, context)
+        place = [step.part for step in steps].index(part.name)
+        steps[place : place + 1] = divisions[part.name].layout.steps
+        pieces += inner
+    watched = {step: names for division in divisions.values() for step, names in division.watched.items()}
     layout = replace(named.chain, steps=tuple(steps))
-    return DividedModel(settings, named.whole, layout, pieces, divide_anew=divide_anew, watched=watched)
+    return DividedModel(named.settings, named.whole, layout, pieces, watched=watched, refused=refused), divisions
 
 
 def _divided_part(
-    part: Part, known: KnownRefusals, settings: Settings, context: JobContext
+    part: Part, refused: tuple[str, ...], settings: Settings, context: JobContext
 ) -> tuple[Division, list[Part]]:
     """Divides one of the user's parts, on the inputs that were recorded for it. Its steps keep its settings."""
     alone = dataclasses.replace(
@@ -127,7 +151,7 @@ def _divided_part(
         verify=VerifySettings(data=part.verify_calls),
         calibration=CalibrationSettings(),
     )
-    spec = _spec(chain_model.parse_whole(alone, context.quiet()), known.nodes, alone)
+    spec = _spec(chain_model.parse_whole(alone, context.quiet()), refused, alone)
     division, parts = divided_model.get_or_create(dataclasses.replace(spec, prefix=f"{part.name}_"), context)
     entry = (settings.model.parts or {}).get(part.name)
     return division, [dataclasses.replace(step, overrides=dict(entry.overrides) if entry else {}) for step in parts]

@@ -31,7 +31,7 @@ class ChainStep(Struct, frozen=True, omit_defaults=True):
     cpu_graph: bool = False  # a call outside the engine's profiles runs the part's own graph on onnxruntime
 
 
-class ChainLayout(Struct, frozen=True):
+class ChainLayout(Struct, frozen=True, omit_defaults=True):
     """Lists steps that run in order, joined by the names of their tensors.
 
     Two steps may write the same tensor if their conditions exclude each other.
@@ -40,6 +40,9 @@ class ChainLayout(Struct, frozen=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     steps: tuple[ChainStep, ...]
+    # Where files were divided: the nodes that TensorRT refused, by the user's part, or under "" for a single file.
+    refused: dict[str, tuple[str, ...]] = {}
+    has_near_ties: bool = False  # a check needs the same division again, for its forms of the steps on onnxruntime
 
 
 class PartsLayout(Struct, frozen=True, omit_defaults=True):
