@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import MOVEMENT_OPS, attribute, is_op, made_by, only_consumer
+from pipeline.graph.edit import DT, MOVEMENT_OPS, attribute, is_op, made_by, only_consumer
 from pipeline.graph.forms.composition import Compute, Numbers, Step
 from pipeline.graph.forms.estimates import copy_us, product_us
 from pipeline.graph.forms.layers import Layer, Operands
@@ -96,9 +96,10 @@ class Attention(Layer):
 
     def write(self, writer: FormWriter, operands: Operands) -> ir.Value:
         assert isinstance(operands, AttentionOperands)
-        scores = writer.add("MatMul", operands.data, operands.keys)
-        if operands.scale != 1:
-            scores = writer.add("Mul", scores, writer.constant(np.array(operands.scale, operands.number_type), "scale"))
+        if operands.data.dtype == DT.FLOAT:
+            scores = _scaled(writer, writer.add("MatMul", operands.data, operands.keys), operands)
+        else:  # no range protection follows, and the unscaled product could overflow
+            scores = writer.add("MatMul", _scaled(writer, operands.data, operands), operands.keys)
         biases = []
         for bias, value in zip(self.grid_biases, operands.grid_biases, strict=True):
             rows = writer.reshape(value, (product(self.shape[:-1]), *bias.sizes))
@@ -107,6 +108,12 @@ class Attention(Layer):
         scores, old_scores = writer.combine("Add", [scores, *biases, *operands.masks]), operands.softmax[0].inputs[0]
         assert old_scores is not None
         return writer.add_main("MatMul", writer.repeat_all(operands.softmax, old_scores, scores), operands.values)
+
+
+def _scaled(writer: FormWriter, value: ir.Value, operands: AttentionOperands) -> ir.Value:
+    if operands.scale == 1:
+        return value
+    return writer.add("Mul", value, writer.constant(np.array(operands.scale, operands.number_type), "scale"))
 
 
 def _with_width(layer: Attention, width: int) -> Attention:
@@ -128,8 +135,7 @@ def fold_bias(layer: Attention) -> Step | None:
     def write(writer: FormWriter, operands: Operands, compute: Compute) -> ir.Value:
         assert isinstance(operands, AttentionOperands)
         biases = [writer.reshape(v, (*layer.shape[:-1], n)) for v, n in zip(operands.grid_biases, counts, strict=True)]
-        scale = writer.constant(np.array(operands.scale, operands.number_type), "scale")
-        queries = writer.add("Concat", writer.add("Mul", operands.data, scale), *biases, axis=-1)
+        queries = writer.add("Concat", _scaled(writer, operands.data, operands), *biases, axis=-1)
         places = np.concatenate([bias.one_hot() for bias in layer.grid_biases], axis=1).astype(operands.number_type)
         copies = writer.integers((*layer.key_shape[:-2], 1, 1), "heads")
         keys = _transposed(writer, operands.keys, rank)

@@ -59,7 +59,7 @@ def part_name(name: str, numbers: Numbers) -> str:
 
 def read_part(part: str) -> tuple[str, Numbers]:
     """Splits one part of a form's name into the transformation's name and its numbers."""
-    parsed = re.fullmatch(r"(.*)_([1-9]\d{0,5}(?:x[1-9]\d{0,5})*)", part, re.ASCII)
+    parsed = re.fullmatch(r"(.*)_([1-9]\d{0,3}(?:x[1-9]\d{0,3})*)", part, re.ASCII)
     return (parsed[1], tuple(map(int, parsed[2].split("x")))) if parsed else (part, ())
 
 
@@ -102,16 +102,22 @@ def write(
 def plausible_forms(layer: Layer, transformations: Sequence[Transformation]) -> list[str]:
     """Lists the forms that may beat a layer's plain one, the most promising first.
 
-    Estimates are rough, so each repeat of a transformation other than padding counts against a form. The first few are
-    then unlike each other.
+    Only the first few may be timed, and estimates are rough. So a form moves down for its length and for each
+    transformation that earlier forms have, and far down if it differs from one of them only in padding.
     """
     estimates = dict(_compositions(layer, layer, transformations, _ESTIMATE_ERROR * layer.time_to_beat_us(), depth=1))
-    forms, uses = list[str](), Counter[str]()
-    names = {parts: [read_part(part)[0] for part in parts if not part.startswith("pad_")] for parts in estimates}
+    unpadded = {parts: tuple(part for part in parts if not part.startswith("pad_")) for parts in estimates}
+    names = {parts: [read_part(part)[0] for part in unpadded[parts]] for parts in estimates}
+    forms, uses = list[str](), Counter[object]()
+
+    def handicapped_us(parts: tuple[str, ...]) -> float:
+        tenths = 2 * len(names[parts]) + sum(uses[name] for name in names[parts]) + 5 * uses[unpadded[parts]]
+        return estimates[parts] * (1 + tenths / 10)
+
     while estimates and len(forms) < _MOST_FORMS:
-        best = min(estimates, key=lambda parts: estimates[parts] * (1 + sum(uses[name] for name in names[parts]) / 10))
+        best = min(estimates, key=handicapped_us)
         forms.append("+".join(best))
-        uses.update(names[best])
+        uses.update([unpadded[best], *names[best]])
         del estimates[best]
     return forms
 

@@ -43,7 +43,7 @@ def convolution_us(multiply_adds: Size, *, inputs: int, outputs: int, taps: int,
         used = inputs / rounded_up(inputs, 32) * outputs / rounded_up(outputs, 16)
         rate = _GROUPED_MULTIPLY_ADDS * used if taps <= _MOST_FAST_TAPS else 0
         return timed(multiply_adds) / max(_PLAIN_MULTIPLY_ADDS, rate)
-    rate *= outputs / rounded_up(outputs, 32) / (1.5 if outputs % 8 else 1)
+    rate *= outputs / rounded_up(outputs, 64) / (1.2 if outputs % 8 else 1)
     one_sum_us = taps * rounded_up(inputs, 32) / terms * (3 if taps > _MOST_FAST_TAPS and inputs % 8 == 0 else 1)
     return max(timed(multiply_adds) / rate, one_sum_us)
 

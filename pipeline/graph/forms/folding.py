@@ -225,4 +225,4 @@ def _unfold(
 
 
 def _unfolding_us(inner: Convolution, folds: Sequence[AxisFold]) -> float:
-    return copy_us(product(inner.result_shape)) if any(fold.phases > 1 for fold in folds) else 0.0
+    return 0.6 * copy_us(product(inner.result_shape)) if any(fold.phases > 1 for fold in folds) else 0.0

@@ -117,7 +117,7 @@ def as_shifted_products(conv: Convolution) -> Step | None:
         total = writer.reshape(total, (conv.shape[0], *space, conv.outputs))
         return writer.add("Transpose", total, perm=[0, rank + 1, *range(1, rank + 1)])
 
-    return Step(inner, write, copy_us(product(inner.result_shape)), only_moves=False)
+    return Step(inner, write, copy_us(product(inner.result_shape)) + len(shifts) / 2, only_moves=False)
 
 
 def _slices(writer: FormWriter, layer: SlidingLayer, padded: ir.Value) -> list[ir.Value]:

@@ -206,10 +206,12 @@ def find_commuting(reader: LayerReader) -> Iterator[CommutedMatch]:
         after = only_consumer(node.outputs[0])
         small = reader.shape(after.outputs[0]) if after and _takes_means(reader, after) else None
         if after and small and largest(product(small)) < largest(product(conv.result_shape)):
-            yield CommutedMatch("resampled", [node, after], reader, conv, [after], [small])
+            yield CommutedMatch("resampled", [node, after], reader, conv, resamplings=[after], shapes=[small])
             continue
         joined = made_by(data, "Concat") if conv.groups == 1 and only_consumer(data) else None
-        parts = list(joined.inputs) if joined and attribute(joined, "axis") % len(conv.shape) == 1 else [data]
+        if joined and attribute(joined, "axis") % len(conv.shape) != 1:
+            continue
+        parts = list(joined.inputs) if joined else [data]
         widths = fixed([shape[1] for part in parts if (shape := reader.shape(part))])
         enlarging = {
             step: shape
@@ -218,10 +220,16 @@ def find_commuting(reader: LayerReader) -> Iterator[CommutedMatch]:
             if (shape := reader.shape(step.inputs[0])) and largest(product(shape[2:])) < largest(product(conv.space))
         }
         if enlarging and widths and len(widths) == len(parts):
-            concat = [joined] if joined and len(parts) > 1 else []
-            if concat or parts == [data]:
-                nodes, shapes = [node, *concat, *enlarging], list(enlarging.values())
-                yield CommutedMatch("resampled", nodes, reader, conv, list(enlarging), shapes, widths if concat else ())
+            nodes, shapes = [node, *filter(None, [joined]), *enlarging], list(enlarging.values())
+            yield CommutedMatch(
+                "resampled",
+                nodes,
+                reader,
+                conv,
+                resamplings=list(enlarging),
+                shapes=shapes,
+                widths=widths if joined else (),
+            )
 
 
 def _takes_means(reader: LayerReader, node: ir.Node) -> bool:

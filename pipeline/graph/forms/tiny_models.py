@@ -1,7 +1,7 @@
 """Cuts a site and its neighbours out of a model, at one set of shapes.
 
 Alone, a layer would be timed with changes of layout that it does not have in its model, and without the nodes that it
-fuses with. So the cut goes through the previous and the next convolution or product.
+fuses with. So the cut goes through the previous and the next convolution, product or pool.
 """
 
 from __future__ import annotations
@@ -14,7 +14,10 @@ import onnx_ir as ir
 from pipeline.graph.analysis.static_shapes import StaticTensors
 from pipeline.graph.edit import MULTIPLY_ADD_OPS, SHAPE_OPS, is_float, prune, subgraphs
 
-_MOST_NEIGHBOURS = 16  # on each side
+_MOST_NEIGHBOURS = 10  # on each side
+# These run as kernels of their own, which fix the layout, so nothing beyond them bears on the site.
+_ENDS = MULTIPLY_ADD_OPS | {"MaxPool", "AveragePool", "GridSample", "RoiAlign"}
+_MOST_ENDS = 3  # on each side
 
 
 class ModelCutter:
@@ -48,10 +51,12 @@ class ModelCutter:
         seen, pending, reached = {*site, *taken}, deque(site), list[ir.Node]()
         while pending:
             for node in next_to(pending.popleft()):
-                if node is not None and node not in seen and len(reached) < _MOST_NEIGHBOURS and self._may_join(node):
+                if len(reached) == _MOST_NEIGHBOURS or sum(other.op_type in _ENDS for other in reached) == _MOST_ENDS:
+                    return reached
+                if node is not None and node not in seen and self._may_join(node):
                     seen.add(node)
                     reached.append(node)
-                    if node.op_type not in MULTIPLY_ADD_OPS:
+                    if node.op_type not in _ENDS:
                         pending.append(node)
         return reached
 

@@ -1,5 +1,8 @@
 """The forms that were measured fastest are among the first on offer, and a layer with no hope is offered none."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from pipeline.graph.forms.composition import plausible_forms
@@ -41,3 +44,9 @@ def test_a_form_must_fit_in_memory_at_the_largest_shapes():
 
     assert "as_product" in offers(1000)
     assert "as_product" not in offers(10000)
+
+
+def test_the_manual_lists_every_transformation():
+    page = (Path(__file__).parents[3] / "docs" / "forms.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"`([a-z_]+?)(?:_N|_NxN|_AXIS)?`", page))
+    assert {transformation.name for transformation in TRANSFORMATIONS} <= listed
