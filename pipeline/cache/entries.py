@@ -21,7 +21,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _DATA_CHECKSUM = "data_checksum"  # beside the fields of a Manifest; older entries have none
 # These travel in bundles. The rest is quick to make again on any host.
-PORTABLE_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies", "winners")
+PORTABLE_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies", "winners", "multiparts")
 # Entries of these kinds may be from before a manifest named its kind. Nothing is ever added here.
 _FIRST_KINDS = ("plans", "graphs", "conversions", "ranges", "remedies", "sources", "models", "lowered", "framings",
                 "shapes", "costs", "references", "checks", "probes", "trials")  # fmt: skip

@@ -74,6 +74,15 @@ def built_candidate(record: RunRecord, manifest: ExportManifest, plugins: Sequen
     )
 
 
+def check_takes_parts(layout: str) -> None:
+    """Raises an `InputError` unless the layout can hold a model in several parts."""
+    if layout in _TITLES:
+        raise InputError(
+            f"{_TITLES[layout]} loads one engine, and this model is in several parts.",
+            "use the plain format, and run that with pipeline.open_engine or its own infer.py.",
+        )
+
+
 def check_backend(layout: str, backend: str) -> None:
     """Raises an `InputError` for a TensorRT-RTX engine, since both consumers link classic TensorRT."""
     if layout in _TITLES and backend != "tensorrt":

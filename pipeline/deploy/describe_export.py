@@ -15,7 +15,9 @@ from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import VerificationError
 from pipeline.core.overrides import Values
+from pipeline.core.record.build import BuildFacts
 from pipeline.core.record.export_manifest import (
+    CACHE,
     FORMAT,
     PROCESSOR,
     ExportManifest,
@@ -26,27 +28,36 @@ from pipeline.core.record.export_manifest import (
     is_carried,
 )
 from pipeline.core.record.figures import figures_of
+from pipeline.core.record.generation import LOGITS
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.verify import MORE_EVIDENCE, Check, VerifyFacts
+from pipeline.core.signature.token_choice import NEXT_TOKEN
 from pipeline.deploy.task_facts import TaskFacts, output_tasks
 from pipeline.graph.execution.synthetic import channel_axis
 from pipeline.sources.model_storage import combined_sha256
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
 
-CACHE = "cache"
+
+def _noun(record: RunRecord) -> str:
+    return "model" if record.layout else "engine"
 
 
-def _verification(record: RunRecord, entry: entries.StoreEntry | None) -> ExportVerification:
+def failed_verification(record: RunRecord) -> VerificationError:
+    """Returns the refusal to export what failed verification, in this run or else in an earlier one."""
+    reason = record.verify.reason if record.verify.status == "failed" else "so says its latest verdict in the store."
+    return VerificationError(f"this {_noun(record)} failed verification: {reason}", "export a run that passes.")
+
+
+def verification(record: RunRecord, entry: entries.StoreEntry | None) -> ExportVerification:
     """Returns this run's verdict, or else the store's, since another run may have checked the same engine."""
     stage = record.verify
     facts = stage.facts or VerifyFacts(Check("skipped", stage.reason), Check("skipped", stage.reason))
     stored = plans.verification_status(entry, files.plain(facts.tolerance)) if entry else "unverified"
     if "failed" in (stage.status, stored):
-        reason = stage.reason if stage.status == "failed" else "so says its latest verdict in the store."
-        raise VerificationError(f"this engine failed verification: {reason}", "export a run that passes.")
+        raise failed_verification(record)
     if facts.lacks_evidence:
         raise VerificationError(
-            f"this quantized engine is not exported, because {facts.lacks_evidence}.", MORE_EVIDENCE
+            f"this quantized {_noun(record)} is not exported, because {facts.lacks_evidence}.", MORE_EVIDENCE
         )
     if "passed" in (stage.status, stored):
         return ExportVerification(
@@ -55,20 +66,25 @@ def _verification(record: RunRecord, entry: entries.StoreEntry | None) -> Export
     return ExportVerification(**asdict(facts), status="unverified")
 
 
-def _runs_on(record: RunRecord) -> HostRequirements:
+def runs_on(record: RunRecord) -> HostRequirements:
+    """Returns what a host needs in order to run a run's engine."""
+    return msgspec.structs.replace(_hardware(record), packages=_packages(record))
+
+
+def _hardware(record: RunRecord) -> HostRequirements:
     host, recipe = record.environment, record.build.facts and record.build.facts.recipe
     assert host.backend and host.tensorrt
     if not recipe:  # a plan from another tool: this host is all we know
         return HostRequirements(
             host.backend, host.tensorrt, False, (host.os,), gpu=host.gpu.model if host.gpu else None
         )
-    runs_on = HostRequirements(
+    needs = HostRequirements(
         host.backend, host.tensorrt, later_tensorrt=recipe.version_compatible, os=("linux", "windows")
     )
     if recipe.os:
-        return msgspec.structs.replace(runs_on, os=(recipe.os,), machine=recipe.machine, gpu=recipe.gpu)
+        return msgspec.structs.replace(needs, os=(recipe.os,), machine=recipe.machine, gpu=recipe.gpu)
     targets = (recipe.gpu,) if recipe.gpu else recipe.compute_capabilities or RTX_DEFAULT_CAPABILITIES
-    return msgspec.structs.replace(runs_on, compute_capabilities=targets)
+    return msgspec.structs.replace(needs, compute_capabilities=targets)
 
 
 def _packages(record: RunRecord) -> tuple[str, ...]:
@@ -83,6 +99,8 @@ def _packages(record: RunRecord) -> tuple[str, ...]:
 def _preprocessing(record: RunRecord) -> dict[str, Preprocessing]:
     parsed, by_input = record.parse.facts, {}
     assert parsed
+    if record.layout and record.layout.generation:  # its processor says how
+        return {}
     steps = options.read(PreprocessSettings, record.config["model"]["preprocess"])
     for tensor in (tensor for tensor in parsed.inputs if len(tensor.shape) == 4):
         if axis := {"nchw": 1, "nhwc": 3}.get(steps.layout) or channel_axis(parsed.profiles[0][tensor.name].opt):
@@ -111,9 +129,37 @@ def carried_settings(config: Values) -> Values:
 
 def manifest_of(record: RunRecord, plan: Path, task_facts: TaskFacts) -> ExportManifest:
     """Returns the manifest for a run's engine, and refuses one that failed verification."""
-    parsed, build, runtime, runs_on = record.parse.facts, record.build.facts, record.runtime, _runs_on(record)
-    assert parsed and build and build.engine_sha256 and runtime
-    plugins = tuple(Path(plugin).name for plugin in runtime.plugins)
+    build = record.build.facts
+    assert build and build.engine_sha256
+    verified = verification(record, entries.read_entry(plan.parent) if build.onnx else None)
+    return whole_model(record, task_facts, verified=verified, runs_on=runs_on(record), sha256=build.engine_sha256)
+
+
+def build_settings(build: BuildFacts) -> Values:
+    """Returns what an engine was built with."""
+    forms = {"forms": build.forms} if build.forms else {}
+    return {"precision": build.precision, "rewrites": build.rewrites or (), **files.plain(build.recipe or {}), **forms}
+
+
+def runtime_of(record: RunRecord, sha256: str) -> ExportRuntime:
+    """Returns how to load a run's engine from an export."""
+    assert record.runtime and record.environment.backend
+    return ExportRuntime(
+        cache=CACHE,
+        plugins=tuple(Path(plugin).name for plugin in record.runtime.plugins),
+        cuda_graphs=record.runtime.cuda_graphs,
+        streams=record.runtime.streams,
+        sha256=sha256,
+        backend=record.environment.backend,
+    )
+
+
+def whole_model(
+    record: RunRecord, task_facts: TaskFacts, *, verified: ExportVerification, runs_on: HostRequirements, sha256: str
+) -> ExportManifest:
+    """Returns a manifest with all that is said alike of one engine and of a model in several parts."""
+    parsed, build = record.parse.facts, record.build.facts
+    assert parsed and build
     return ExportManifest(
         format=FORMAT,
         pipeline=pipeline.__version__,
@@ -123,12 +169,11 @@ def manifest_of(record: RunRecord, plan: Path, task_facts: TaskFacts) -> ExportM
         source_sha256=combined_sha256(parsed.sha256, parsed.weights_sha256),
         graph_sha256=parsed.sha256,
         weights_sha256=parsed.weights_sha256 or {},
-        settings={"precision": build.precision, "rewrites": build.rewrites or (), **files.plain(build.recipe or {})}
-        | ({"forms": build.forms} if build.forms else {}),
+        settings=build_settings(build),
         inputs=build.inputs or parsed.inputs,
         outputs=build.outputs or parsed.outputs,
         profiles=build.profiles or parsed.profiles,
-        verified=_verification(record, entries.read_entry(plan.parent) if build.onnx else None),
+        verified=verified,
         preprocessing=_preprocessing(record),
         meaning=describe_outputs(record),
         tasks=task_facts.tasks,
@@ -141,15 +186,8 @@ def manifest_of(record: RunRecord, plan: Path, task_facts: TaskFacts) -> ExportM
         figures=figures_of(record),
         config=carried_settings(record.config),
         untuned=record.tuning.reason if record.tuning and record.tuning.status == "skipped" else None,
-        runs_on=msgspec.structs.replace(runs_on, packages=_packages(record)),
-        runtime=ExportRuntime(
-            cache=CACHE,
-            plugins=plugins,
-            cuda_graphs=runtime.cuda_graphs,
-            streams=runtime.streams,
-            sha256=build.engine_sha256,
-            backend=runs_on.backend,
-        ),
+        runs_on=runs_on,
+        runtime=runtime_of(record, sha256),
     )
 
 
@@ -173,6 +211,8 @@ def describe_outputs(record: RunRecord) -> dict[str, str]:
     """Describes each of the engine's outputs, by its name."""
     parsed, built = record.parse.facts, record.build.facts
     assert parsed and built
+    if record.layout and record.layout.generation:
+        return {LOGITS: "a score for each token of the vocabulary to come next", NEXT_TOKEN: "the best allowed token"}
     tasks = output_tasks(record)
     declared = (record.config.get("verify") or {}).get("task") not in (None, "auto")
 

@@ -75,8 +75,9 @@ def logger(trt: Any) -> Any:
 class Engine:
     """Runs the engine, from one thread. Its GPU memory is kept from call to call, until the process ends."""
 
-    def __init__(self, folder: Path = FOLDER, device: int = 0) -> None:
-        self.manifest = json.loads((folder / "export.json").read_bytes())
+    def __init__(self, folder: Path = FOLDER, device: int = 0, part: str | None = None) -> None:
+        manifest = json.loads((folder / "export.json").read_bytes())
+        self.manifest = manifest["parts"][part] if part else manifest
         runtime = self.manifest["runtime"]
         start_cuda()
         cuda(driver.cuCtxSetCurrent(cuda(driver.cuDevicePrimaryCtxRetain(cuda(driver.cuDeviceGet(device))))))
@@ -102,6 +103,7 @@ class Engine:
         self.buffer_of = {name: aliased(name) or name for name in self.outputs}  # an updated cache overwrites its input
         self.memory: dict[str, tuple[int, int]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.arrays: dict[str, np.ndarray] = {}  # the inputs of the last run
         self.profile, self.allocator = 0, self._allocator()
 
     def _context(self, caches: Path) -> Any:
@@ -109,7 +111,8 @@ class Engine:
             return self.engine.create_execution_context()
         self.config = self.engine.create_runtime_config()  # TensorRT-RTX compiles kernels now, unless they are cached
         self.cache = self.config.create_runtime_cache()
-        any(self.cache.deserialize(path.read_bytes()) for path in caches.rglob("*.cache"))
+        scope = self.manifest["runtime"]["sha256"][:20]
+        any(self.cache.deserialize(path.read_bytes()) for path in caches.glob(f"runtime/{scope}/*.cache"))
         self.config.set_runtime_cache(self.cache)
         return self.engine.create_execution_context(self.config)
 
@@ -144,8 +147,9 @@ class Engine:
             values = (np.asarray(values, np.float32).view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16)
         return np.asarray(values, self._dtype(name), order="C")
 
-    def _select_profile(self, arrays: dict[str, np.ndarray]) -> None:
-        sizes = {name: array.ravel() if name in self.on_host else array.shape for name, array in arrays.items()}
+    def profile_for(self, arrays: dict[str, Any]) -> int | None:
+        """Returns the first optimization profile that allows these inputs, or None."""
+        sizes = {name: np.ravel(array) if name in self.on_host else np.shape(array) for name, array in arrays.items()}
         for index, profile in enumerate(self.manifest["profiles"]):
             if all(
                 len(sizes[name]) == len(span["min"])
@@ -154,17 +158,29 @@ class Engine:
                 )
                 for name, span in profile.items()
             ):
-                if index != self.profile:
-                    need(self.context.set_optimization_profile_async(index, self.stream), "select a profile")
-                self.profile = index
-                return
-        raise ValueError(f"the engine does not take {sizes}; see the profiles in export.json.")
+                return index
+        return None
+
+    def _select_profile(self, arrays: dict[str, np.ndarray]) -> None:
+        if (index := self.profile_for(arrays)) is None:
+            sizes = {name: array.tolist() if name in self.on_host else array.shape for name, array in arrays.items()}
+            raise ValueError(f"the engine does not take {sizes}; see the profiles in export.json.")
+        if index != self.profile:
+            need(self.context.set_optimization_profile_async(index, self.stream), "select a profile")
+        self.profile = index
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
         if set(inputs) != set(self.inputs):
             raise ValueError(f"the engine takes {self.inputs}, not {list(inputs)}.")
-        context, arrays = self.context, {name: self._typed(name, values) for name, values in inputs.items()}
-        self._select_profile(arrays)
+        outputs = self.run(inputs, self.outputs)
+        warn_of_limits(outputs)
+        return outputs
+
+    def run(self, changed: dict[str, Any], wanted: list[str]) -> dict[str, np.ndarray]:
+        """Runs once, and returns the wanted outputs. Inputs that have not changed stay as they are on the GPU."""
+        context, arrays = self.context, {name: self._typed(name, values) for name, values in changed.items()}
+        self._select_profile(self.arrays | arrays)
+        self.arrays |= arrays
         for name, array in arrays.items():
             if -1 in tuple(self.engine.get_tensor_shape(name)):
                 need(context.set_input_shape(name, array.shape), f"set the shape of '{name}'")
@@ -179,9 +195,7 @@ class Engine:
                 self._bind(name, arrays[name])
         need(context.execute_async_v3(self.stream), "run the engine")
         cuda(driver.cuStreamSynchronize(self.stream))
-        outputs = {name: self._fetch(name, arrays.get(name)) for name in self.outputs}
-        warn_of_limits(outputs)
-        return outputs
+        return {name: self._fetch(name, arrays.get(name)) for name in wanted}
 
     def _bind(self, name: str, array: np.ndarray) -> None:
         pointer = (
@@ -196,7 +210,7 @@ class Engine:
         return (array.astype(np.uint32) << np.uint32(16)).view(np.float32) if self.types[name] == "BF16" else array
 
     def ones(self) -> dict[str, np.ndarray]:
-        """Inputs at the first profile's opt. A shape tensor's profile holds its values."""
+        """Returns inputs at the first profile's opt. A shape tensor's profile holds its values."""
         opt = {name: span["opt"] for name, span in self.manifest["profiles"][0].items()}
         return {
             name: np.reshape(opt[name], tuple(self.engine.get_tensor_shape(name)))
@@ -206,13 +220,19 @@ class Engine:
         }
 
 
-if __name__ == "__main__":
+def run_command(model_class: Any, shows_values: bool = False) -> None:
+    """Runs a model on the file that the command line names, or on ones, and prints and saves its outputs."""
     try:
-        engine = Engine()
-        outputs = engine(dict(np.load(sys.argv[1])) if len(sys.argv) > 1 else engine.ones())
+        model = model_class()
+        outputs = model(dict(np.load(sys.argv[1])) if len(sys.argv) > 1 else model.ones())
     except (OSError, ImportError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
-    for key, value in outputs.items():
-        print(key, value.dtype, value.shape)
+    for name, value in outputs.items():
+        array = np.asarray(value)
+        print(name, array.dtype, array.shape, *([array.tolist()] if shows_values else []))
     if len(sys.argv) > 2:
-        np.savez(sys.argv[2], **outputs)  # type: ignore[arg-type]
+        np.savez(sys.argv[2], **outputs)
+
+
+if __name__ == "__main__":
+    run_command(Engine)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.config import options, unused
@@ -13,11 +12,12 @@ from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values, override
 from pipeline.core.record.export_manifest import MANIFEST, read_manifest
+from pipeline.deploy import part_sources
+from pipeline.deploy.part_sources import Digest
 from pipeline.sources import model_file, processor_source
 from pipeline.sources.checkpoints.checkpoint import is_on_hub
 
 _GENERATOR_REVISION = "the generator's revision"
-Digest = Callable[[Path], str]
 
 
 @functools.cache
@@ -59,6 +59,7 @@ def describe(settings: Settings, digest: Digest = content_digest) -> Values:
         values["model.checkpoint"] = "a local checkpoint"
     if model.module:
         values["model.module"] = model.module.rpartition(":")[2]
+    values["model.parts"] = part_sources.describe(settings, digest)
     values["model.processor"] = processor_source.identity(model.processor)
     return files.plain(values)
 
@@ -70,11 +71,16 @@ def changes(old: Values, new: Values, settings: Settings) -> list[str]:
     """
     was = old if old.keys() >= new.keys() else describe(Settings(engines_dir=Path())) | old
     idle = unused.idle_keys(settings)
-    return [_worded(key, was[key], value) for key, value in new.items() if was[key] != value and key not in idle]
+    was, now = (values | (values["model.parts"] or {}) for values in (was, new))
+    keys = [key for key in now | was if key in new or key.startswith("model.parts.")]
+    differing = [key for key in keys if was.get(key) != now.get(key) and key not in (*idle, "model.parts")]
+    return [_worded(key, was.get(key), now.get(key)) for key in differing]
 
 
 def _worded(key: str, old: object, new: object) -> str:
     shown = [override(key, value).partition("=")[2] for value in (old, new)]
+    if key.endswith(".onnx") and all("{content:" in text for text in shown):
+        return f"weights or graph changed ({key})"
     if any("{content:" in text for text in shown):
         return f"{key.replace('.', ' ')} changed ({key})"
     return f"{key} {shown[0]} -> {shown[1]}" if sum(map(len, shown)) <= 100 else f"{key} changed"

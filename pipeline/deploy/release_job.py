@@ -15,7 +15,16 @@ from pipeline.core.record.figures import figures_of, identity_of
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import STAGES, Skip, Step
 from pipeline.core.units import format_ms
-from pipeline.deploy import baselines, consumers, earlier_exports, export_folder, gate, stored_ranges, verify_export
+from pipeline.deploy import (
+    baselines,
+    consumers,
+    earlier_exports,
+    export_folder,
+    gate,
+    part_sources,
+    stored_ranges,
+    verify_export,
+)
 from pipeline.deploy.staleness import ExportStatus, StalenessChecker, folder_of
 from pipeline.report.run_recorder import RunRecorder
 from pipeline.sources import supplied_engine
@@ -107,13 +116,14 @@ class ReleaseJob:
 
         recorder, layout = self._recorder, self._settings.export.format
         facts, build = ExportFacts(str(target.folder), layout, target.state, target.reasons), recorder.record.build
-        if not (build.facts and build.facts.engine):
+        if build.facts is None or build.facts.engine_bytes is None:
             recorder.note(f"nothing was exported to '{target.folder}', since there is no engine.", "warning")
             return StageResult(Skip(f"there is no engine: {build.reason}", build.wants_gpu).step(facts))
         supplied_engine.check_exportable(recorder.record)
         sources = (
             target.made_from | earlier_exports.STAMP | stored_ranges.describe(recorder.folder.path, recorder.record)
         )
+        sources |= part_sources.after_build(self._settings)
         for warning in write_export.write(recorder.folder.path, recorder.record, target.folder, layout, sources):
             recorder.note(warning, "warning")
         return StageResult(Step("passed", facts))

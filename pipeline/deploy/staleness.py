@@ -18,7 +18,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import ExportManifest, HostRequirements, altered_files
 from pipeline.core.record.parse import CheckpointFacts
-from pipeline.deploy import earlier_exports, export_folder, provenance, stored_ranges
+from pipeline.deploy import earlier_exports, export_folder, part_sources, provenance, stored_ranges
 from pipeline.sources import hub_source, model_file
 from pipeline.sources.checkpoints import checkpoint as checkpoints
 from pipeline.sources.checkpoints import hub
@@ -69,7 +69,8 @@ class StalenessChecker:
         recorded = earlier_exports.recorded_sources(settings, manifest, requested)
         reasons = (
             *(f"{name} was altered or removed" for name in altered_files(folder, manifest)),
-            *(self._model_changes(settings, manifest) or _pin_changes(settings, manifest)),
+            *self._source_changes(settings, manifest),
+            *part_sources.changes(settings, manifest),
             *provenance.changes(recorded, requested, settings),
             *self._host_changes(settings, manifest.runs_on),
             *_unverified(settings, manifest),
@@ -81,6 +82,11 @@ class StalenessChecker:
             *earlier_exports.corrections(settings, manifest, folder),
         )
         return ExportStatus(folder, requested, "stale" if reasons else "current", reasons, manifest)
+
+    def _source_changes(self, settings: Settings, manifest: ExportManifest) -> list[str]:
+        if settings.model.onnx and settings.generation.max_length:  # it is compared as a part is
+            return []
+        return self._model_changes(settings, manifest) or _pin_changes(settings, manifest)
 
     def _model_changes(self, settings: Settings, manifest: ExportManifest) -> list[str]:
         """Compares a local model. A download is known by its pin or its hf:// name, and a generator by its settings."""

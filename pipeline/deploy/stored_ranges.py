@@ -16,9 +16,10 @@ from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import ExportManifest
+from pipeline.core.record.parts import PARTS
 from pipeline.core.record.run import RunRecord
 
-_KEY = "the stored ranges"
+_KEY, _PARTS_KEY = "the stored ranges", "the stored ranges of each part"
 
 
 class _RangesUsed(msgspec.Struct, frozen=True):
@@ -31,6 +32,10 @@ class _RangesUsed(msgspec.Struct, frozen=True):
 
 def describe(run_folder: Path, record: RunRecord) -> Values:
     """Returns what an export records of the stored ranges that its run took, if it took any."""
+    if record.parts:
+        by_part = {name: describe(run_folder / PARTS / name, part) for name, part in record.parts.items()}
+        taken_by_part = {name: described[_KEY] for name, described in by_part.items() if described}
+        return {_PARTS_KEY: taken_by_part} if taken_by_part else {}
     build, path = record.build.facts, run_folder / calibration.FILE
     if record.config.get("engine") or not (build and build.precision in CALIBRATED and path.is_file()):
         return {}
@@ -43,8 +48,13 @@ def describe(run_folder: Path, record: RunRecord) -> Values:
 
 def changes(settings: Settings, manifest: ExportManifest) -> list[str]:
     """Returns why the export is stale. A store that has no ranges for it, as on a fresh CI runner, gives no reason."""
-    if (recorded := (manifest.made_from or {}).get(_KEY)) is None:
-        return []
+    sources = manifest.made_from or {}
+    by_part = sources.get(_PARTS_KEY, {}).items()
+    own = _changes(settings, sources[_KEY]) if _KEY in sources else []
+    return own + [f"part '{name}': {reason}" for name, recorded in by_part for reason in _changes(settings, recorded)]
+
+
+def _changes(settings: Settings, recorded: Values) -> list[str]:
     used = msgspec.convert(recorded, _RangesUsed)
     for stored in calibration.in_store(Store(settings.engines_dir), used.families, used.precision):
         if stored.ranges.digest == used.digest:

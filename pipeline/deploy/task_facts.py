@@ -62,6 +62,8 @@ def collect(record: RunRecord, run_folder: Path) -> TaskFacts:
     assert parsed
     tasks, processor = output_tasks(record), _processor(record, run_folder)
     names = _in_order(processor.class_names) if processor else ()
+    if record.layout and record.layout.generation:
+        return TaskFacts({}, processor=processor)
     takes_images = any(len(tensor.shape) == 4 for tensor in parsed.inputs)
     if not (processor or takes_images) or (path := _onnx_file(record, run_folder)) is None:
         return TaskFacts(tasks, names, processor=processor)

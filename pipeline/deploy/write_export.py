@@ -1,4 +1,4 @@
-"""Writes a run's plan and its manifest in one of three layouts: plain, Triton's or Ultralytics'."""
+"""Writes a run's plans and its manifest in one of three layouts: plain, Triton's or Ultralytics'."""
 
 from __future__ import annotations
 
@@ -9,17 +9,32 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pipeline.cache import plans
-from pipeline.cache.cache_folder import CacheFolder
-from pipeline.cache.runtime_caches import scope_of
-from pipeline.cache.timing_caches import folder_of
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export import ExportFacts
-from pipeline.core.record.export_manifest import MANIFEST, PROCESSOR, ExportManifest, altered_files, write_manifest
+from pipeline.core.record.export_manifest import (
+    CACHE,
+    MANIFEST,
+    PROCESSOR,
+    ExportManifest,
+    altered_files,
+    write_manifest,
+)
 from pipeline.core.record.run import RunRecord
-from pipeline.core.record.stored import engine_of
-from pipeline.deploy import consumers, describe_export, export_folder, moved_files, task_facts, triton, ultralytics
+from pipeline.core.record.stored import check_built
+from pipeline.deploy import (
+    consumers,
+    describe_export,
+    describe_parts,
+    export_folder,
+    moved_files,
+    run_files,
+    scripts,
+    task_facts,
+    triton,
+    ultralytics,
+)
 from pipeline.deploy.export_candidate import ExportCandidate
 
 
@@ -35,34 +50,67 @@ def write(run_folder: Path, record: RunRecord, target: Path, layout: str, made_f
     """Writes the export, whole or not at all, in the place of any earlier one. Returns warnings."""
     if record.export and record.export.facts and record.export.facts.was == "current":
         return _copy_current(run_folder, record.export.facts, target, layout)
-    plan, plugins = _plan(run_folder, record), _plugins(run_folder, record)
+    if record.layout:
+        manifest, warnings = _write_parts(run_folder, record, target, layout, made_from), []
+    else:
+        manifest, warnings = _write_engine(run_folder, record, target, layout, made_from)
+    if manifest.verified.status != "passed":
+        warnings.append(
+            f"the exported {'model' if record.layout else 'engine'} is unverified: {record.verify.reason}. Before you "
+            f"deploy it, run the command that built it again on a GPU host, with engine= set to the folder "
+            f"'{target.name}'."
+        )
+    return warnings
+
+
+def _write_engine(
+    run_folder: Path, record: RunRecord, target: Path, layout: str, made_from: Values | None
+) -> tuple[ExportManifest, list[str]]:
+    plan, plugins = run_files.find_plan(run_folder, record), run_files.find_plugins(run_folder, record)
     facts = task_facts.collect(record, run_folder)
     manifest = replace(describe_export.manifest_of(record, plan, facts), layout=layout, made_from=made_from)
     run = _Run(run_folder, record, plan, consumers.built_candidate(record, manifest, plugins))
     consumers.check_backend(layout, run.candidate.backend)
     with export_folder.replacing(target) as staged:
         manifest, warnings = _LAYOUTS[layout](staged, target.name, run, manifest)
-        for plugin in plugins:
-            shutil.copyfile(plugin, staged / plugin.name)
-        if processor := facts.processor:
-            (staged / PROCESSOR).mkdir()
-            for file in processor.files:
-                shutil.copyfile(file, staged / PROCESSOR / file.name)
-        if record.parse.facts and (remainder := record.parse.facts.remainder):
-            for part in run_folder.glob(f"{remainder}*"):  # with its weights
-                shutil.copyfile(part, staged / part.name)
-        listed = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
-        # Runtime caches are left out of the list, since running the engine may replace them.
-        sums = {
-            name.as_posix(): files.sha256_of(staged / name) for name in listed if name.parts[0] != describe_export.CACHE
-        }
-        write_manifest(staged, files.plain(replace(manifest, files=sums)))
-    if manifest.verified.status != "passed":
-        warnings.append(
-            f"the exported engine is unverified: {record.verify.reason}. Before you deploy it, run the command that "
-            f"built it again on a GPU host, with engine= set to the folder '{target.name}'."
-        )
-    return warnings
+        run_files.copy_into(staged, {plugin.name: plugin for plugin in plugins})
+        _finish(staged, manifest, _shared_files(run_folder, record, facts))
+    return manifest, warnings
+
+
+def _write_parts(
+    run_folder: Path, record: RunRecord, target: Path, layout: str, made_from: Values | None
+) -> ExportManifest:
+    assert record.layout
+    consumers.check_takes_parts(layout)
+    if record.verify.status == "failed":
+        raise describe_export.failed_verification(record)
+    check_built(run_folder, record)
+    facts = task_facts.collect(record, run_folder)
+    manifest, sources = describe_parts.describe(run_folder, record, facts)
+    with export_folder.replacing(target) as staged:
+        files.write_text(staged / "infer.py", scripts.source("chain" if record.layout.chain else "generation"))
+        for part in record.parts.values():
+            run_files.copy_runtime_caches(run_folder, part, staged)
+        _finish(staged, replace(manifest, made_from=made_from), sources | _shared_files(run_folder, record, facts))
+    return manifest
+
+
+def _shared_files(run_folder: Path, record: RunRecord, facts: task_facts.TaskFacts) -> dict[str, Path]:
+    """Lists the processor's files, and the rest of a model that was cut, by their names in the export."""
+    sources = {f"{PROCESSOR}/{file.name}": file for file in facts.processor.files} if facts.processor else {}
+    if record.parse.facts and (remainder := record.parse.facts.remainder):
+        sources |= {file.name: file for file in run_folder.glob(f"{remainder}*")}  # with its weights
+    return sources
+
+
+def _finish(staged: Path, manifest: ExportManifest, sources: dict[str, Path]) -> None:
+    """Copies the remaining files, and writes the manifest with the checksum of each file."""
+    run_files.copy_into(staged, sources)
+    listed = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
+    # Runtime caches are left out of the list, since running the engine may replace them.
+    sums = {name.as_posix(): files.sha256_of(staged / name) for name in listed if name.parts[0] != CACHE}
+    write_manifest(staged, files.plain(replace(manifest, files=sums)))
 
 
 def _copy_current(run_folder: Path, facts: ExportFacts, target: Path, layout: str) -> list[str]:
@@ -80,29 +128,9 @@ def _copy_current(run_folder: Path, facts: ExportFacts, target: Path, layout: st
             "run the pipeline again with export.to=null.",
         )
     with export_folder.replacing(target) as staged:
-        caches = (path.relative_to(source).as_posix() for path in source.glob(f"{describe_export.CACHE}/*/*/*"))
-        for name in (MANIFEST, *manifest.files, *caches):
-            (staged / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, staged / name)
+        caches = (path.relative_to(source).as_posix() for path in source.glob(f"{CACHE}/*/*/*"))
+        run_files.copy_into(staged, {name: source / name for name in (MANIFEST, *manifest.files, *caches)})
     return []
-
-
-def _plan(folder: Path, record: RunRecord) -> Path:
-    build = record.build.facts
-    if build and build.engine and (plan := moved_files.find_moved_file(build.engine, folder, build.engine_sha256)):
-        return plan
-    raise InputError(f"'{engine_of(folder, record)}' has changed since the run.", "run the pipeline again.")
-
-
-def _plugins(run_folder: Path, record: RunRecord) -> list[Path]:
-    assert record.runtime and record.build.facts
-    recorded, recipe = record.runtime.plugins, record.build.facts.recipe
-    plugins = []
-    for path, sha256 in zip(recorded, (recipe and recipe.plugins) or [None] * len(recorded), strict=True):
-        if (plugin := moved_files.find_moved_file(path, run_folder, sha256)) is None:
-            raise InputError(f"the plugin '{path}' is gone, or has changed since the run.", "run the pipeline again.")
-        plugins.append(plugin)
-    return plugins
 
 
 def _source_model(run: _Run) -> Path:
@@ -121,17 +149,9 @@ def _built_graph(run: _Run) -> Path:
     return (recorded and moved_files.find_moved_file(recorded, run.folder)) or _source_model(run)
 
 
-def _add_script_and_caches(folder: Path, run: _Run, manifest: ExportManifest) -> None:
-    files.write_text(folder / "infer.py", Path(__file__).with_name("infer.py").read_text(encoding="utf-8"))
-    if not (run.record.runtime and (location := run.record.runtime.cache)):
-        return
-    stored, scope = (
-        folder_of(moved_files.find_moved_file(location, run.folder) or Path(location)),
-        scope_of(manifest.runtime.sha256),
-    )
-    for cache in stored.find("runtime", scope):
-        if data := stored.read(cache):
-            CacheFolder(folder / describe_export.CACHE).add("runtime", scope, data, cache.origin, cold_s=cache.cold_s)
+def _add_script_and_caches(folder: Path, run: _Run) -> None:
+    files.write_text(folder / "infer.py", scripts.source(None))
+    run_files.copy_runtime_caches(run.folder, run.record, folder)
 
 
 def _plain(folder: Path, name: str, run: _Run, manifest: ExportManifest) -> tuple[ExportManifest, list[str]]:
@@ -139,7 +159,7 @@ def _plain(folder: Path, name: str, run: _Run, manifest: ExportManifest) -> tupl
     second = run.record.build.facts and run.record.build.facts.uncrowded
     if second and (plan := moved_files.find_moved_file(second.engine, run.folder, second.engine_sha256)):
         shutil.copyfile(plan, folder / plans.UNCROWDED_PLAN)
-    _add_script_and_caches(folder, run, manifest)
+    _add_script_and_caches(folder, run)
     return manifest, []
 
 
@@ -168,7 +188,7 @@ def _ultralytics(folder: Path, name: str, run: _Run, manifest: ExportManifest) -
     with (folder / file_name).open("wb") as file, run.plan.open("rb") as plan:
         file.write(header)
         shutil.copyfileobj(plan, file)
-    _add_script_and_caches(folder, run, manifest)
+    _add_script_and_caches(folder, run)
     runtime = replace(manifest.runtime, plan=file_name, plan_offset=len(header))
     return replace(manifest, runtime=runtime), []
 

@@ -16,12 +16,14 @@ from pipeline.core.record.parse import ParseFacts
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import NOT_SELECTED, Skip, Step
 from pipeline.core.record.verify import VerifyFacts
+from pipeline.deploy import consumers
 from pipeline.job_context import JobContext
 from pipeline.parts import accuracy_budget, after_refusal, kinds, totals
 from pipeline.parts.chain_model import ChainModel
 from pipeline.parts.multipart_model import BuiltPart, BuiltParts, MultipartModel, cannot_run
 from pipeline.parts.part_jobs import PartFailedError, PartJobs
 from pipeline.report.run_recorder import PENDING, RunRecorder
+from pipeline.verify import verdict_store
 from pipeline.verify.evaluation import RunStage
 
 
@@ -43,9 +45,7 @@ def parse(settings: Settings, context: JobContext, refusal: GraphRefusedError | 
             "leave it out: engines that the store has are not built again.",
         )
     if settings.export.to:
-        raise InputError(
-            "a model in several parts cannot be exported yet.", "leave out export.to, and open the run's folder."
-        )
+        consumers.check_takes_parts(settings.export.format)
     return ParsedParts(Step("passed", model.facts), model)
 
 
@@ -59,6 +59,7 @@ def run_stages(
         verified = stages.build_within_budget()
     except PartFailedError as failure:
         raise _recorded(failure, recorder) from failure.cause
+    verdict_store.store_whole_verdict(recorder.record, settings.precision, verified.error, context)
     engine_job.stop_if_failed(verified, settings)
     engine_job.record_benchmark(recorder, settings, _benchmark, stages.model, stages.built, settings, context)
 

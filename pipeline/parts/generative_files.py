@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 
 from pipeline.config.model import ModelSettings
 from pipeline.config.parts import PartSettings
 from pipeline.config.settings import Settings
-from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.data.processor import Processor
 from pipeline.graph.generation.source_interface import has_cache
@@ -19,7 +17,6 @@ from pipeline.sources import hub_source, model_file, processor_source
 from pipeline.sources.checkpoints.specs import DECODER, ENCODER
 
 _TWO_PARTS = "give one decoder, such as decoder_model_merged.onnx, and its encoder if it has one."
-_PROCESSOR_FILES = ("tokenizer.json", "generation_config.json", "preprocessor_config.json")
 
 
 def as_decoder_part(settings: Settings) -> Settings:
@@ -61,19 +58,7 @@ def find_processor(settings: Settings, decoder_source: str, context: JobContext)
             return processor_source.fetch(repository, context.store, context.progress)
         except processor_source.NoProcessorError:
             return None
-    if "://" in decoder_source:
-        return None
-    folder = files.match_case(files.user_path(decoder_source)).parent
-    # A hub's repository keeps its graphs in onnx/, and a copy of one does too.
-    beside = filter(_has_processor, [folder, *([folder.parent] if folder.name.lower() == "onnx" else [])])
-    return next(map(Processor.load, beside), None)
-
-
-def _has_processor(folder: Path) -> bool:
-    """Tells whether transformers saved something here. Any program may have a config.json."""
-    if any((folder / name).is_file() for name in _PROCESSOR_FILES):
-        return True
-    return (config := folder / "config.json").is_file() and b'"model_type"' in config.read_bytes()
+    return processor_source.beside(decoder_source)
 
 
 def named_by_role(model: ModelSettings, roles: Mapping[str, str], context: JobContext) -> ModelSettings:

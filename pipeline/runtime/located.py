@@ -8,10 +8,10 @@ from pathlib import Path
 from pipeline.cache import entries, plans
 from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.core.record.export_manifest import MANIFEST, read_manifest
+from pipeline.core.record.export_manifest import MANIFEST, ExportManifest, read_manifest
 from pipeline.core.record.parts import PartsLayout
 from pipeline.core.record.run import RunRecord, RuntimeOptions
-from pipeline.core.record.stored import RECORD, engine_of, read_run
+from pipeline.core.record.stored import RECORD, check_built, engine_of, read_run
 from pipeline.core.signature.token_padding import TokenPadding
 
 
@@ -43,6 +43,8 @@ def locate(location: Path) -> LocatedPlan | LocatedParts:
     if (location / RECORD).is_file():
         record = read_run(location)
         return _parts_of_run(location, record, record.layout) if record.layout else _plan_of_run(location, record)
+    if (location / MANIFEST).is_file() and (manifest := read_manifest(location)).parts_layout:
+        return _parts_of_export(location, manifest, manifest.parts_layout)
     plan = location / plans.PLAN if location.is_dir() else location
     if not plan.is_file():
         raise InputError(
@@ -66,6 +68,25 @@ def locate(location: Path) -> LocatedPlan | LocatedParts:
     return LocatedPlan(plan)
 
 
+def _parts_of_export(folder: Path, manifest: ExportManifest, layout: PartsLayout) -> LocatedParts:
+    """Returns an export's parts. Plans are checked as they are opened, and the other files that it reads here."""
+    located = {
+        name: LocatedPlan(folder / loading.plan, loading.sha256, loading.backend, loading, folder, part.padding)
+        for name, part in manifest.parts.items()
+        if (loading := part.runtime)
+    }
+    unread = {folder / "infer.py", *(plan.plan for plan in located.values())}
+    for path, sha256 in ((folder / name, sha256) for name, sha256 in manifest.files.items()):
+        if path not in unread and not (path.is_file() and files.sha256_of(path) == sha256):
+            raise InputError(f"'{path}' was altered or removed since the export.", "copy or export it again.")
+    return LocatedParts(
+        layout,
+        plans=located,
+        graphs={name: folder / part.graph for name, part in manifest.parts.items() if part.graph},
+        processor=folder / manifest.processor if manifest.processor else None,
+    )
+
+
 def _plan_of_run(folder: Path, record: RunRecord) -> LocatedPlan:
     plan, built = engine_of(folder, record), record.build.facts
     second = built.uncrowded if built and built.uncrowded and (folder / built.uncrowded.engine).is_file() else None
@@ -81,8 +102,7 @@ def _plan_of_run(folder: Path, record: RunRecord) -> LocatedPlan:
 
 
 def _parts_of_run(folder: Path, record: RunRecord, layout: PartsLayout) -> LocatedParts:
-    if record.build.facts is None:
-        raise InputError(f"the run in '{folder}' did not build all of its parts.", "run the pipeline again.")
+    check_built(folder, record)
     steps = layout.chain.steps if layout.chain else ()
     on_cpu = {step.part for step in steps if step.runtime == "onnxruntime"}
     with_graph = on_cpu | {step.part for step in steps if step.cpu_graph}

@@ -16,6 +16,7 @@ from pipeline.sources.checkpoints import hub
 from pipeline.sources.model_storage import is_disk_error
 
 _FOLDER = "processor"
+_PROCESSOR_FILES = ("tokenizer.json", "generation_config.json", "preprocessor_config.json")
 
 
 class NoProcessorError(InputError):
@@ -41,6 +42,23 @@ def fetch(source: str, store: Store, progress: Progress) -> Processor:
     key = files.fingerprint(["processor", repository.lower(), revision, FILE_NAMES])
     entry, _ = store.get_or_create("sources", key, make)
     return Processor.load(entry.folder / _FOLDER)
+
+
+def beside(model_file: str) -> Processor | None:
+    """Returns the processor that was saved beside a local ONNX file, if there is one."""
+    if "://" in model_file:
+        return None
+    folder = files.match_case(files.user_path(model_file)).parent
+    # A hub's repository keeps its graphs in onnx/, and a copy of one does too.
+    folders = filter(_has_processor, [folder, *([folder.parent] if folder.name.lower() == "onnx" else [])])
+    return next(map(Processor.load, folders), None)
+
+
+def _has_processor(folder: Path) -> bool:
+    """Tells whether transformers saved something here. Any program may have a config.json."""
+    if any((folder / name).is_file() for name in _PROCESSOR_FILES):
+        return True
+    return (config := folder / "config.json").is_file() and b'"model_type"' in config.read_bytes()
 
 
 def identity(source: str | None) -> object:

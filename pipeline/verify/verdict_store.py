@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pipeline.build.build_stage import BuildResult
-from pipeline.cache import plans
+from pipeline.cache import multiparts, plans
 from pipeline.cache.entries import StoreEntry
 from pipeline.core import files
+from pipeline.core.errors import BuildError, PipelineError
 from pipeline.core.overrides import Values
+from pipeline.core.record.run import RunRecord
 from pipeline.core.record.verify import VerifyFacts
 from pipeline.job_context import JobContext
 
@@ -35,8 +37,25 @@ def store_verdicts(built: BuildResult, verified: VerifyResult, context: JobConte
 
 def store_engine_verdict(built: BuildResult, facts: VerifyFacts, context: JobContext) -> None:
     """Stores a verdict beside the engine, unless another tool built it."""
-    if not (built.plan and built.plan.entry):
+    if built.plan and built.plan.entry:
+        _add(built.plan.entry, _engine_verdict(facts, context), "the engine", context)
+
+
+def store_whole_verdict(record: RunRecord, precision: str, error: PipelineError | None, context: JobContext) -> None:
+    """Notes in the store which engines a model in several parts was built as, with the verdict on the whole."""
+    if record.build.facts is None or record.build.facts.engine_bytes is None:
         return
+    try:
+        entry = multiparts.get_or_create(context.store, record, precision)
+    except OSError as problem:
+        context.warn(f"the verdict could not be stored beside the model: {problem}.")
+        return
+    facts = record.verify.facts
+    if facts and facts.tolerance and not isinstance(error, BuildError):  # the host may be to blame for a crash
+        _add(entry, _engine_verdict(facts, context), "the model", context)
+
+
+def _engine_verdict(facts: VerifyFacts, context: JobContext) -> Values:
     verdict: Values = {
         "graph": facts.graph.status,
         # A pass on too little evidence is stored as no verdict, so that no later export can rest on it.
@@ -48,7 +67,7 @@ def store_engine_verdict(built: BuildResult, facts: VerifyFacts, context: JobCon
     }
     if facts.workaround:
         verdict["workaround"] = facts.workaround
-    _add(built.plan.entry, verdict, "the engine", context)
+    return verdict
 
 
 def _add(entry: StoreEntry, verdict: Values, subject: str, context: JobContext) -> None:

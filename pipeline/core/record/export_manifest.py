@@ -14,6 +14,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.gate import GateFigures
 from pipeline.core.record.parse import CheckpointFacts
+from pipeline.core.record.parts import PartsLayout
 from pipeline.core.record.run import RuntimeOptions
 from pipeline.core.record.verify import Limits, VerifyFacts
 from pipeline.core.signature.info import TensorInfo
@@ -22,11 +23,14 @@ from pipeline.core.signature.shapes import Profile
 from pipeline.core.signature.token_padding import TokenPadding
 
 FORMAT = 1
+PARTS_FORMAT = 2  # of a model in several parts, which a release that knows only single engines then refuses
 MANIFEST = "export.json"
 PROCESSOR = "processor"
+CACHE = "cache"
 _CHECKSUM = "checksum"
-_CODE_OR_PLACES = ("onnx", "sha256", "checkpoint", "module", "weights", "processor", "metric")
+_CODE_OR_PLACES = ("onnx", "sha256", "checkpoint", "module", "weights", "processor", "metric", "parts")
 _SIGNATURE_KEYS = ("shapes", "batch", "casting.io", "casting.uint8_inputs")
+_FOR_DIVIDING = ("lowering.fallback", "lowering.fallback_nodes", "lowering.headroom")
 
 
 class TargetHostCheck(Struct, frozen=True):
@@ -67,7 +71,7 @@ class ExportRuntime(RuntimeOptions, frozen=True):
 
     sha256: str
     backend: str
-    plan: str = "engine.plan"
+    plan: str = "engine.plan"  # empty for a model in several parts, whose `sha256` covers them all
     plan_offset: int = 0  # the bytes of header before the plan, which `sha256` leaves out
 
 
@@ -84,6 +88,33 @@ class Preprocessing(Struct, frozen=True):
     layout: str
     in_engine: tuple[str, ...]  # the steps that the engine has taken over
     interpolation: str = "bilinear"
+
+
+class ExportPart(Struct, frozen=True, omit_defaults=True):
+    """Describes one part of an exported model. Its fields mean what the manifest's own do for a single engine."""
+
+    source_sha256: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    graph: str | None = None  # its ONNX file, if onnxruntime may have to run it
+    # The rest is set for an engine.
+    runtime: ExportRuntime | None = None
+    runs_on: HostRequirements | None = None
+    profiles: tuple[Profile, ...] = ()
+    settings: Values = {}
+    verified: ExportVerification | None = None
+    padding: TokenPadding | None = None
+
+
+class GreedyRules(Struct, frozen=True):
+    """Holds the rules from a model's generation_config.json that infer.py applies, as token ids."""
+
+    start: tuple[tuple[int, ...], ...]  # after an encoder: for each place of the decoder's prompt, what may stand there
+    end: tuple[int, ...]
+    forced: tuple[tuple[int, int], ...]  # pairs of a place in the sequence and its token
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]  # at the first place that is not forced
+    not_applied: tuple[str, ...]  # the model's other rules, by name
 
 
 class ExportManifest(Struct, frozen=True):
@@ -119,6 +150,10 @@ class ExportManifest(Struct, frozen=True):
     made_from: Values | None = None  # what decides whether it is current; None for an export made by hand
     untuned: str | None = None  # why the search did not run, though tune=true asked for it
     files: dict[str, str] = {}  # the sha256 of each
+    # A model in several parts has these too. The fields above then describe the whole model.
+    parts: dict[str, ExportPart] = {}
+    parts_layout: PartsLayout | None = None
+    greedy: GreedyRules | None = None
 
 
 def is_carried(key: str, field: dataclasses.Field[Any]) -> bool:
@@ -126,7 +161,10 @@ def is_carried(key: str, field: dataclasses.Field[Any]) -> bool:
 
     It never takes code to run, or a place.
     """
-    describes_the_model = key.startswith(("model.", "verify.")) or key in _SIGNATURE_KEYS
+    describes_the_model = key.startswith(("model.", "verify.", "generation.")) or key in (
+        *_SIGNATURE_KEYS,
+        *_FOR_DIVIDING,
+    )
     return (
         describes_the_model
         and "Path" not in str(field.type)
@@ -157,7 +195,7 @@ def altered_files(folder: Path, manifest: ExportManifest) -> list[str]:
 def read_manifest(folder: Path) -> ExportManifest:
     """Reads an export's manifest, and refuses a damaged one."""
     data = files.read_json(folder / MANIFEST)
-    files.check_format(data, FORMAT, folder / MANIFEST)
+    files.check_format(data, PARTS_FORMAT, folder / MANIFEST)
     try:
         return msgspec.convert(data, ExportManifest)
     except msgspec.ValidationError as error:

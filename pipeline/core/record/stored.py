@@ -62,13 +62,14 @@ def part_folders(folder: Path, record: RunRecord) -> dict[str, Path]:
     return {name: path for name, path in paths.items() if path.name == name and (path / RECORD).is_file()}
 
 
+def check_built(folder: Path, record: RunRecord) -> None:
+    """Raises an `InputError` if a run of a model in several parts lacks any of its engines."""
+    if record.build.facts is None or record.build.facts.engine_bytes is None:
+        raise InputError(f"the run in '{folder}' did not build all of its parts.", "run the pipeline again.")
+
+
 def engine_of(folder: Path, record: RunRecord) -> Path:
-    """Returns the path of a run's plan file, and raises an `InputError` if it has none."""
-    if record.layout:
-        raise InputError(
-            f"the model in '{folder}' is in several parts, and this works only with a single engine.",
-            "run it from Python, with pipeline.open_engine.",
-        )
+    """Returns the path of the plan file of a run or a part, and raises an `InputError` if it has none."""
     plan = record.build.facts and record.build.facts.engine
     if not plan:
         raise InputError(f"the run in '{folder}' built no engine.", "run the pipeline again.")

@@ -1,0 +1,171 @@
+"""One export for a model in several parts: what it holds, when it is current, and what runs it."""
+
+import gc
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import pipeline
+from pipeline.core import files
+from tests import decoders, processors, support
+from tests.deploy.test_infer import ALONE
+from tests.parts import test_fallback
+from tests.runtime.generation import models
+
+FIRST = "g (float[n, 8] x) => (float[n, 8] hidden) { product = MatMul(x, w) hidden = Tanh(product) }"
+LAST = "g (float[n, 8] hidden) => (float[n, 5] y) { product = MatMul(hidden, w) y = Softmax(product) }"
+PARTS = ("model.parts.first.onnx=first.onnx", "model.parts.last.onnx=last.onnx")
+CHAIN = (*PARTS, "model.parts.last.runtime=onnxruntime", "batch=[1,2,4]", "stages=[build,verify]")
+SHORT = "generation={max_length:40,max_new_tokens:3,max_batch:2,max_encoder_length:48}"
+X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Gives this process and its children a GPU."""
+    if request.param == "double":
+        request.getfixturevalue("driver_double")
+    yield
+    gc.collect()  # pinned arrays are freed through the driver, so before the double goes
+
+
+def save_chain(seed=0):
+    support.save("first.onnx", FIRST, w=(8, 8))
+    Path("last.weights").unlink(missing_ok=True)
+    last = support.proto(LAST, w=(8, 5), seed=seed)
+    onnx.save(last, "last.onnx", save_as_external_data=True, location="last.weights", size_threshold=0)
+
+
+def chain_result():
+    hidden = support.evaluate(support.ir.load("first.onnx"), x=X)["hidden"]
+    return support.evaluate(support.ir.from_proto(onnx.load("last.onnx")), hidden=hidden)["y"]
+
+
+def save_generator(name, **rules):
+    """Saves a tiny model with its processor beside it, and returns the settings that name it."""
+    paths = decoders.save(Path("model"), models.protos(name))
+    files.write_json(processors.text_processor(Path("model")) / "generation_config.json", rules)
+    if name == "llama":
+        return f"model.onnx={paths['decoder']}", SHORT, "precision=fp32"
+    return f"model.parts={{encoder:{paths['encoder']},decoder:{paths['decoder']}}}", SHORT, "precision=fp32"
+
+
+def run_script(folder, **inputs):
+    np.savez("in.npz", **inputs)
+    support.python("-c", ALONE, f"{folder}/infer.py", "in.npz", "out.npz").ok()
+    return dict(np.load("out.npz"))
+
+
+def reasons(cli, *words):
+    (row,) = json.loads(cli("status", *words, "--json").out)["targets"]
+    return "; ".join(row["reasons"]) or row["state"]
+
+
+def test_a_chain_runs_from_its_moved_export_alone(cli, any_gpu):
+    save_chain()
+    cli(*CHAIN, "export.to=ship").ok()
+    expected, manifest = chain_result(), support.read_json("ship/export.json")
+    assert (manifest["format"], manifest["verified"]["status"]) == (2, "passed")
+    assert set(manifest["files"]) == {
+        "infer.py",
+        "parts/first/engine.plan",
+        "parts/last/model.onnx",
+        "parts/last/last.weights",
+    }
+    assert "onnxruntime" in manifest["runs_on"]["packages"]
+    assert len(list(Path("ship/cache").rglob("*.cache"))) == (manifest["runs_on"]["backend"] == "tensorrt_rtx")
+    for name in ("ship", "engines", "last.onnx", "last.weights"):
+        Path(name).rename(f"moved {name}")
+    with pipeline.open_engine("moved ship") as chain:
+        np.testing.assert_allclose(chain(X)["y"], expected, atol=2e-3)
+    np.testing.assert_allclose(run_script("moved ship", x=X)["y"], expected, atol=2e-3)
+    assert support.python("-c", ALONE, "moved ship/infer.py").ok().out == "y float32 (2, 5)\n"
+    Path("moved ship/parts/last/last.weights").write_bytes(bytes(160))
+    with pytest.raises(pipeline.InputError, match=r"last\.weights' was altered"):
+        pipeline.open_engine("moved ship")
+
+
+def test_a_chain_is_current_until_any_part_changes(cli):
+    save_chain()
+    words = (*CHAIN, "export.to=ship")
+    cli(*words, "export.format=triton").refused("loads one engine", "use the plain format")
+    assert not Path("engines/plans").exists()
+    first = cli(*words).ok()
+    assert "the exported model is unverified" in first.notes
+    assert cli(*words).ok().record["export"]["was"] == "current"
+    Path("first.onnx").rename("renamed.onnx")
+    words += ("model.parts.first.onnx=renamed.onnx",)
+    assert reasons(cli, *words, "model.parts.first.benchmark.iterations=3") == "current"
+    assert reasons(cli, *words, "model.parts.first.precision=fp16") == "model.parts.first.precision null -> fp16"
+    assert "model.parts.last.runtime" in reasons(cli, *words, "model.parts.last.runtime=tensorrt")
+    cli("export", first.folder, "--to", "by hand").ok()
+    assert support.read_json("by hand/export.json")["files"] == support.read_json("ship/export.json")["files"]
+    save_chain(seed=1)
+    assert reasons(cli, *words) == "weights or graph changed (model.parts.last.onnx)"
+    cli("export", first.folder, "--to", "late").refused("since they were verified as part 'last'")
+    assert not Path("late").exists()
+    cli(*words).ok()
+    assert Path("ship/parts/last/last.weights").read_bytes() == Path("last.weights").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_whole_that_failed_is_not_exported_by_a_later_run_that_checks_nothing(cli):
+    support.save("first.onnx", "g (float[n, 64] x) => (float[n, 64] t) <float k = {500}> { t = Add(x, k) }")
+    support.save("last.onnx", "g (float[n, 64] t) => (float[n, 64] y) <float k = {500}> { y = Sub(t, k) }")
+    words = (*PARTS, "model.parts.last.runtime=onnxruntime", "precision=fp16", "verify.repair=suggest")
+    failed = cli(*words, "export.to=ship").refused("No part fails alone", code=4)
+    cli("export", failed.folder, "--to", "ship").refused("this model failed verification", code=4)
+    cli(*words, "stages=[build]", "export.to=ship").refused("its latest verdict in the store", code=4)
+    assert not Path("ship").exists()
+
+
+@pytest.mark.slow
+def test_the_script_takes_branches_and_leaves_an_engine_whose_profile_is_exceeded(cli, any_gpu):
+    model = test_fallback.model_of(test_fallback.MERGED), "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}"
+    cli(*model, "stages=[build]", "export.to=branches").ok()
+    for cached in (False, True):
+        feeds = {"x": X[None, :2, :4], "cache": X[None, :, 4:], "cached": np.array([cached])}
+        expected = test_fallback.on_onnxruntime(**feeds)
+        np.testing.assert_allclose(run_script("branches", **feeds)["y"], expected, atol=5e-3)
+    model = test_fallback.model_of(test_fallback.SELECTING, **test_fallback.SQUARE), "batch=[1,64,256]"
+    cli(*model, "stages=[build]", test_fallback.FALLBACK, "lowering.headroom=1", "export.to=rows").ok()
+    kept = onnx.numpy_helper.to_array(onnx.load("m.onnx").graph.initializer[-2])[:, 0]
+    for count in (3, 256):
+        x = np.float32([kept] * count + [-kept] * (256 - count))
+        np.testing.assert_allclose(run_script("rows", x=x)["y"], test_fallback.on_onnxruntime(x=x), atol=5e-3)
+
+
+def test_a_decoder_generates_from_its_export_alone(cli, any_gpu):
+    free = models.greedy("llama", [5, 6, 7], 1)
+    words = (*save_generator("llama", begin_suppress_tokens=free), "stages=[build]", "export.to=ship")
+    cli(*words).ok()
+    assert reasons(cli, *words) == "current"
+    assert "generation.max_batch 2 -> 1" in reasons(cli, *words, "generation.max_batch=1")
+    files.write_json(Path("model/generation_config.json"), {})
+    assert reasons(cli, *words) == "the processor beside the decoder changed"
+    shutil.rmtree("model")
+    Path("engines").rename("gone")
+    with pipeline.open_engine("ship") as model:
+        assert model.generate([5, 6, 7], 4, begin_suppress_tokens=[]) == [models.greedy("llama", [5, 6, 7], 4)]
+        (tokens,) = model.generate([5, 6, 7], 6)
+    assert tokens[:1] != free and tokens.text is not None
+    assert run_script("ship", input_ids=[5, 6, 7], max_new_tokens=6)["tokens"].tolist() == tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["t5", "whisper"])
+def test_the_script_generates_after_an_encoder_as_the_package_does(cli, any_gpu, name):
+    rules = {"decoder_start_token_id": 1, "forced_bos_token_id": 9, "suppress_tokens": list(range(20, 40))}
+    inputs = {"input_ids": [[5, 6, 7]]}
+    if name == "whisper":
+        rules = {"decoder_start_token_id": 1, "no_timestamps_token_id": 2, "lang_to_id": {"<|en|>": 3, "<|fr|>": 4}}
+        inputs = {"input_features": models.FEATURES[:1]}
+    cli(*save_generator(name, **rules), "stages=[build]", "export.to=ship").ok()
+    with pipeline.open_engine("ship") as model:
+        (tokens,) = model.generate(inputs, 6)
+    assert run_script("ship", **inputs, max_new_tokens=6)["tokens"].tolist() == tokens
+    assert support.python("-c", ALONE, "ship/infer.py").ok().out.startswith("tokens int64 (8,) [")
