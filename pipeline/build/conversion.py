@@ -44,7 +44,7 @@ def convert(spec: GraphSpec, context: JobContext) -> tuple[ir.Model, Conversion]
         model = prepared_for_int4(model)
     conversion = _set_types(model, spec, context)
     is_rtx = spec.faults is not None and spec.faults.backend == "tensorrt_rtx"
-    model = engine_form.finish(model, spec.source.profiles, sums_in_steps=is_rtx)
+    engine_form.finish(model, spec.source.profiles, sums_in_steps=is_rtx)
     origins.forget(model)
     if spec.int4 or any(map(weight_only.is_block_dequantizer, all_nodes(model.graph))):
         conversion = replace(conversion, weights=weight_only.weight_shares(model))

@@ -13,6 +13,7 @@ from pipeline.graph.edit import DT
 from pipeline.graph.generation.position_tables import DistanceBias, PositionTable
 from pipeline.graph.vision.writer import NodeWriter
 
+_FUSED_WIDTHS = range(16, 257, 8)  # TensorRT fails to build an Attention whose heads have any other
 _MASKED = -10000  # far enough down for a softmax, and still in fp16's range once a score is added
 
 
@@ -20,6 +21,15 @@ def decoder_inputs() -> list[ir.Value]:
     """Returns the inputs that every fixed-cache decoder starts with."""
     shapes = {INPUT_IDS: [BATCH_AXIS, TOKENS_AXIS], POSITION: [BATCH_AXIS], LAST_INDEX: [BATCH_AXIS]}
     return [ir.val(name, DT.INT64, ir.Shape(shape)) for name, shape in shapes.items()]
+
+
+def plain_attention(write: NodeWriter, qkv: Sequence[ir.Value], mask: ir.Value | None, scale: float) -> ir.Value:
+    """Writes what Attention computes as two products and a softmax. The queries have as many heads as the keys."""
+    queries, keys, values = qkv
+    scores = write("MatMul", write("Mul", queries, scale), write("Transpose", keys, perm=[0, 1, 3, 2]))
+    if mask is not None:
+        scores = write("Where", mask, scores, -np.inf) if mask.dtype == DT.BOOL else write("Add", scores, mask)
+    return write("MatMul", write("Softmax", scores, axis=-1), values)
 
 
 class CacheWriter:
@@ -64,11 +74,11 @@ class CacheWriter:
 
     def cached(self, new: ir.Value, kind: str, *, heads: int, width: int) -> ir.Value:
         """Adds a cache of this kind, `key` or `value`, and returns it with the new tokens written in."""
-        write, shape = self._write, [BATCH_AXIS, heads, self._max_length, width]
+        write, shape = self._write, ir.Shape([BATCH_AXIS, heads, self._max_length, width])
         name = f"cache.{len(self.caches) // 2}.{kind}"
-        self._graph.inputs.append(cache := ir.val(write.editor.name(name), new.dtype, ir.Shape(shape)))
+        self._graph.inputs.append(cache := ir.val(write.editor.name(name), new.dtype, shape))
         written = write("TensorScatter", cache, new, self._position)
-        written.name, written.shape = write.editor.name(f"{name}_out"), ir.Shape(shape)
+        written.name, written.shape = write.editor.name(f"{name}_out"), shape.copy()
         self._graph.outputs.append(written)
         self.caches.append(CacheTensor(str(cache.name), written.name, heads, width))
         return written
@@ -86,13 +96,20 @@ class CacheWriter:
         assert keys.shape is not None
         _, cached_heads, _, key_width = keys.shape
         assert isinstance(cached_heads, int) and isinstance(key_width, int)
-        if (group := heads // cached_heads) > 1:
+        group = heads // cached_heads
+        if group > 1:
             queries = write.reshape(queries, cached_heads, -1, key_width)
-            masks = [self._for_more_queries(mask, group, cached_heads)] if mask else []
-            return write.reshape(write("Attention", queries, keys, values, *masks, scale=scale), heads, -1, width)
-        masks = [self._for_more_queries(mask, 2, None)] if mask else []
-        doubled = write("Attention", write("Concat", queries, queries, axis=2), keys, values, *masks, scale=scale)
-        return write("Slice", doubled, write.integers(0), self._token_count, write.integers(2))
+            mask = mask and self._for_more_queries(mask, group, cached_heads)
+        else:
+            queries = write("Concat", queries, queries, axis=2)
+            mask = mask and self._for_more_queries(mask, 2, None)
+        if width == key_width and width in _FUSED_WIDTHS:
+            attended = write("Attention", queries, keys, values, *([mask] if mask else []), scale=scale)
+        else:
+            attended = plain_attention(write, (queries, keys, values), mask, scale)
+        if group > 1:
+            return write.reshape(attended, heads, -1, width)
+        return write("Slice", attended, write.integers(0), self._token_count, write.integers(2))
 
     def _for_more_queries(self, mask: ir.Value, times: int, cached_heads: int | None) -> ir.Value:
         """Lengthens a mask's axis of queries. With `cached_heads`, a bias gives each group's heads to that axis."""

@@ -121,10 +121,8 @@ class DecoderRewrite:
         dtype, result = keys.dtype or DT.FLOAT, block.result.outputs[0]
         queries = copy.value(block.queries)
         queries = copy.reshape(queries, trace.shape(block.queries), (*heads, Dimension(block.keys.width)))
-        if bias is not None:
-            mask = self._cache.causal_mask(bias, dtype)
-        else:
-            mask = self._encoder_mask and self._cache.padding_mask(self._encoder_mask)
+        padding = self._cache.padding_mask(self._encoder_mask) if self._encoder_mask else None
+        mask = self._cache.causal_mask(bias, dtype) if bias else padding
         qkv = copy.write.cast(queries, dtype), keys, values
         attended = self._cache.attention(qkv, mask, heads=block.heads, width=block.values.width, scale=factor)
         attended = copy.write.cast(attended, result.dtype or dtype)

@@ -25,12 +25,15 @@ def share_type(decoder: ir.Model, encoder: ir.Model, decoder_precision: str) -> 
 
 def apply(model: ir.Model) -> None:
     """Retypes the caches of a converted model, and the tensors that `share_type` noted."""
-    graph, types = model.graph, {}
+    graph = model.graph
+    types: dict[str | None, ir.DataType | None] = {}
     for node in graph:
         if is_op(node, "TensorScatter") and (cache := _before_cast(node.inputs[0])).is_graph_input():
             outputs = [value for value in graph.outputs if _before_cast(value) is node.outputs[0]]
             types |= {value.name: node.outputs[0].dtype for value in (cache, *outputs)}
-    types |= {name: DT[dtype] for name, dtype in json.loads(model.metadata_props.get(_SHARED_TYPES, "{}")).items()}
+    types |= {
+        name: getattr(DT, dtype) for name, dtype in json.loads(model.metadata_props.get(_SHARED_TYPES, "{}")).items()
+    }
     if not types:
         return
     editor = Editor(model)

@@ -116,8 +116,9 @@ def with_sums(max_batch):
     fixed = to_fixed_cache(*loaded(decoders.llama(1)), max_length=8, max_batch=max_batch)
     mixed.narrow(fixed.decoder, DT.FLOAT16, {})
     made = profiles.decoder_profiles(fixed.layout, load.describe(fixed.decoder).inputs)
-    plain = engine_form.finish(fixed.decoder, made)
-    return plain, engine_form.finish(plain.clone(), made, sums_in_steps=True), fixed.layout
+    engine_form.finish(summed := fixed.decoder.clone(), made, sums_in_steps=True)
+    engine_form.finish(fixed.decoder, made)
+    return fixed.decoder, summed, fixed.layout
 
 
 def test_a_step_by_sums_and_a_prompt_by_products_equal_the_gemms_and_share_their_weights():
@@ -135,6 +136,19 @@ def test_a_step_by_sums_and_a_prompt_by_products_equal_the_gemms_and_share_their
             np.testing.assert_allclose(after(feeds)["logits"], before(feeds)["logits"], atol=2e-2)
 
 
+def test_attention_that_tensorrt_has_no_kernel_for_is_written_out(monkeypatch):
+    decoder = to_fixed_cache(*loaded(decoders.gpt2(layers=1, slopes=True)), max_length=8).decoder
+    feeds = {value.name: np.ones((1, *value.shape[1:])) for value in decoder.graph.inputs[3:]}
+    feeds |= {"input_ids": np.array([[3, 4]]), "position": np.array([2]), "last_index": np.array([0])}
+    engine_form.finish(in_fp32 := decoder.clone(), ())
+    with cpu.open_model(decoder) as fused, cpu.open_model(in_fp32) as plain:
+        np.testing.assert_allclose(plain(feeds)["logits"], fused(feeds)["logits"], atol=1e-5)
+    monkeypatch.setattr(decoders, "WIDTH", 4)
+    monkeypatch.setattr(decoders, "HIDDEN", 4 * decoders.HEADS)
+    narrow_heads = to_fixed_cache(*loaded(decoders.llama(1)), max_length=8).decoder
+    assert "Attention" not in {node.op_type for node in (*in_fp32.graph, *narrow_heads.graph)}
+
+
 def test_large_batches_keep_their_products():
     assert "Einsum" not in {node.op_type for node in with_sums(max_batch=16)[1].graph}
 
@@ -150,7 +164,8 @@ def test_caches_and_the_encoders_results_take_the_decoders_type_with_no_cast(pre
     fixed = to_fixed_cache(*loaded(decoders.t5()), max_length=8, precision=precision)
     assert fixed.layout.encoder_outputs == ("encoder_mask", "cross.0.key", "cross.0.value")
     mixed.narrow(fixed.decoder, dtype, {})
-    decoder, encoder = (engine_form.finish(model, ()) for model in (fixed.decoder, fixed.encoder))
+    engine_form.finish(decoder := fixed.decoder, ())
+    engine_form.finish(encoder := fixed.encoder, ())
     held = [value for value in decoder.graph.inputs if value.name.startswith(("cache", "cross"))]
     assert len(held) == 4
     assert {value.dtype for value in (*held, *decoder.graph.outputs[1:], *encoder.graph.outputs[1:])} == {dtype}
@@ -162,7 +177,8 @@ def test_a_cache_whose_update_is_kept_in_fp32_stays_fp32():
     decoder = to_fixed_cache(*loaded(decoders.llama(1)), max_length=8).decoder
     update = next(node for node in decoder.graph if node.op_type == "TensorScatter")
     mixed.narrow(decoder, DT.FLOAT16, {update: "too large"})
-    updates = [node for node in engine_form.finish(decoder, ()).graph if node.op_type == "TensorScatter"]
+    engine_form.finish(decoder, ())
+    updates = [node for node in decoder.graph if node.op_type == "TensorScatter"]
     assert [node.inputs[0].dtype for node in updates] == [DT.FLOAT, DT.FLOAT16]
     assert all(node.inputs[0].is_graph_input() and node.outputs[0].is_graph_output() for node in updates)
 
