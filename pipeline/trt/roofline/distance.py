@@ -59,7 +59,7 @@ def _as_one(timed: Sequence[tuple[EngineLayer, float]]) -> SlowLayer:
     first = timed[0][0]
     return SlowLayer(
         name=first.main_node if first.main_op else next(iter(first.nodes), first.name),
-        ops=tuple(dict.fromkeys(first.ops)),
+        ops=tuple(dict.fromkeys(filter(None, (first.main_op, *first.ops)))),
         count=len(timed),
         ms=sum(ms for _, ms in timed),
         limit_ms=sum(min(layer.limit_ms, ms) for layer, ms in timed),
