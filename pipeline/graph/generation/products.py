@@ -34,16 +34,17 @@ def as_joined_gemms(model: ir.Model) -> None:
             siblings[node.inputs[0]].append(linear)
     tables = [node.inputs[0] for node in model.graph if is_op(node, "Gather") and is_float(node.inputs[0])]
     editor = Editor(model)
-    for data, layers in siblings.items():
+    for layers in siblings.values():
         tied = (table for table in tables if len(layers) == 1 and _holds(table, layers[0].weights))
-        _write_gemm(editor, data, layers, next(tied, None) or _joined_weights(editor, layers))
+        _write_gemm(editor, layers, next(tied, None) or _joined_weights(editor, layers))
     prune(model)
 
 
 def _as_linear(node: ir.Node) -> _Linear | None:
     weights = weights_of(node.inputs[1]) if is_op(node, "MatMul", "Gemm") and is_float(node.outputs[0]) else None
     scaled = attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1
-    if weights is None or weights.ndim != 2 or scaled or attribute(node, "transA"):
+    computed_bias = operand(node, 2) and constant(operand(node, 2)) is None
+    if weights is None or weights.ndim != 2 or scaled or computed_bias or attribute(node, "transA"):
         return None
     return _Linear(node, weights if attribute(node, "transB") else weights.T, operand(node, 2))
 
@@ -62,9 +63,11 @@ def _joined_weights(editor: Editor, layers: list[_Linear]) -> ir.Value:
     return editor.constant(lazy, f"{layers[0].node.name}/weights")
 
 
-def _write_gemm(editor: Editor, data: ir.Value, layers: list[_Linear], weights: ir.Value) -> None:
+def _write_gemm(editor: Editor, layers: list[_Linear], weights: ir.Value) -> None:
     """Replaces the layers by one Gemm, which takes the first one's name."""
     first, name = layers[0].node, str(layers[0].node.name)
+    data = first.inputs[0]  # which may have been replaced since the layers were listed
+    assert data is not None
     edges = [0, *itertools.accumulate(len(layer.weights) for layer in layers)]
 
     def add(op: str, *inputs: ir.Value | list[int], dtype: ir.DataType | None = None, **attributes: int) -> ir.Value:
