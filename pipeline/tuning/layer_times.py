@@ -19,18 +19,25 @@ from pipeline.trt.roofline.engine_layers import LAUNCH_MS, EngineLayer, GraphNod
 from pipeline.trt.trtexec import exports
 from pipeline.trt.trtexec.observed import LoggedDevice, TrtexecResults
 
+_MOST_UNPLACED = 0.1  # of the kernels' time
 _GOOD_KERNEL = 0.7  # of the GPU's peak rates
 
 
 def join(
     profile: LayerProfile, kernels: KernelProfile | None, costs: GraphCosts | None, host: Host
 ) -> list[EngineLayer]:
-    """Returns an engine's layers, each with its time and its limit on this host's GPU."""
+    """Returns an engine's layers, each with its time and its limit on this host's GPU.
+
+    Kernels' times are the more exact, but serve only if nearly all of them are known to belong to a layer.
+    """
+    traced = kernels.kernels if kernels else ()
+    unplaced_ms = sum(kernel.share_ms for kernel in traced if kernel.layer is None)
+    is_placed = unplaced_ms < _MOST_UNPLACED * sum(kernel.share_ms for kernel in traced)
     observed = TrtexecResults(gpu=msgspec.convert(host.gpu, LoggedDevice, from_attributes=True))
     exports.add({"Layers": []} | profile.information, Path("layers.json"), observed)
     exports.add(profile.profile(), Path("profile.json"), observed)
     nodes = msgspec.convert(costs.nodes if costs else [], list[GraphNode], from_attributes=True)
-    return join_layers(observed, nodes, kernels if kernels and kernels.kernels else None)
+    return join_layers(observed, nodes, kernels if is_placed else None)
 
 
 def with_origins(names: Collection[str]) -> frozenset[str]:

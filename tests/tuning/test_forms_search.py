@@ -1,11 +1,16 @@
 """The search for equal forms. Engines are really built, and the double gives each operator a simulated time."""
 
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from pipeline.core.record.gpu import Gpu
+from pipeline.core.record.kernels import Kernel, KernelProfile
 from pipeline.graph.forms.catalog import Site
+from pipeline.runtime.inspector import LayerProfile
+from pipeline.tuning import layer_times
 from pipeline.tuning.layer_times import EngineProfile, LayerTime
 from pipeline.tuning.sites import FormChoice, SiteGroup, without_overlaps
 from pipeline.tuning.tiny_engines import relative_errors
@@ -43,7 +48,8 @@ def test_a_layers_best_form_is_found_once_and_then_serves_other_models_and_hosts
     (site,) = tuning["sites"]
     assert (site["winner"], site["timed_now"]) == ("as_reduction", True)
     assert site["saved_ms"]["as_reduction"] == pytest.approx(0.996)
-    assert list(site["saved_ms"]) == ["as_reduction"], "it leaves too little to gain for another form to be timed"
+    assert site["saved_ms"]["as_slices"] < 0
+    assert list(site["saved_ms"])[-1] == "as_reduction", "it leaves too little to gain for another form to be timed"
     assert "as_reduction:\n        saves" in (first.folder / "report.html").read_text(encoding="utf-8")
     rebuilt = cli(*shlex.split(tuning["command"])[3:], "engines_dir=elsewhere", "stages=[build]").ok()
     assert rebuilt["build"]["recipe"] == first["build"]["recipe"]
@@ -79,10 +85,10 @@ def test_an_architecture_that_was_tuned_before_races_only_its_winner(tune):
 
 @pytest.mark.slow
 def test_a_form_that_tensorrt_computes_wrongly_loses_to_a_slower_one(tune):
-    costs = SLOW_POOLS | {"Slice": 0.01}
-    tuning = tune(POOL, simulated_ms=costs, wrong_ops=["ReduceMean"]).record["tuning"]
-    assert tuning["sites"][0]["saved_ms"]["as_reduction"] is None
-    assert tuning["changes"] == {"tuning.forms": ["make_b:as_slices"]}
+    costs = SLOW_POOLS | {"Slice": 0.002, "ReduceMean": 0.3}
+    tuning = tune(POOL, simulated_ms=costs, wrong_ops=["Slice"]).record["tuning"]
+    assert tuning["sites"][0]["saved_ms"]["as_slices"] is None
+    assert tuning["changes"] == {"tuning.forms": ["make_b:as_reduction"]}
 
 
 @pytest.mark.slow
@@ -108,6 +114,15 @@ def test_a_site_has_the_time_of_its_layers_and_of_the_unnamed_ones_beside_them()
     assert [layer.ms for layer in profile.layers_of(["b/Conv"])] == [2, 4]
     assert LayerTime(frozenset(), 0.5, limit_ms=0.14).excess_ms == pytest.approx(0.3)
     assert LayerTime(frozenset(), 0.002).excess_ms == 0
+
+
+@pytest.mark.parametrize(("layer", "expected_ms"), [("conv", 0.5), (None, 0.7)])
+def test_kernels_times_serve_only_where_their_layers_are_known(layer, expected_ms):
+    profiled = LayerProfile({"conv": [0.7]}, 1, {"Layers": [{"Name": "conv", "Metadata": "[ONNX Layer: c]"}]})
+    traced = KernelProfile(1, 1, True, 0.5, (Kernel("fprop", 0, 0.5, 0.5, 0, 64, layer),))
+    host = SimpleNamespace(gpu=Gpu(0, "Test GPU", "", "8.6", 1, 28, 1700, 7500, 192))
+    (joined,) = layer_times.join(profiled, traced, None, host)
+    assert (joined.nodes, joined.ms) == (("c",), expected_ms)
 
 
 @pytest.mark.parametrize(("together_ms", "picked"), [(6, ["both"]), (4, ["first", "second"])])
