@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from pipeline.build.build_stage import BuildResult
+from pipeline.config import budget
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.record.benchmark import BenchmarkFacts
-from pipeline.core.record.run import RuntimeOptions
+from pipeline.core.record.run import RunRecord, RuntimeOptions
+from pipeline.core.record.run_memory import memory_of
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import NOT_SELECTED, Skip
 from pipeline.job_context import JobContext
@@ -41,8 +44,18 @@ def record_benchmark(
     """Runs the benchmark stage, and records the objective that it gives."""
     timed = recorder.step("benchmark", benchmark, *arguments)
     stop_if_failed(timed, settings)
-    facts, tuning = timed.step.facts, settings.tuning
-    recorder.update(objective=facts and facts.objective_ms(tuning.objective, tuning.latency_cap_ms))
+    recorder.update(objective=_objective(recorder.record, settings))
+
+
+def _objective(record: RunRecord, settings: Settings) -> float | None:
+    """Returns what a sweeper minimizes: the median latency, the time per sample or the error. None if over a limit."""
+    timed, memory = record.benchmark.facts, memory_of(record)
+    if not (timed and budget.excess(settings, timed.latency_ms.median, memory.total if memory else 0).fits):
+        return None
+    if settings.tuning.objective == "accuracy":
+        error = record.verify.facts.engine.rms_error if record.verify.facts else None
+        return None if error is None else max(error, sys.float_info.min)  # a sweep takes 0 for no result
+    return timed.latency_ms.median if settings.tuning.objective == "latency" else 1000 / timed.samples_per_s
 
 
 def _needs_verifying(attempt: Attempt, built: BuildResult) -> bool:

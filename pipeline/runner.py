@@ -23,6 +23,7 @@ from pipeline.deploy import verify_export
 from pipeline.deploy.release_job import ReleaseJob
 from pipeline.job_context import JobContext
 from pipeline.parts import after_refusal, driver, part_settings
+from pipeline.parts.precision_walk import PrecisionWalk
 from pipeline.report.run_recorder import PENDING, RunRecorder
 from pipeline.trt import early_start
 from pipeline.verify.evaluation import Attempt, RunStage, parse
@@ -74,11 +75,14 @@ def _run_stages(config: Config, context: JobContext, recorder: RunRecorder, rele
     if config.settings.model.needs_converting:
         config, run_stage = _convert(config, context, recorder)
     in_parts = run_stage("parse", driver.parse, config.settings, context).model
+    refusal = None
     if in_parts is None and (refusal := _run_as_one_engine(config, context, recorder, run_stage, release)):
         in_parts = run_stage("parse", driver.parse, config.settings, context, refusal).model
     if in_parts:
         release.check_parsed()
-        driver.run_stages(in_parts, config, context, recorder, run_stage)
+        PrecisionWalk(config, context, recorder, run_stage).run(
+            in_parts, lambda settings: run_stage("parse", driver.parse, settings, context, refusal).model
+        )
 
 
 def _run_as_one_engine(

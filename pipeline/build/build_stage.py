@@ -94,8 +94,10 @@ def _with_uncrowded(built: BuildResult, second: tuple[PlanFile, UncrowdedEngine]
     if second is None:
         return built
     assert built.plan and built.step.facts
-    step = replace(built.step, facts=replace(built.step.facts, uncrowded=second[1]))
-    return dataclasses.replace(built, step=step, plan=dataclasses.replace(built.plan, uncrowded=second[0]))
+    plan, described = second
+    described = replace(described, engine_bytes=plan.path.stat().st_size)
+    step = replace(built.step, facts=replace(built.step.facts, uncrowded=described))
+    return dataclasses.replace(built, step=step, plan=dataclasses.replace(built.plan, uncrowded=plan))
 
 
 def _supplied(location: Path, precision: str, context: JobContext) -> BuildResult:

@@ -6,14 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.config.options import number, one_of, option, path
+from pipeline.core.units import parse_size
 
 EXPORT_FORMATS = ("plain", "triton", "ultralytics")
 
 
+def _memory_limit(value: object) -> int:
+    if (size_bytes := parse_size(value)) < 1:
+        raise ValueError("a size above zero, such as 500MiB or 2GiB; null for no limit")
+    return size_bytes
+
+
 @dataclass(frozen=True)
 class GateSettings:
-    """Holds how much worse than its baseline a run may be."""
+    """Holds the absolute limits of a run, and how much worse than its baseline it may be."""
 
+    max_latency_ms: float | None = option(None, number(0.001), "Most median latency, with no baseline; exit 5 if over")
+    max_memory: int | None = option(
+        None, _memory_limit, "Most GPU memory for weights, scratch and buffers, written as `workspace`; exit 5 if over"
+    )
     latency_margin: float = option(0.05, number(0), "Share by which times may grow, on top of measured noise")
     error_margin: float = option(0.5, number(0), "Share by which the error may grow")
     size_margin: float = option(0.05, number(0), "Share by which the engine may grow")

@@ -44,9 +44,11 @@ class TuningSettings:
     forms: tuple[str, ...] = option(
         (), _read_forms, "Equal forms to give layers, each as `SITE:FORM`; `tune=true` finds them"
     )
-    objective: str = option("latency", one_of("latency", "throughput"), "`latency` or `throughput`")
+    objective: str = option(
+        "latency", one_of("latency", "throughput", "accuracy"), "`latency`, `throughput`, or `accuracy` within limits"
+    )
     latency_cap_ms: float | None = option(
-        None, number(0.001), "Most median latency that the engine may have; exit 5 if it has more"
+        None, number(0.001), "As `gate.max_latency_ms`, but only a warning in a sweep that exports nothing"
     )
     precisions: tuple[str, ...] = option((), many(one_of(*PRECISIONS)), "Other precisions that the search may use")
     budget_s: float = option(300.0, number(0), "No new candidate starts after this time")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
-from pipeline.config import options
+from pipeline.config import budget, options
 from pipeline.config.precision import CALIBRATED, QUANTIZED
 from pipeline.config.settings import Settings
 
@@ -35,7 +35,7 @@ _FOR_CALIBRATING = ("calibration.method", "calibration.percentile", "calibration
 
 def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Yields each condition that holds, with the settings or groups that have no effect under it."""
-    precisions = {settings.precision, *(settings.tuning.precisions if settings.tune else ())}
+    precisions = {settings.precision, *budget.searched_precisions(settings)}
     precisions |= {
         part.overrides.get("precision", settings.precision) for part in (settings.model.parts or {}).values()
     }
@@ -63,7 +63,7 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not settings.lowering.fallback:
         yield "without lowering.fallback=true", ("lowering.headroom",)
     if not settings.baseline:
-        yield "without baseline=", ("gate",)
+        yield "without baseline=", ("gate.latency_margin", "gate.error_margin", "gate.size_margin")
     if not settings.export.to:
         yield "without export.to", ("export.format",)
     if settings.model.onnx:

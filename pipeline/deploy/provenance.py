@@ -61,6 +61,9 @@ def describe(settings: Settings, digest: Digest = content_digest) -> Values:
         values["model.module"] = model.module.rpartition(":")[2]
     values["model.parts"] = part_sources.describe(settings, digest)
     values["model.processor"] = processor_source.identity(model.processor)
+    # The limits decide which candidate a search keeps. Without one, they only judge the export's recorded figures.
+    values["gate.max_latency_ms"] = settings.gate.max_latency_ms if settings.tune else None
+    values["gate.max_memory"] = settings.gate.max_memory if settings.tune else None
     return files.plain(values)
 
 

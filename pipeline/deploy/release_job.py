@@ -14,9 +14,9 @@ from pipeline.core.record.export import ExportFacts
 from pipeline.core.record.figures import figures_of, identity_of
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import STAGES, Skip, Step
-from pipeline.core.units import format_ms
 from pipeline.deploy import (
     baselines,
+    budget_checks,
     consumers,
     earlier_exports,
     export_folder,
@@ -55,9 +55,8 @@ class ReleaseJob:
                     self._recorder.note(outcome)
 
     def gate_and_export(self) -> None:
-        """Applies the gate and the latency cap, and then writes the export."""
+        """Applies the gate, and then writes the export."""
         self._gate()
-        self._check_latency_cap()
         if self._target:
             self._recorder.step("export", self._export, self._target)
 
@@ -88,28 +87,21 @@ class ReleaseJob:
         self._gate()
 
     def _gate(self) -> None:
-        recorder = self._recorder
+        """Applies the baseline and the absolute limits. In a sweep that exports nothing, the latency cap only warns."""
+        recorder, worse = self._recorder, None
         if isinstance(self._baseline, Skip):
             recorder.note(f"this job was not gated: {self._baseline.reason}.", "warning")
             recorder.record = replace(recorder.record, gate=self._baseline.step())
         elif self._baseline:
             spec = gate.GateSpec(figures_of(recorder.record), self._baseline, self._settings.gate)
-            if error := recorder.step("gate", gate.run_gate, spec, recorder.note).error:
-                raise error
-
-    def _check_latency_cap(self) -> None:
-        """Fails a run whose engine is too slow. In a sweep that exports nothing, the cap only rules out a winner."""
-        cap_ms, benchmark = self._settings.tuning.latency_cap_ms, self._recorder.record.benchmark
-        if cap_ms is None:
-            return
-        if benchmark.facts is None:
-            self._recorder.note(f"tuning.latency_cap_ms was not checked, as nothing was timed: {benchmark.reason}.")
-        elif (median_ms := benchmark.facts.latency_ms.median) > cap_ms:
-            problem = f"the median latency is {format_ms(median_ms)}, over tuning.latency_cap_ms={cap_ms:g}."
-            if self._target or not self._is_in_sweep:
-                faster = "a narrower precision or smaller shapes" if self._settings.tune else "tune=true"
-                raise GateError(problem, f"try {faster}, or raise the cap.")
-            self._recorder.note(problem, "warning")
+            worse = recorder.step("gate", gate.run_gate, spec, recorder.note).error
+        if self._settings.tuning.objective == "accuracy" and not (self._settings.tune or self._is_in_sweep):
+            recorder.note("tuning.objective=accuracy has no effect without tune=true.")
+        over = budget_checks.apply(self._settings, recorder, cap_only_warns=self._is_in_sweep and not self._target)
+        if worse and over:
+            raise GateError(f"{worse.message} Also, {over.message}", f"{worse.fix} For the limits, {over.fix}")
+        if error := worse or over:
+            raise error
 
     def _export(self, target: ExportStatus) -> StageResult[ExportFacts]:
         from pipeline.deploy import write_export

@@ -12,7 +12,7 @@ from pipeline.core.record.folder import REPORT
 from pipeline.core.record.pictures import read_gallery
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.stored import part_folders
-from pipeline.report import markup, part_rows
+from pipeline.report import budget_plot, markup, part_rows
 from pipeline.report.advice import from_run, layers, rules
 from pipeline.report.advice.evidence import Evidence
 from pipeline.trt.roofline.engine_layers import slowest_first, total_ms
@@ -50,6 +50,7 @@ def write(path: Path, folder: Path, record: RunRecord, evidence: Evidence) -> No
         gallery=read_gallery(folder),
         layers=slowest,
         layers_ms=total_ms(slowest),
+        budget_plot=budget_plot,
         part_rows=part_rows,
         part_links=_part_links(path, folder, record),
         shortened=shortened,

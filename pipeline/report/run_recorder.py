@@ -146,7 +146,7 @@ class RunRecorder:
             try:
                 record, evidence = run_page.with_advice(self.folder.path, record)
                 run_page.write(self.folder.claim(REPORT), self.folder.path, record, evidence)
-                if record.config.get("baseline"):
+                if record.config.get("baseline") or record.gate:
                     self.folder.claim("junit.xml")
                     self.folder.claim("summary.md")
                     ci.write(self.folder.path, record)

@@ -11,10 +11,11 @@ from pipeline.core.overrides import Overrides, override
 from pipeline.core.record.advice import ProfileOverview
 from pipeline.core.record.benchmark import BenchmarkFacts, DistanceFromLimit, GenerationSpeed
 from pipeline.core.record.build import BuildFacts, KeptNode
+from pipeline.core.record.gate import GateFacts
 from pipeline.core.record.parse import CheckpointFacts, LoweredNode, ParseFacts
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.step import Step
-from pipeline.core.record.tuning import TuningFacts
+from pipeline.core.record.tuning import MeasuredCandidate, TuningFacts
 from pipeline.core.record.verify import Check, OutputCheck
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.shapes import describe
@@ -240,12 +241,32 @@ def tuning_changes(changes: Overrides) -> str:
     return f"{others} and {counted}" if others else counted
 
 
+def _candidate(candidate: MeasuredCandidate, tuning: TuningFacts) -> str:
+    figures = [format_ms(candidate.latency_ms), format_size(candidate.memory.total)]
+    figures += [] if candidate.error is None else [f"{tuning.error_measure} {candidate.error:.2g}"]
+    return f"{tuning_changes(candidate.changes) or 'the plain build'} ({', '.join(figures)})"
+
+
+def nearest_miss(tuning: TuningFacts) -> str | None:
+    """Names the candidate that came nearest to the limits, if tuning found none within them."""
+    nearest = next((candidate for candidate in tuning.candidates if candidate.nearest_miss), None)
+    return f"no candidate is within the limits; the nearest miss is {_candidate(nearest, tuning)}" if nearest else None
+
+
 def _tuning(tuning: TuningFacts) -> list[str]:
     forms = sum(len(site.saved_ms) for site in tuning.sites)
     tried = f"{len(tuning.trials)} {'candidate' if len(tuning.trials) == 1 else 'candidates'}"
     tried += f" and {forms} forms of single layers" if forms else ""
+    if miss := nearest_miss(tuning):
+        return [miss]
+    chosen = next((candidate for candidate in tuning.candidates if candidate.built), None)
+    if chosen and tuning.objective == "accuracy":
+        limited = " within the limits" if tuning.max_latency_ms or tuning.max_memory_bytes else ""
+        compared = ", ".join(dict.fromkeys(candidate.precision for candidate in tuning.candidates))
+        best = f"of {compared}, the most accurate{limited} is {_candidate(chosen, tuning)}"
+        return [best, f"again: {tuning.command}"]
     if not tuning.changes:
-        return [f"none of {tried} beats the plain build"]
+        return [f"none of {tried} beats the plain build" if tuning.trials or forms else "the plain build is kept"]
     result = f"{tuning.speedup:.2f}x the plain build, from {tried}" if tuning.speedup else "applied"
     return [f"{result}: {tuning_changes(tuning.changes)}", f"again: {tuning.command}"]
 
@@ -275,6 +296,14 @@ def _check_row(name: str, check: Check, inputs: str | None) -> StepRow:
     return StepRow(name, check.status, reason + _check(check, inputs))
 
 
+def _gate_row(step: Step[GateFacts] | None) -> StepRow | None:
+    if step and step.status == "skipped" and step.facts:  # some limits may have been checked, or checked in part
+        return StepRow(
+            "gate", step.status, [step.reason, *(check.summary for check in step.facts.checks if check.value)]
+        )
+    return _row("gate", step, lambda gate: [check.summary for check in gate.checks])
+
+
 def _export_row(record: RunRecord) -> StepRow | None:
     state, facts = headline.export_state(record), record.export.facts if record.export else None
     if facts and state == "current":
@@ -298,7 +327,7 @@ def stage_rows(record: RunRecord) -> list[StepRow]:
         _check_row("verify graph", verify.graph, verify.inputs),
         _check_row("verify engine", verify.engine, verify.inputs),
         _row("benchmark", record.benchmark, _benchmark),
-        _row("gate", record.gate, lambda gate: [check.summary for check in gate.checks]),
+        _gate_row(record.gate),
         _export_row(record),
     )
     if headline.export_state(record) == "current":  # no stage ran, all for this one reason

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from pipeline.config.speed import BenchmarkSettings
 from pipeline.core.errors import InputError
 from pipeline.core.record import gpu
 from pipeline.core.record.kernels import KernelProfile
-from pipeline.core.signature.shapes import Profile, all_corners
+from pipeline.core.signature.shapes import Profile, all_corners, corner
 from pipeline.core.time_limits import HOUR_S, MINUTE_S, limited
 from pipeline.runtime import inspector, kernels, timer
 from pipeline.runtime.engine import Engine
@@ -136,6 +137,20 @@ def compile_kernels(plan: Path, feeds: Mapping[str, np.ndarray]) -> None:
     engine = _engines[plan]
     with engine.lane_pool.reserve(1) as (lane,):
         lane.context(read_inputs(engine.inputs, _typed(plan, feeds))[1])
+
+
+@_loads
+def stream_memory(plan: Path) -> tuple[int, int]:
+    """Returns the bytes of one stream's scratch memory, and of its buffers at the largest shapes that it takes."""
+    engine, largest = _engines[plan], 0
+    with engine.lane_pool.reserve(1) as (lane,):
+        for profile in engine.profiles:
+            for which in ("max", "opt"):
+                with contextlib.suppress(InputError):  # the inputs' largest sizes may not go together
+                    buffers = set(lane.context(corner(profile, which)).buffers.values())
+                    largest = max(largest, sum(buffer.size_bytes for buffer in buffers))
+                    break
+    return engine.session.scratch_bytes, largest
 
 
 def runtime_cache(plan: Path) -> tuple[bytes | None, float | None]:

@@ -33,7 +33,8 @@ def drift(values: np.ndarray) -> float:
 
 def histogram(values: np.ndarray) -> Histogram:
     """Counts times in bins, with the slowest half percent in the last one."""
-    counts, edges = np.histogram(np.minimum(values, np.percentile(values, 99.5)), _BINS)
+    # Rounded to nanoseconds, since numpy cannot divide a range of only a few floating-point steps.
+    counts, edges = np.histogram(np.minimum(values, np.percentile(values, 99.5)).round(6), _BINS)
     return Histogram(float(edges[0]), float(edges[-1]), tuple(counts.tolist()))
 
 

@@ -7,6 +7,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from pipeline.config import budget
 from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core.record.verify import Coverage
@@ -60,7 +61,9 @@ class Samples:
     @staticmethod
     def of(settings: Settings, source: SourceModel, peak_bytes: int, context: JobContext) -> Samples:
         """Returns the samples that the settings ask to verify on."""
-        verify, quantized = settings.verify, settings.precision in QUANTIZED
+        # Precisions that are ranked by their errors must all be verified on the same samples.
+        rivals = budget.searched_precisions(settings) if budget.seeks_accuracy(settings) else ()
+        verify, quantized = settings.verify, not {settings.precision, *rivals}.isdisjoint(QUANTIZED)
         calibrated_on = settings.calibration.data if quantized else None
         path, held_out = verify.inputs or calibrated_on, bool(calibrated_on and not verify.inputs)
         if held_out:

@@ -34,7 +34,7 @@ from pipeline.sources import pixel_inputs
 from pipeline.sources.samples import Samples
 from pipeline.trt import cupti
 from pipeline.trt.roofline import distance
-from pipeline.tuning import layer_times
+from pipeline.tuning import engine_memory, layer_times
 
 _CURVE_SECONDS = 0.3
 
@@ -61,7 +61,7 @@ def feeds_at(samples: Samples, point: Point) -> synthetic.Arrays:
 def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[BenchmarkFacts]:
     """Times the engine, and returns the results with the files for the run's folder."""
     source, options, full_plan = spec.samples.source, spec.options, spec.plan.path
-    feeds, saved = feeds_at(spec.samples, spec.point), {}
+    feeds, deployed, saved = feeds_at(spec.samples, spec.point), spec.plan, {}
     costs = prepared_graph.costs(spec.graph, spec.point, context) if spec.graph else None
     if costs and spec.point != source.opt:
         saved["costs.json"] = files.as_json(costs, compact=True)
@@ -72,6 +72,7 @@ def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[Bench
             spec = dataclasses.replace(spec, plan=_plan_that_serves(spec.plan, feeds, options, context))
             timing = context.child.call(remote.measure, spec.plan.path, feeds, options, context.host.gpu)
             curve = _batch_curve(spec, context) if options.batch_curve else ()
+        memory = engine_memory.measure(deployed, options.streams, context.child)
     facts = summarize(timing, options, spec.point, shapes.batch_size(source.info.inputs, spec.point))
     if options.layers:
         layers, kernels = profile(spec.plan, feeds, options, context)
@@ -82,7 +83,7 @@ def run_benchmark(spec: BenchmarkSpec, context: JobContext) -> StageResult[Bench
     if options.cuda_graph and not timing.cuda_graph:
         cause = "pycuda cannot capture one" if options.cuda == "pycuda" else "this engine cannot be captured"
         context.note(f"timed without a CUDA graph: {cause}.")
-    facts = replace(facts, batch_curve=curve, runtime_cache=context.first_loads.get(full_plan))
+    facts = replace(facts, batch_curve=curve, gpu_memory=memory, runtime_cache=context.first_loads.get(full_plan))
     return StageResult(Step("passed", facts), files=saved | sample_files(timing, options))
 
 

@@ -21,10 +21,11 @@ from pipeline.config.settings import Settings
 from pipeline.config.speed import BenchmarkSettings
 from pipeline.core.errors import BuildError
 from pipeline.core.process import ChildProcess
-from pipeline.runtime import remote, statistics
+from pipeline.core.record.memory import GpuMemory
+from pipeline.runtime import engine_loading, remote, statistics
 from pipeline.runtime.timer import TimingSamples
 from pipeline.trt import cupti
-from pipeline.tuning import benchmark, layer_times
+from pipeline.tuning import benchmark, engine_memory, layer_times
 from pipeline.tuning.layer_times import EngineProfile
 from pipeline.verify.evaluation import Attempt, evaluate
 
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 _ROUNDS = 7
 _ROUND_SECONDS = 0.01
 _ROUND_ITERATIONS = 5
+_FINAL_SECONDS, _FINAL_WARMUP_MS = 0.3, 100.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class TimingComparison:
     saved_ms: float
     timing: TimingSamples  # the candidate's, as the benchmark would take it
     base_timing: TimingSamples
+    memory_bytes: int  # the GPU memory that deploying it takes; 0 unless that has a limit
+    base_memory_bytes: int
 
     @property
     def latency_ms(self) -> float:
@@ -80,11 +84,35 @@ class CandidateBenchmarker:
         self._point = attempt.samples.source.point_to_time(attempt.settings.benchmark.shapes)
         self._feeds = benchmark.feeds_at(attempt.samples, self._point)
         self._by_compute = attempt.settings.tuning.objective != "throughput"
+        self._buffer_bytes = 0  # of one stream of one engine, which no candidate changes
 
     def plain(self, built: BuildResult) -> Candidate:
         """Loads the engine that has no changes, and returns it."""
         candidate = Candidate(self._attempt.settings, built)
-        return self._loaded(candidate, self._context.child, self._stored(candidate))
+        candidate = self._loaded(candidate, self._context.child, self._stored(candidate))
+        if candidate.settings.gate.max_memory:
+            _, self._buffer_bytes = self._context.child.call(remote.stream_memory, candidate.plan.path)
+        return candidate
+
+    def measure(self, candidate: Candidate) -> tuple[float, GpuMemory]:
+        """Returns a candidate's median latency and its memory as the benchmark stage would, though in less time."""
+        context, options = self._context, candidate.settings.benchmark
+        options = dataclasses.replace(
+            options,
+            duration_s=min(options.duration_s, _FINAL_SECONDS),
+            warmup_ms=min(options.warmup_ms, _FINAL_WARMUP_MS),
+        )
+        self.load_in_main_process(candidate)
+        with engine_loading.loaded(candidate.plan, context.quiet()):
+            with context.gpu_alone():
+                is_uncrowded = bool(engine_loading.uncrowded_results(candidate.plan, self._feeds, context))
+                serving = candidate.plan.uncrowded if is_uncrowded and candidate.plan.uncrowded else candidate.plan
+                timing = context.child.call(remote.measure, serving.path, self._feeds, options, None)
+            memory = engine_memory.measure(candidate.plan, options.streams, context.child)
+        if candidate.settings != self._attempt.settings:  # a large model's precisions would not fit side by side
+            for plan in reversed(engine_memory.plans_of(candidate.plan)):
+                context.child.call(remote.unload, plan.path)
+        return float(np.median(timing.latency_ms)), memory
 
     def profile(self, candidate: Candidate) -> EngineProfile:
         """Returns where a candidate's time goes. CUPTI gets a process of its own, since it slows what follows it."""
@@ -146,7 +174,23 @@ class CandidateBenchmarker:
         old_ms, new_ms = (list(map(self._cost_ms, timed.rounds)) for timed in (old, new))
         speedup, wins = statistics.paired_speedup(old_ms, new_ms)
         saved_ms = float(np.median(old_ms)) * (1 - 1 / speedup)
-        return TimingComparison(candidate, speedup, wins, saved_ms, timing=new.as_asked, base_timing=old.as_asked)
+        return TimingComparison(
+            candidate,
+            speedup,
+            wins,
+            saved_ms,
+            timing=new.as_asked,
+            base_timing=old.as_asked,
+            memory_bytes=self._memory_bytes(candidate, new.as_asked),
+            base_memory_bytes=self._memory_bytes(base, old.as_asked),
+        )
+
+    def _memory_bytes(self, candidate: Candidate, timing: TimingSamples) -> int:
+        """Adds up a raced engine's memory. A detector's second engine is taken to need the scratch of its first."""
+        if not candidate.settings.gate.max_memory:
+            return 0
+        working = timing.memory_bytes["scratch"] + self._buffer_bytes * candidate.settings.benchmark.streams
+        return sum(plan.path.stat().st_size + working for plan in engine_memory.plans_of(candidate.plan))
 
     def _loaded(self, candidate: Candidate, child: ChildProcess, kernels: bytes | None) -> Candidate:
         """Loads a candidate and compiles its kernels.

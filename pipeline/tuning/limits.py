@@ -1,16 +1,32 @@
-"""Tests a tuning candidate against the limits that the user has set."""
+"""Tests a raced candidate against the limits that the user has set."""
 
 from __future__ import annotations
 
+from pipeline.config import budget
+from pipeline.config.budget import Excess
 from pipeline.tuning.candidates import TimingComparison
 
 
-def exceeded(comparison: TimingComparison) -> str | None:
-    """Says which limit a candidate is over, in the words of its trial's outcome. Returns None if it is within all."""
-    cap_ms = comparison.candidate.settings.tuning.latency_cap_ms
-    return "over the latency cap" if cap_ms and comparison.latency_ms > cap_ms else None
+def excess_of(comparison: TimingComparison) -> Excess:
+    """Returns how far the candidate is over the limits."""
+    return budget.excess(comparison.candidate.settings, comparison.latency_ms, comparison.memory_bytes)
+
+
+def excess_of_base(comparison: TimingComparison) -> Excess:
+    """Returns how far the engine that the candidate raced against is over the limits."""
+    return budget.excess(comparison.candidate.settings, comparison.base_latency_ms, comparison.base_memory_bytes)
+
+
+def improves(comparison: TimingComparison) -> bool:
+    """Tells whether a candidate is better than its base: nearer to the limits, or as near and faster."""
+    new, old = excess_of(comparison), excess_of_base(comparison)
+    if new.memory != old.memory:
+        return new.memory < old.memory
+    if new.latency == 1:
+        return comparison.wins or old.latency > 1
+    return comparison.wins and new.latency < old.latency
 
 
 def may_be_combined(comparison: TimingComparison) -> bool:
-    """Tells whether a change may be tried with others. One that is over a limit may, if it comes closer to it."""
-    return not exceeded(comparison) or comparison.latency_ms < comparison.base_latency_ms
+    """Tells whether a change may be tried with others. One that is over a limit may, if its base is no nearer."""
+    return excess_of(comparison) <= excess_of_base(comparison)

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from pipeline.config.budget import Excess
 from pipeline.config.resolved import overrides_between
 from pipeline.config.settings import Settings
 from pipeline.core.errors import PipelineError
 from pipeline.core.overrides import Overrides
 from pipeline.core.record.tuning import Trial
+from pipeline.core.record.verify import Check
 from pipeline.runtime.statistics import LEAST_GAIN
 from pipeline.tuning import limits
 from pipeline.tuning.candidates import Candidate, CandidateBenchmarker, TimingComparison
@@ -33,6 +35,14 @@ class RaceResult:
     comparison: TimingComparison
 
 
+@dataclass(frozen=True)
+class CandidateVerdict:
+    """Holds the check of a candidate's engine, if it ran, and why the candidate fails verification, if it does."""
+
+    check: Check | None
+    problem: str | None
+
+
 class Races:
     """Runs the races of one search, and keeps their record."""
 
@@ -42,7 +52,7 @@ class Races:
         self.trials: dict[str, Trial] = {}
         self.finished = True  # no race was left out for want of time
         self.refused_a_winner = False  # for its errors or for a limit, which another run may judge differently
-        self._verdicts: dict[str, bool] = {}
+        self._verdicts: dict[str, CandidateVerdict] = {}
 
     def start(
         self, base: Candidate, options: Sequence[TuningOption], kernels: bytes | None, deadline: float
@@ -65,9 +75,10 @@ class Races:
                     self.record(base, option, f"failed: {error.message}")
                 else:
                     results.append(RaceResult(option, comparison))
+                    excess = limits.excess_of(comparison)
                     verdict = "faster, but not the best" if comparison.wins else "not faster by more than the noise"
-                    self.record(base, option, limits.exceeded(comparison) or verdict, comparison)
-                    self.refused_a_winner |= bool(limits.exceeded(comparison))
+                    self.record(base, option, excess.outcome or verdict, comparison)
+                    self.refused_a_winner |= not (excess.fits and limits.excess_of_base(comparison).fits)
             return results
 
         return wait
@@ -77,26 +88,38 @@ class Races:
         return self.start(base, options, kernels, self.deadline)()
 
     def winners(self, results: Iterable[RaceResult]) -> list[RaceResult]:
-        """Returns the results that beat their base within the limits, the best first; of equals, the simpler."""
-        allowed = (result for result in results if result.comparison.wins and not limits.exceeded(result.comparison))
-        return sorted(
-            allowed, key=lambda result: -result.comparison.speedup * (1 - WORTH_ADDING) ** result.option.changes.count
-        )
+        """Returns the results that beat their base: the nearest to the limits first, then the fastest and simplest."""
+
+        def rank(result: RaceResult) -> tuple[Excess, float]:
+            gain = result.comparison.speedup * (1 - WORTH_ADDING) ** result.option.changes.count
+            return limits.excess_of(result.comparison), -gain
+
+        return sorted((result for result in results if limits.improves(result.comparison)), key=rank)
 
     def verifies(self, result: RaceResult) -> bool:
+        """Tells whether a winner passes verification, and marks its trial as kept if so."""
+        candidate = result.comparison.candidate
+        if self.verdict(candidate).problem:
+            self.refused_a_winner = True
+            return False
+        self.conclude(candidate, limits.excess_of(result.comparison).outcome or "kept")
+        return True
+
+    def verdict(self, candidate: Candidate) -> CandidateVerdict:
         """Verifies a candidate as the user's own settings are verified, unless that was done before."""
-        candidate, context = result.comparison.candidate, self._attempt.context
+        context = self._attempt.context
         if (key := self._key(candidate.settings)) not in self._verdicts:
-            context.progress("verifying the fastest candidate", 0, None)
+            context.progress("verifying a candidate", 0, None)
             try:
                 self._benchmarker.load_in_main_process(candidate)
-                problem = evaluate(self._attempt.quiet(), candidate.settings).problem  # the store has its engine
+                evaluation = evaluate(self._attempt.quiet(), candidate.settings)  # the store has its engine
+                facts = evaluation.verified.step.facts if evaluation.verified else None
+                self._verdicts[key] = CandidateVerdict(facts.engine if facts else None, evaluation.problem)
             except PipelineError as error:
                 context.child.close()  # a CUDA error can spoil the whole process
-                problem = error.message
-            self.conclude(candidate, f"failed verification: {problem}" if problem else "kept")
-            self._verdicts[key] = not problem
-            self.refused_a_winner |= bool(problem)
+                self._verdicts[key] = CandidateVerdict(None, error.message)
+            if problem := self._verdicts[key].problem:
+                self.conclude(candidate, f"failed verification: {problem}")
         return self._verdicts[key]
 
     def record(
@@ -110,9 +133,9 @@ class Races:
         self.trials[repr(changes)] = Trial(changes, outcome, speedup, latency_ms, option.at_stake_ms)
 
     def conclude(self, candidate: Candidate, outcome: str) -> None:
-        """Changes the outcome of a candidate's trial."""
-        key = self._key(candidate.settings)
-        self.trials[key] = replace(self.trials[key], outcome=outcome)
+        """Changes the outcome of a candidate's trial. The plain build and a repaired one have none."""
+        if (key := self._key(candidate.settings)) in self.trials:
+            self.trials[key] = replace(self.trials[key], outcome=outcome)
 
     def _changes(self, settings: Settings) -> Overrides:
         return overrides_between(self._attempt.settings, settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from pipeline.core.record.build import RuntimeCacheUse
+from pipeline.core.record.memory import GpuMemory
 from pipeline.core.signature.shapes import Point
 
 
@@ -125,9 +126,4 @@ class BenchmarkFacts(Struct, frozen=True, omit_defaults=True):
     limit: DistanceFromLimit | None = None  # None unless the layers were timed and the GPU's peak rates are known
     parts_ms: dict[str, float] | None = None  # of a chain: each part's median time, with the copies that it needs
     generation: GenerationSpeed | None = None  # the latency is then that of a whole generation
-
-    def objective_ms(self, objective: str, latency_cap_ms: float | None) -> float | None:
-        """Returns what a sweeper minimizes: the median latency, or for throughput the time per sample."""
-        if self.latency_ms.median > (latency_cap_ms or float("inf")):
-            return None
-        return self.latency_ms.median if objective == "latency" else 1000 / self.samples_per_s
+    gpu_memory: GpuMemory | None = None  # of a single engine, at its largest shapes

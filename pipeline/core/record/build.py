@@ -92,6 +92,7 @@ class UncrowdedEngine(Struct, frozen=True):
     onnx: str | None  # None if it came with an export
     engine: str
     engine_sha256: str
+    engine_bytes: int = 0
 
 
 class BuildFacts(Struct, frozen=True, omit_defaults=True):

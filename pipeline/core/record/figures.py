@@ -5,6 +5,7 @@ from __future__ import annotations
 from pipeline.core import files
 from pipeline.core.record.gate import GateFigures, GateTiming, ModelIdentity
 from pipeline.core.record.run import RunRecord
+from pipeline.core.record.run_memory import memory_of
 
 
 def identity_of(record: RunRecord) -> ModelIdentity | None:
@@ -53,4 +54,5 @@ def figures_of(record: RunRecord) -> GateFigures | None:
         )
         if timed
         else None,
+        memory=memory_of(record),
     )

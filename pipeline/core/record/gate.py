@@ -1,10 +1,11 @@
-"""Defines what the regression gate records."""
+"""Defines what the gate records."""
 
 from __future__ import annotations
 
 from msgspec import Struct
 
 from pipeline.core.record.benchmark import Noise
+from pipeline.core.record.memory import GpuMemory
 from pipeline.core.record.step import Status
 from pipeline.core.signature.shapes import Point
 
@@ -39,10 +40,11 @@ class GateFigures(Struct, frozen=True):
     engine_error: float | None
     graph_error: float | None
     timing: GateTiming | None
+    memory: GpuMemory | None = None
 
 
 class GateCheck(Struct, frozen=True, omit_defaults=True):
-    """Records how one figure compares with the baseline's."""
+    """Records how one figure compares with the baseline's, or with an absolute limit."""
 
     name: str
     status: Status
@@ -53,7 +55,8 @@ class GateCheck(Struct, frozen=True, omit_defaults=True):
 
 
 class GateFacts(Struct, frozen=True, omit_defaults=True):
-    """Holds the results of the regression gate."""
+    """Holds the results of the gate."""
 
-    baseline: str
+    baseline: str | None  # None if there are only absolute limits
     checks: tuple[GateCheck, ...]
+    memory: GpuMemory | None = None  # where an absolute limit is set

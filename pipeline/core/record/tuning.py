@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from pipeline.core.overrides import Overrides
+from pipeline.core.record.memory import GpuMemory
 
 
 class Trial(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +30,19 @@ class SiteTrial(Struct, frozen=True, omit_defaults=True):
     timed_now: bool  # False if the store knew every form
 
 
+class MeasuredCandidate(Struct, frozen=True, omit_defaults=True):
+    """Records the latency, the memory and the error of one of the candidates that tuning chose between."""
+
+    changes: Overrides
+    precision: str
+    latency_ms: float
+    memory: GpuMemory
+    error: float | None
+    outcome: str  # "chosen", "within the limits", "failed verification", or which limits it is over
+    built: bool = False  # the run went on with it; where none fits, that is the plain build
+    nearest_miss: bool = False
+
+
 class TuningFacts(Struct, frozen=True, omit_defaults=True):
     """Holds the results of tuning."""
 
@@ -41,3 +55,8 @@ class TuningFacts(Struct, frozen=True, omit_defaults=True):
     profiled_by: str | None = None  # "cupti" or "tensorrt", whose layer times the candidates were ordered by
     sites: tuple[SiteTrial, ...] = ()
     timed_on: str | None = None  # the GPU and TensorRT of that other host
+    # These are set where there are limits, or several precisions.
+    candidates: tuple[MeasuredCandidate, ...] = ()
+    error_measure: str | None = None
+    max_latency_ms: float | None = None
+    max_memory_bytes: float | None = None
