@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
 
 import msgspec
 from msgspec import Struct
@@ -40,10 +40,12 @@ def get_or_create(store: Store, record: RunRecord, precision: str) -> StoreEntry
     return store.get_or_create(KIND, key_of(record), lambda folder: files.plain(summary))[0]
 
 
-def stored(store: Store) -> Iterator[tuple[StoreEntry, MultipartSummary]]:
-    """Yields each readable entry with what it says."""
+def by_plan(store: Store) -> dict[str, list[tuple[StoreEntry, MultipartSummary]]]:
+    """Returns the models that each engine is a part of, by its plan's sha256."""
+    owners: dict[str, list[tuple[StoreEntry, MultipartSummary]]] = {}
     for entry in store.entries(KIND):
-        try:
-            yield entry, msgspec.convert(entry.data, MultipartSummary)
-        except msgspec.ValidationError:
-            continue
+        with contextlib.suppress(msgspec.ValidationError):
+            summary = msgspec.convert(entry.data, MultipartSummary)
+            for sha256 in summary.plans.values():
+                owners.setdefault(sha256, []).append((entry, summary))
+    return owners

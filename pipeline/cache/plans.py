@@ -66,6 +66,11 @@ def describe(entry: StoreEntry) -> EngineMetadata | None:
         return None
 
 
+def sha256_of(entry: StoreEntry) -> str:
+    """Returns the checksum of a stored engine's plan."""
+    return str(entry.manifest["files"][PLAN]["sha256"])
+
+
 def explain_miss(store: Store, family: str, facts: dict[str, Any]) -> str:
     """Says how this build differs from the most similar stored one."""
     folders = sorted(store.folders("plans", family), key=lambda folder: folder.stat().st_mtime, reverse=True)

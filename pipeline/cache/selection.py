@@ -7,7 +7,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pipeline.cache import plans, runtime_caches, winners
+from msgspec.structs import replace
+
+from pipeline.cache import multiparts, plans, runtime_caches, winners
 from pipeline.cache.cache_folder import CacheFile, CacheOrigin
 from pipeline.cache.entries import PORTABLE_KINDS, Store, StoreEntry
 from pipeline.cache.plans import EngineMetadata
@@ -67,7 +69,18 @@ def select(
     store: Store, keeps: Callable[[EngineMetadata], bool], gpus: Sequence[str], *, all_timings: bool
 ) -> Selection:
     """Selects the engines that `keeps` accepts, with the graphs, ranges, caches and tuning results for them."""
-    engines = [(entry, plan) for entry in store.entries("plans") if (plan := plans.describe(entry)) and keeps(plan)]
+    owners = multiparts.by_plan(store)
+    engines, wholes = [], {}
+    for entry, plan in ((entry, plan) for entry in store.entries("plans") if (plan := plans.describe(entry))):
+        # A part's engine is asked for by the name and the precision of the model that it belongs to.
+        kept_for = {
+            whole.key: whole
+            for whole, summary in owners.get(plans.sha256_of(entry), ())
+            if keeps(replace(plan, about=replace(plan.about, model=summary.model, precision=summary.precision)))
+        }
+        if kept_for or keeps(plan):
+            engines.append((entry, plan))
+            wholes |= kept_for
     recipes, models = [plan.recipe for _, plan in engines], {plan.about.model for _, plan in engines}
     digests = {recipe.graph for recipe in recipes}
     graphs = [entry for entry in store.entries("graphs") if entry.digest in digests]
@@ -75,7 +88,7 @@ def select(
     conversions = [entry for entry in store.entries("conversions") if entry.data.get("graph") in keys]
     ranges = [entry for entry in store.entries("ranges") if entry.data.get("model") in models]
     remedies = store.entries("remedies") if engines else []  # they are tiny, and do not name their model
-    scopes = {runtime_caches.scope_of(entry.manifest["files"][plans.PLAN]["sha256"]) for entry, _ in engines}
+    scopes = {runtime_caches.scope_of(plans.sha256_of(entry)) for entry, _ in engines}
 
     def wants(cache: CacheFile) -> bool:
         if gpus and not is_gpu(gpus, _gpu_of(cache.origin)):
@@ -85,4 +98,6 @@ def select(
         return all_timings or any(recipe.os and _suits(cache.origin, recipe) for recipe in recipes)
 
     tuned = winners_of(store, gpus).entries if engines or all_timings else []
-    return Selection([*(entry for entry, _ in engines), *graphs, *conversions, *ranges, *remedies, *tuned], wants)
+    return Selection(
+        [*(entry for entry, _ in engines), *graphs, *conversions, *ranges, *remedies, *tuned, *wholes.values()], wants
+    )

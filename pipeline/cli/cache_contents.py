@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 
-from pipeline.cache import maintenance, plans, timing_caches, winners
+from pipeline.cache import maintenance, multiparts, plans, timing_caches, winners
 from pipeline.cache.cache_folder import CacheOrigin
 from pipeline.cache.cache_header import read_header
 from pipeline.cache.entries import MANIFEST, PORTABLE_KINDS, Store, StoreEntry
@@ -27,13 +28,12 @@ def gpus_of(recipe: EngineCacheKey) -> str:
     return recipe.gpu or ", ".join(recipe.compute_capabilities or RTX_DEFAULT_CAPABILITIES)
 
 
-def _entry_row(entry: StoreEntry) -> list[object]:
+def _entry_row(entry: StoreEntry, part_of: Mapping[str, str]) -> list[object]:
     manifest, where = entry.manifest, ["any", "any"]
     if stored := plans.describe(entry):
         recipe, about = stored.recipe, stored.about
-        what = (
-            f"{about.model}, {about.precision}, {recipe.backend} {recipe.tensorrt}, {plans.verification_status(entry)}"
-        )
+        name = f"{about.model} of {whole}" if (whole := part_of.get(plans.sha256_of(entry))) else about.model
+        what = f"{name}, {about.precision}, {recipe.backend} {recipe.tensorrt}, {plans.verification_status(entry)}"
         where = [gpus_of(recipe), recipe.os or "any"]
     else:
         what = ", ".join(str(entry.data.get(name, "?")) for name in ("model", "method"))
@@ -91,7 +91,12 @@ def _winner_rows(store: Store) -> list[list[object]]:
 def list_items(places: StoreLocations, arguments: argparse.Namespace) -> None:
     """Prints a table of the stored engines, calibration ranges, tuning results and caches."""
     store = places.store
-    rows = [_entry_row(entry) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)] + _winner_rows(store)
+    part_of = {
+        sha256: " and ".join(sorted({summary.model for _, summary in wholes}))
+        for sha256, wholes in multiparts.by_plan(store).items()
+    }
+    rows = [_entry_row(entry, part_of) for kind in _LISTED_ONE_BY_ONE for entry in store.entries(kind)]
+    rows += _winner_rows(store)
     for cache in places.caches.find() if places.caches else ():
         rows.append(
             _cache_row(

@@ -52,7 +52,8 @@ def _is_for(job: Settings, plan: EngineMetadata, *, any_build: bool) -> bool:
 
 
 def _selected(places: StoreLocations, arguments: argparse.Namespace) -> selection.Selection:
-    by_jobs = arguments.keys & {"experiment", "model", "model.onnx", "model.name"}
+    by_jobs = arguments.keys & {"experiment", "model", "model.onnx", "model.name", "model.checkpoint"}
+    by_jobs |= {key for key in arguments.keys if key.startswith("model.parts")}
     if arguments.only_winners:
         if by_jobs or arguments.model:
             raise InputError(
