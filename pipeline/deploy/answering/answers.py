@@ -14,7 +14,7 @@ from pipeline.core.overrides import Values
 from pipeline.core.signature import processing
 from pipeline.deploy.answering import objects, quoting
 from pipeline.deploy.answering.deployed_model import DeployedModel
-from pipeline.deploy.answering.samples import ImageSample, Sample, TokenizedSample
+from pipeline.deploy.answering.samples import ArraySample, ImageSample, Sample, TokenizedSample
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.verify.metrics import assign_metrics, entities, spans, transcripts
 from pipeline.verify.metrics.base import Metric, OutputSamples
@@ -36,15 +36,18 @@ class AnswerReader:
 
     def read(self, sample: Sample, outputs: Arrays) -> list[Values]:
         """Returns an answer for each task, and the shape of each output that has no answer."""
-        if broken := [name for name, array in outputs.items() if not (array < np.inf).all()]:
+        numbers = {name: array for name, array in outputs.items() if array.dtype.kind not in "OUS"}
+        if broken := [name for name, array in numbers.items() if not (array < np.inf).all()]:
             raise InputError(
                 f"the engine's output '{broken[0]}' is NaN or infinite for '{sample.name}'.",
                 "build it again with this input in verify.data, so that verification finds the cause.",
             )
-        if self.model.processing.outputs:
-            answers = self._postprocessed(sample, outputs)
+        if isinstance(sample, ArraySample) and any(array.shape[:1] != (1,) for array in numbers.values()):
+            answers = []  # a batch, or outputs with no batch axis
+        elif self.model.processing.outputs:
+            answers = self._postprocessed(sample, numbers)
         else:
-            answers = [*self._of_known_layouts(sample, outputs), *self._of_metrics(sample, outputs)]
+            answers = [*self._of_known_layouts(sample, numbers), *self._of_metrics(sample, numbers)]
         answered = {name for answer in answers for name in answer["outputs"]}
         return answers + [
             _answer(self.model.facts.tasks.get(name, "tensors"), [name], shape=array.shape, dtype=self._dtypes[name])

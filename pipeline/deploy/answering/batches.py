@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature import shapes
 from pipeline.core.signature.info import UNNAMED
 from pipeline.data.padding import SequencePadding, mask_of
 from pipeline.deploy.answering.deployed_model import DeployedModel
-from pipeline.deploy.answering.samples import Sample
+from pipeline.deploy.answering.samples import ArraySample, Sample
 from pipeline.graph.execution import synthetic
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.verify.metrics.tensor_errors import widen_floats
@@ -20,10 +23,27 @@ def run(
     engine: Callable[[Arrays], Arrays], samples: Iterable[Sample], model: DeployedModel
 ) -> Iterator[tuple[Sample, Arrays]]:
     """Yields each sample in order, with its outputs as a batch of one."""
+    for kind, of_one_kind in itertools.groupby(samples, type):
+        if kind is ArraySample:
+            yield from ((sample, _as_arrays(engine(sample.feeds))) for sample in of_one_kind)
+        else:
+            yield from _run_in_batches(engine, of_one_kind, model)
+
+
+def _as_arrays(outputs: Mapping[str, Any]) -> Arrays:
+    """Widens floats. A step on onnxruntime may also give lists and mappings, which become arrays of objects."""
+    arrays = {name: value for name, value in outputs.items() if isinstance(value, np.ndarray)}
+    others = {name: np.fromiter(value, object) for name, value in outputs.items() if name not in arrays}
+    return widen_floats(arrays) | others
+
+
+def _run_in_batches(
+    engine: Callable[[Arrays], Arrays], samples: Iterable[Sample], model: DeployedModel
+) -> Iterator[tuple[Sample, Arrays]]:
     for group in _groups(samples, model):
         feeds = _batch(group, model)
         assert feeds
-        size, outputs = len(next(iter(feeds.values()))), widen_floats(engine(feeds))
+        size, outputs = len(next(iter(feeds.values()))), _as_arrays(engine(feeds))
         for row, sample in enumerate(group):
             by_row = {name: array[row : row + 1] for name, array in outputs.items() if array.shape[:1] == (size,)}
             yield sample, outputs | by_row

@@ -10,7 +10,7 @@ from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import MANIFEST, altered_files, read_manifest
-from pipeline.core.record.stored import RECORD, engine_of, read_run
+from pipeline.core.record.stored import RECORD, check_built, engine_of, read_run
 from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.processing import PrePostProcessing
 from pipeline.core.signature.shapes import Profile
@@ -35,6 +35,7 @@ class DeployedModel:
     settings: Values  # those that differ from their defaults, by dotted key
     facts: TaskFacts
     failed_verification: bool
+    generates: bool
 
     @property
     def preprocess(self) -> PreprocessSettings:
@@ -71,7 +72,7 @@ def load(location: Path) -> DeployedModel:
 
 def _of_run(folder: Path) -> DeployedModel:
     record = read_run(folder)
-    engine_of(folder, record)
+    check_built(folder, record) if record.layout else engine_of(folder, record)
     parsed, built = record.parse.facts, record.build.facts
     assert parsed and built
     return DeployedModel(
@@ -83,6 +84,7 @@ def _of_run(folder: Path) -> DeployedModel:
         settings=carried_settings(record.config),
         facts=task_facts.collect(record, folder),
         failed_verification=record.verify.status == "failed",
+        generates=bool(record.layout and record.layout.generation),
     )
 
 
@@ -114,4 +116,5 @@ def _of_export(folder: Path) -> DeployedModel:
         settings=manifest.config,
         facts=TaskFacts(tasks, manifest.class_names, manifest.output_origins, processor),
         failed_verification=manifest.verified.status == "failed",
+        generates=bool(manifest.parts_layout and manifest.parts_layout.generation),
     )

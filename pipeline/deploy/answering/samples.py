@@ -23,7 +23,7 @@ from pipeline.graph.vision import images
 from pipeline.report.text import short
 
 Warn = Callable[[str], None]
-_TEXT_FILES = (*data_files.TEXT, data_files.LINES)
+TEXT_FILES = (*data_files.TEXT, data_files.LINES)
 _OTHER_FILES = (*images.SUFFIXES, *data_files.AUDIO, *data_files.ARRAYS, ".mp3", ".json", ".pdf")
 
 
@@ -38,6 +38,11 @@ class Sample:
     def describe(self) -> Values:
         """Returns what a result says of its input."""
         return {"input": self.name, "truncated_to": self.truncated_to}
+
+
+@dataclass(frozen=True)
+class ArraySample(Sample):
+    """Holds the arrays of a file, which the model is called on as they are."""
 
 
 @dataclass(frozen=True)
@@ -63,22 +68,37 @@ class TokenizedSample(Sample):
 def read(arguments: Sequence[str], model: DeployedModel, warn: Warn) -> Iterator[Sample]:
     """Checks the arguments at once, and returns samples that are decoded as they are asked for."""
     processor = model.facts.processor
+    if all(_names_a_file(argument, data_files.ARRAYS) for argument in arguments):
+        return (_arrays(path, model) for path in listed(arguments, data_files.ARRAYS, "arrays", warn))
     if len(model.inputs) == 1 and len(model.inputs[0].shape) == 4:
         reader, name = _image_reader(model), model.inputs[0].name
-        paths = _listed(arguments, images.SUFFIXES, "images", warn)
+        paths = listed(arguments, images.SUFFIXES, "images", warn)
         return (ImageSample(short(path), {name: reader.read(path)}, None, path, reader) for path in paths)
     if processor and processor.takes_audio:
-        encoder, paths = _encoder(model), _listed(arguments, data_files.AUDIO, "WAV or FLAC audio", warn)
+        encoder, paths = _encoder(model), listed(arguments, data_files.AUDIO, "WAV or FLAC audio", warn)
         sounds = ((path, encoder.audio(path)) for path in paths)
         return (Sample(short(path), sound.feeds, sound.truncated_to) for path, sound in sounds)
     if processor and processor.has_tokenizer:
         encoder, texts = _encoder(model), _texts(arguments, model)
         return (_tokenized(text, pair, encoder) for text, pair in texts)
-    listed = ", ".join(f"'{tensor.name}' ({tensor.dtype} {format_shape(tensor.shape)})" for tensor in model.inputs)
+    described = ", ".join(f"'{tensor.name}' ({tensor.dtype} {format_shape(tensor.shape)})" for tensor in model.inputs)
     raise InputError(
-        f"'{model.name}' takes {listed}, which is not one image, and it has no tokenizer or feature extractor.",
-        "for text or audio, build it with model.processor=; for arrays, use an export's infer.py or open_engine.",
+        f"'{model.name}' takes {described}, which is not one image, and it has no tokenizer or feature extractor.",
+        "for text or audio, build it with model.processor=. Otherwise give an .npz file with an array for each input.",
     )
+
+
+def _arrays(path: Path, model: DeployedModel) -> ArraySample:
+    arrays, names = data_files.load_arrays(path), [tensor.name for tensor in model.inputs]
+    if len(arrays) == len(names) == 1:
+        arrays = dict(zip(names, arrays.values(), strict=True))
+    if arrays.keys() != set(names):
+        raise InputError(
+            f"'{path}' holds {', '.join(filter(None, arrays)) or 'no named array'}, and the model takes "
+            f"{', '.join(names)}.",
+            "save an array for each input with numpy.savez, under that input's name.",
+        )
+    return ArraySample(short(path), arrays, None)
 
 
 def _image_reader(model: DeployedModel) -> images.ImageInput:
@@ -91,7 +111,7 @@ def _image_reader(model: DeployedModel) -> images.ImageInput:
     return images.ImageInput(tensor, model.profiles[0][tensor.name].opt, settings)
 
 
-def _listed(arguments: Sequence[str], suffixes: tuple[str, ...], kind: str, warn: Warn) -> list[Path]:
+def listed(arguments: Sequence[str], suffixes: tuple[str, ...], kind: str, warn: Warn) -> list[Path]:
     """Returns the named files, and those in each named folder in the order of their names."""
     paths: list[Path] = []
     for argument in arguments:
@@ -130,7 +150,7 @@ def _texts(arguments: Sequence[str], model: DeployedModel) -> list[tuple[str, st
     texts = [text for argument in arguments for text in _texts_of(argument)]
     if not (model.has_task("spans") or model.has_task("rankings")) or all(pair is not None for _, pair in texts):
         return texts
-    if len(texts) < 2 or _names_a_file(arguments[0], _TEXT_FILES) or any(pair is not None for _, pair in texts):
+    if len(texts) < 2 or _names_a_file(arguments[0], TEXT_FILES) or any(pair is not None for _, pair in texts):
         raise InputError(
             "this model takes a question together with a passage.",
             "give the question and then each passage or a file of passages; or give only files of pairs, such as a "
@@ -144,16 +164,28 @@ def _names_a_file(argument: str, suffixes: tuple[str, ...]) -> bool:
     return argument.lower().endswith(suffixes) and (len(argument.split()) == 1 or _existing(argument) is not None)
 
 
+def file_named_by(argument: str, suffixes: tuple[str, ...]) -> Path | None:
+    """Returns the file of one of these kinds that an argument names, or None if the argument is a sentence."""
+    if not _names_a_file(argument, suffixes):
+        return None
+    if (path := _existing(argument)) is None or not path.is_file():
+        raise InputError(f"there is no file '{argument}'.", "check the path.")
+    return path
+
+
 def _texts_of(argument: str) -> list[tuple[str, str | None]]:
-    if _names_a_file(argument, _TEXT_FILES):
-        if (path := _existing(argument)) is None or not path.is_file():
-            raise InputError(f"there is no file '{argument}'.", "check the path.")
+    if path := file_named_by(argument, TEXT_FILES):
         return [(sample.text, sample.pair) for sample in text_files.read_texts(path)]
+    return [(sentence(argument), None)]
+
+
+def sentence(argument: str) -> str:
+    """Returns an argument as a text, and refuses one that is empty or names a file of another kind."""
     is_folder = argument.endswith(("/", "\\")) and os.path.isdir(argument)
     if is_folder or (argument.lower().endswith(_OTHER_FILES) and os.path.isfile(argument)):
         raise InputError(
             f"this model takes text, and '{argument}' is no file of text.",
-            f"give a sentence in quotes, or a file that ends in {', '.join(_TEXT_FILES)}.",
+            f"give a sentence in quotes, or a file that ends in {', '.join(TEXT_FILES)}.",
         )
     if not argument.strip():
         raise InputError("one of the texts is empty.", "give a sentence in quotes.")
@@ -163,7 +195,7 @@ def _texts_of(argument: str) -> list[tuple[str, str | None]]:
         raise InputError(
             f"'{argument}' is not valid in the terminal's encoding.", "save the text in a .txt file, and give that."
         ) from None
-    return [(argument, None)]
+    return argument
 
 
 def _tokenized(text: str, pair: str | None, encoder: SampleEncoder) -> TokenizedSample:
