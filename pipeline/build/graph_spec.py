@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.build.calibration import CalibrationData, CalibrationRanges
 from pipeline.build.component import Component
 from pipeline.config.precision import CALIBRATED, QUANTIZED, CastingSettings
 from pipeline.config.settings import Settings
+from pipeline.core.signature.info import TensorInfo
 from pipeline.sources.known_faults import FaultPolicy
 from pipeline.sources.samples import Samples
 from pipeline.sources.source_model import RewrittenModel, SourceModel
@@ -86,15 +87,15 @@ class GraphSpec:
 
 def effective_precision(source: SourceModel, asked: str, casting: CastingSettings) -> str:
     """Names the lossiest arithmetic in the engine, which sets the limits."""
-    file_precision = source.info.precision
+    return lossiest_arithmetic(source.info.precision, source.info.outputs, asked, casting.io)
+
+
+def lossiest_arithmetic(file_precision: str, outputs: Sequence[TensorInfo], asked: str, io: str | None) -> str:
+    """Returns `effective_precision` from what a run's record says of the model's file."""
     if asked == "native":
         asked = "tf32" if file_precision == "fp32" else file_precision
     # A file's fp16 outputs, or its Q/DQ nodes, round whatever the precision.
-    rounds = (
-        casting.io == "fp16"
-        or file_precision == "fp16"
-        or any(output.dtype == "float16" for output in source.info.outputs)
-    )
+    rounds = io == "fp16" or file_precision == "fp16" or any(output.dtype == "float16" for output in outputs)
     return max(
         asked,
         file_precision if file_precision in QUANTIZED else asked,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pipeline.build.graph_spec import lossiest_arithmetic
 from pipeline.cache import entries, multiparts, plans
 from pipeline.core import files
 from pipeline.core.errors import InputError, VerificationError
@@ -90,6 +91,9 @@ def _with_engine(name: str, part: ExportPart, record: RunRecord, plan: Path, pla
         runs_on=describe_export.runs_on(record),
         profiles=built.profiles or parsed.profiles,
         settings=describe_export.build_settings(built),
+        effective_precision=lossiest_arithmetic(
+            parsed.precision, parsed.outputs, built.precision, record.config["casting"]["io"]
+        ),
         verified=verified,
         padding=parsed.padding,
     )

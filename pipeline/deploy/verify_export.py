@@ -6,12 +6,13 @@ from pathlib import Path
 
 from pipeline.cache import plans
 from pipeline.config import options
+from pipeline.config.precision import PRECISIONS, QUANTIZED
 from pipeline.config.resolved import Config
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.record import export_manifest
-from pipeline.core.record.export_manifest import MANIFEST, TargetHostCheck, is_carried, read_manifest
+from pipeline.core.record.export_manifest import MANIFEST, ExportManifest, TargetHostCheck, is_carried, read_manifest
 from pipeline.core.record.parse import ParseFacts
 from pipeline.core.record.run import RunRecord
 from pipeline.core.signature.processing import LIMITED
@@ -21,6 +22,15 @@ from pipeline.sources.model_storage import combined_sha256
 def export_of(engine: Path | None) -> Path | None:
     """Returns `engine` if it is the folder of an export, and otherwise None."""
     return engine if engine and (engine / MANIFEST).is_file() else None
+
+
+def precision_of(manifest: ExportManifest) -> str:
+    """Returns the `precision` of a run that verifies an export. Each of several engines is held to its own."""
+    if (precision := manifest.settings["precision"]) in PRECISIONS:
+        return str(precision)
+    # Engines that differ are checked on as many samples as a quantized one among them needs.
+    of_parts = (part.settings.get("precision") for part in manifest.parts.values())
+    return next((str(name) for name in of_parts if name in QUANTIZED), "native")
 
 
 def with_export_settings(config: Config) -> Config:
@@ -35,9 +45,9 @@ def with_export_settings(config: Config) -> Config:
     stored = {
         key: manifest.config[key]
         for key, field in options.walk(Settings)
-        if key in manifest.config and is_carried(key, field)
+        if key in manifest.config and is_carried(key, field) and not key.startswith("lowering.")
     } | {
-        "precision": manifest.settings["precision"],
+        "precision": precision_of(manifest),
         "backend": manifest.runtime.backend,
         "builder.plugins": [str(folder / name) for name in manifest.runtime.plugins],
     }
@@ -100,4 +110,5 @@ def record_verdict(settings: Settings, record: RunRecord) -> str | None:
         export_manifest.write_manifest(folder, data)
     except OSError as error:
         return f"the outcome could not be written to '{folder / MANIFEST}': {error.strerror}."
-    return f"'{folder / MANIFEST}' now says that the engine {facts.engine.status} on the {host.gpu.name}."
+    subject = "model" if record.layout else "engine"
+    return f"'{folder / MANIFEST}' now says that the {subject} {facts.engine.status} on the {host.gpu.name}."

@@ -83,6 +83,8 @@ def _write_parts(
 ) -> ExportManifest:
     assert record.layout
     consumers.check_takes_parts(layout)
+    if supplied := record.config.get("engine"):
+        raise InputError(f"this run only checked the export '{supplied}'.", "copy that folder instead.")
     if record.verify.status == "failed":
         raise describe_export.failed_verification(record)
     check_built(run_folder, record)

@@ -20,7 +20,7 @@ from pipeline.core.record.benchmark import BenchmarkFacts
 from pipeline.core.record.parts import ChainLayout
 from pipeline.core.record.stage_result import StageResult, failed
 from pipeline.core.record.step import Step
-from pipeline.core.record.verify import Check, VerifyFacts
+from pipeline.core.record.verify import UNKNOWN_GRAPHS, Check, VerifyFacts
 from pipeline.core.signature import shapes
 from pipeline.graph.execution.synthetic import Arrays
 from pipeline.job_context import JobContext
@@ -61,6 +61,7 @@ def verify(
     on_cpu = {name: cpu_parts.read(path, context).file for name, path in _cpu_graphs(layout, parts).items()}
     on_cpu |= variants.graphs
     simulated = SimulatedChain(layout, prepared, on_cpu, variants.with_more_feeds)
+    knows_graphs = prepared.keys() == builds.keys()
     twins = {  # an engine that draws random numbers is stood in for by one that has the reference's
         name: twin.plan
         for name, build in builds.items()
@@ -79,8 +80,10 @@ def verify(
         quantized_here=any(graph.conversion.quantized for graph in prepared.values()),
     )
     built = BuiltModel(
-        graph_digest=simulated.digest,
-        check_graph=lambda comparator: _check_graphs(simulated, comparator, context),
+        graph_digest=simulated.digest if knows_graphs else None,
+        check_graph=lambda comparator: (
+            _check_graphs(simulated, comparator, context) if knows_graphs else UNKNOWN_GRAPHS
+        ),
         engine_digest=files.fingerprint([simulated.digest, [plan.sha256 for plan in _plans(parts).values()]]),
         run_engine=run_engines,
     )
@@ -101,7 +104,9 @@ def _explained(
 
     facts, error, mismatch = verified.step.facts, verified.error, verified.mismatch
     assert facts and error and mismatch
-    message, fix, saved = f"{error.message} No part fails alone.", error.fix, dict(verified.files)
+    message, fix, saved = error.message, error.fix, dict(verified.files)
+    if facts.graph != UNKNOWN_GRAPHS:  # an export's parts have no checks of their own
+        message += " No part fails alone."
     rounding = [name for name, built in parts.items() if built.effective_precision not in (None, "fp32", "tf32")]
     for name in rounding[: settings.verify.repair_trials] if facts.graph.status == "failed" else ():
         if _check_graphs(chain.without_rounding_in(name), verified.comparator, context).status == "passed":

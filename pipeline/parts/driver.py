@@ -18,8 +18,9 @@ from pipeline.core.record.step import NOT_SELECTED, Skip, Step
 from pipeline.core.record.verify import VerifyFacts
 from pipeline.deploy import consumers
 from pipeline.job_context import JobContext
-from pipeline.parts import accuracy_budget, after_refusal, kinds, totals
+from pipeline.parts import accuracy_budget, after_refusal, exported_parts, kinds, totals
 from pipeline.parts.chain_model import ChainModel
+from pipeline.parts.exported_parts import ExportedParts
 from pipeline.parts.multipart_model import BuiltPart, BuiltParts, MultipartModel, cannot_run
 from pipeline.parts.part_jobs import PartFailedError, PartJobs
 from pipeline.report.run_recorder import PENDING, RunRecorder
@@ -31,18 +32,20 @@ from pipeline.verify.evaluation import RunStage
 class ParsedParts(StageResult[ParseFacts]):
     """Holds a model in several parts, or None where the parse stage is to go on with a single one."""
 
-    model: MultipartModel | None = None
+    model: MultipartModel | ExportedParts | None = None
 
 
 def parse(settings: Settings, context: JobContext, refusal: GraphRefusedError | None = None) -> ParsedParts:
     """Reads the model if it is in several parts, or divides one that TensorRT has refused as a single engine."""
+    if exported := exported_parts.parse(settings, context):
+        return ParsedParts(Step("passed", exported.model.facts), exported)
     model = after_refusal.divide(refusal, settings, context) if refusal else kinds.parse(settings, context)
     if model is None:
         return ParsedParts(PENDING)
     if settings.engine:
         raise InputError(
             "engine= supplies one plan, and this model is in several parts.",
-            "leave it out: engines that the store has are not built again.",
+            "give the model's export, or leave it out: engines that the store has are not built again.",
         )
     if settings.export.to:
         consumers.check_takes_parts(settings.export.format)
@@ -50,11 +53,19 @@ def parse(settings: Settings, context: JobContext, refusal: GraphRefusedError | 
 
 
 def run_stages(
-    model: MultipartModel, config: Config, context: JobContext, recorder: RunRecorder, run_stage: RunStage
+    model: MultipartModel | ExportedParts,
+    config: Config,
+    context: JobContext,
+    recorder: RunRecorder,
+    run_stage: RunStage,
 ) -> None:
     """Runs the stages after parse. A failure is raised, once it is in the record."""
-    settings, stages = config.settings, _Stages(model, config, context, recorder, run_stage)
+    settings = config.settings
     recorder.update(runtime=engine_job.runtime_options(settings))
+    if isinstance(model, ExportedParts):
+        _check_export(model, settings, context, recorder, run_stage)
+        return
+    stages = _Stages(model, config, context, recorder, run_stage)
     try:
         verified = stages.build_within_budget()
     except PartFailedError as failure:
@@ -62,6 +73,22 @@ def run_stages(
     verdict_store.store_whole_verdict(recorder.record, settings.precision, verified.error, context)
     engine_job.stop_if_failed(verified, settings)
     engine_job.record_benchmark(recorder, settings, _benchmark, stages.model, stages.built, settings, context)
+
+
+def _check_export(
+    exported: ExportedParts, settings: Settings, context: JobContext, recorder: RunRecorder, run_stage: RunStage
+) -> None:
+    """Verifies and times the parts of an export together, with no job for each."""
+    recorder.update(layout=exported.manifest.parts_layout, parts=exported.records(recorder.record, context))
+    run_stage("build", totals.build, recorder.record.parts, settings)
+    no_gpu = Skip(context.host.no_gpu, wants_gpu=True) if context.host.no_gpu else None
+    if "verify" in settings.stages:
+        to_check = exported.built(settings, no_gpu or exported.cannot_check(settings, context))
+        engine_job.stop_if_failed(run_stage("verify", exported.model.verify, to_check, context), settings)
+    else:
+        run_stage("verify", StageResult, Skip(NOT_SELECTED).step())
+    built = exported.built(settings, no_gpu)
+    engine_job.record_benchmark(recorder, settings, _benchmark, exported.model, built, settings, context)
 
 
 class _Stages:

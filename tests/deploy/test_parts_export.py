@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 
 import pipeline
 from pipeline.core import files
@@ -139,12 +140,102 @@ def test_the_script_takes_branches_and_leaves_an_engine_whose_profile_is_exceede
         np.testing.assert_allclose(run_script("rows", x=x)["y"], test_fallback.on_onnxruntime(x=x), atol=5e-3)
 
 
+def test_an_exported_chain_is_verified_on_its_target_with_nothing_built(cli, double):
+    save_chain()
+    built = cli(*CHAIN, "model.parts.first.precision=fp16", "export.to=ship", env=double()).ok()
+    on_target = (*PARTS, "engine=ship", "engines_dir=target")
+    assert cli(*on_target).ok()["verify"]["status"] == "skipped"
+    cli(*on_target, env=double(gain=1.5)).refused("does not match", code=4)
+    assert support.read_json("ship/export.json")["verified"]["status"] == "failed"
+    run = cli(*on_target, env=double()).ok()
+    verified = support.read_json("ship/export.json")["verified"]
+    assert (verified["status"], verified["later"]["tolerance"]) == ("passed", built["verify"]["tolerance"])
+    assert list(run["benchmark"]["parts_ms"]) == ["first", "last"] and not Path("target/plans").exists()
+    cli("export", run.folder, "--to", "again").refused("copy that folder")
+    save_chain(seed=1)
+    cli(*on_target).refused("was made from another model")
+
+
+@pytest.mark.slow
+def test_a_voice_is_verified_on_its_target_although_fp16_changes_its_length(cli, any_gpu):
+    model, shapes = test_fallback.voice(), "shapes={x:{min:1x1x64,opt:1x64x64,max:1x3000x64}}"
+    cli(model, shapes, "precision=fp16", test_fallback.FALLBACK, "stages=[build]", "export.to=ship").ok()
+    cli(model, "engine=ship", "engines_dir=target", "stages=[verify]").ok()
+    assert support.read_json("ship/export.json")["verified"]["status"] == "passed"
+
+
+def test_a_bundle_of_one_model_has_all_its_parts_and_spares_another_host_every_build(cli, conv):
+    save_chain()
+    words = (*PARTS, "model.name=reader", "model.parts.first.precision=fp16", "stages=[build]")
+    cli(*words).ok()
+    cli(conv, "stages=[build]").ok()
+    assert "first of reader" in cli("cache", "list").ok().out
+    assert "engines: 2," in cli("cache", "export", "reader.zip", "--model", "reader").ok().out
+    cli("cache", "import", "reader.zip", "engines_dir=other").ok()
+    assert cli(*words, "engines_dir=other").ok()["build"]["reused"]
+    cli("cache", "prune", "--max-size", "1B", "engines_dir=other").ok()
+    assert not [path for path in Path("other").rglob("*") if path.is_file()]
+
+
+@pytest.mark.slow
+def test_each_job_of_a_sweep_is_exported(cli):
+    save_chain()
+    sweep = cli("-m", *CHAIN, "precision=fp32,fp16", "export.to=dist/${precision}").ok()
+    cli("export", sweep.folder, "--to", "later").ok()
+    for exports in ("dist", "later"):
+        manifests = map(support.read_json, Path(exports).glob("*/export.json"))
+        assert sorted(manifest["parts"]["first"]["settings"]["precision"] for manifest in manifests) == ["fp16", "fp32"]
+
+
+def test_infer_answers_for_a_chain_and_writes_its_output_as_audio(cli, driver_double):
+    save_chain()
+    run = cli(*CHAIN, "verify.task=classes", "export.to=ship").ok()
+    np.savez("one.npz", x=X[:1])
+    np.save("three.npy", X)
+    expected = chain_result()[0]
+    for location in ("ship", run.folder):
+        one, three = json.loads(cli("infer", location, "one.npz", "three.npy", "--json").ok().out)["results"]
+        assert [label["index"] for label in one["answers"][0]["labels"]] == np.argsort(-expected).tolist()
+        assert three["answers"][0]["shape"] == [3, 5]
+    assert "wrote out-2.wav" in cli("infer", "ship", "one.npz", "one.npz", "--wav=out.wav", "--sample-rate=8000").out
+    waveform, rate = soundfile.read("out.wav")
+    assert rate == 8000 and waveform == pytest.approx(expected, abs=2e-3)
+    np.savez("other.npz", a=X, b=X)
+    cli("infer", "ship", "other.npz").refused("holds a, b, and the model takes x")
+    cli("infer", "ship", "one.npz", "--wav=out.wav").refused("add --sample-rate")
+    cli("infer", "ship", "three.npy", "--wav=out.wav", "--sample-rate=8000").refused("3x5, which is not one waveform")
+    cli("infer", "ship", "one.npz", "--top-k=3").refused("does not generate tokens, so --top-k")
+    gc.collect()
+
+
+@pytest.mark.slow
+def test_infer_transcribes_every_window_of_a_recording(cli, any_gpu):
+    paths = decoders.save(Path("model"), decoders.whisper(mel_bins=8, frames=100))
+    rules = {"decoder_start_token_id": 1, "suppress_tokens": [*range(4), *range(10, decoders.VOCABULARY)]}
+    files.write_json(processors.text_processor(Path("model")) / "generation_config.json", rules)
+    features = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 8, "chunk_length": 1}
+    processors.audio_processor(Path("model"), **features)
+    parts = f"model.parts={{encoder:{paths['encoder']},decoder:{paths['decoder']}}}"
+    cli(parts, SHORT, "stages=[build]", "export.to=ship").ok()
+    Path("clips").mkdir()
+    for name, seconds in (("long", 1.5), ("short", 0.5)):
+        soundfile.write(f"clips/{name}.wav", np.random.default_rng(0).uniform(-1, 1, int(16000 * seconds)), 16000)
+    results = json.loads(cli("infer", "ship", "clips", "--max-new-tokens=3", "--json").ok().out)["results"]
+    assert [(Path(result["input"]).name, len(result["answers"][0]["tokens"])) for result in results] == [
+        ("long.wav", 6),
+        ("short.wav", 3),
+    ]
+    cli("infer", "ship", "a sentence").refused("give files or folders of WAV or FLAC audio")
+
+
 def test_a_decoder_generates_from_its_export_alone(cli, any_gpu):
     free = models.greedy("llama", [5, 6, 7], 1)
     words = (*save_generator("llama", begin_suppress_tokens=free), "stages=[build]", "export.to=ship")
     cli(*words).ok()
     assert reasons(cli, *words) == "current"
     assert "generation.max_batch 2 -> 1" in reasons(cli, *words, "generation.max_batch=1")
+    cli(words[0], "engine=ship", "stages=[verify]").ok()
+    assert support.read_json("ship/export.json")["verified"]["engine"]["generation"]["word_error_rate"] == 0
     files.write_json(Path("model/generation_config.json"), {})
     assert reasons(cli, *words) == "the processor beside the decoder changed"
     shutil.rmtree("model")
@@ -154,6 +245,16 @@ def test_a_decoder_generates_from_its_export_alone(cli, any_gpu):
         (tokens,) = model.generate([5, 6, 7], 6)
     assert tokens[:1] != free and tokens.text is not None
     assert run_script("ship", input_ids=[5, 6, 7], max_new_tokens=6)["tokens"].tolist() == tokens
+
+    Path("prompts.txt").write_text("the cat\n" + "dog " * 37, encoding="utf-8")
+    words = ("infer", "ship", "prompts.txt", "the dog", "--max-new-tokens=4", "--temperature=2", "--seed=1")
+    answers = [result["answers"][0] for result in json.loads(cli(*words, "--json").ok().out)["results"]]
+    assert [answer["stop_reason"] for answer in answers] == ["max_new_tokens", "cache_full", "max_new_tokens"]
+    lines = cli(*words).ok().out.splitlines()
+    assert [line.strip() for line in lines[1::3]] == [answer["text"].strip() for answer in answers]
+    assert lines[6] == "the dog" and "the cache is full" in lines[5]
+    cli("infer", "ship", "dog " * 40).refused("generation.max_length")
+    cli("infer", "ship", "the cat", "--top-p=2").refused("top_p")
 
 
 @pytest.mark.slow

@@ -102,6 +102,7 @@ class ExportPart(Struct, frozen=True, omit_defaults=True):
     runs_on: HostRequirements | None = None
     profiles: tuple[Profile, ...] = ()
     settings: Values = {}
+    effective_precision: str | None = None  # the lossiest arithmetic in it, which sets the limits of a check
     verified: ExportVerification | None = None
     padding: TokenPadding | None = None
 

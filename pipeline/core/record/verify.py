@@ -122,6 +122,9 @@ class Check(Struct, frozen=True, omit_defaults=True):
     generation: GenerationCheck | None = None
 
 
+UNKNOWN_GRAPHS = Check("skipped", "the graphs behind engine= are not known")
+
+
 class CaseFacts(Struct, frozen=True):
     """Records the shapes and the kind of one case's inputs."""
 

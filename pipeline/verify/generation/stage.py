@@ -20,7 +20,7 @@ from pipeline.core.process import ChildProcess
 from pipeline.core.record.generation import INPUT_IDS, GenerationLayout
 from pipeline.core.record.stage_result import StageResult, failed
 from pipeline.core.record.step import Skip, Step
-from pipeline.core.record.verify import MORE_EVIDENCE, CaseFacts, Check, Coverage, Limits, VerifyFacts
+from pipeline.core.record.verify import MORE_EVIDENCE, UNKNOWN_GRAPHS, CaseFacts, Check, Coverage, Limits, VerifyFacts
 from pipeline.job_context import JobContext
 from pipeline.runtime.generation import loop
 from pipeline.runtime.generation.cpu_runner import CpuStepRunner
@@ -90,7 +90,8 @@ def run_verify(
     reference = references.get_or_create(spec, context)
     texts = tuple(labels.labels_for(settings.labels, reference.index)) if settings.labels else None
     comparator = GenerationComparator(reference, verdict.tolerance_for(settings, built.precision), texts)
-    graph = _check_graphs(comparator, {name: b.graph for name, b in built.builds.items() if b.graph}, context)
+    graphs = {name: build.graph for name, build in built.builds.items() if build.graph}
+    graph = _check_graphs(comparator, graphs, context) if graphs else UNKNOWN_GRAPHS
     crash = None
     if skip := built.cannot_run:
         engine = Check("skipped", skip.reason, skip.wants_gpu)
@@ -105,7 +106,7 @@ def run_verify(
     if error := crash or _mismatch(facts, built.precision):
         return StageResult(failed(error, facts), error=error)
     if skip:
-        reason = f"the engine was not checked ({skip.reason}); the graph check passed"
+        reason = f"the engine was not checked ({skip.reason})" + ("; the graph check passed" if graphs else "")
         return StageResult(Skip(reason, skip.wants_gpu).step(facts))
     return StageResult(Step("passed", facts))
 
