@@ -27,6 +27,7 @@ from pipeline.job_context import JobContext
 from pipeline.parts import cpu_parts
 from pipeline.parts.chain_simulation import SimulatedChain
 from pipeline.parts.check_variants import CheckVariants
+from pipeline.parts.exact_parts import MagnifiedRounding
 from pipeline.parts.multipart_model import BuiltParts, cannot_run
 from pipeline.runtime import engine_loading, remote_chain
 from pipeline.runtime.remote_chain import ChainFiles
@@ -108,16 +109,20 @@ def _explained(
     if facts.graph != UNKNOWN_GRAPHS:  # an export's parts have no checks of their own
         message += " No part fails alone."
     rounding = [name for name, built in parts.items() if built.effective_precision not in (None, "fp32", "tf32")]
+    magnified = None
     for name in rounding[: settings.verify.repair_trials] if facts.graph.status == "failed" else ():
-        if _check_graphs(chain.without_rounding_in(name), verified.comparator, context).status == "passed":
+        without = _check_graphs(chain.without_rounding_in(name), verified.comparator, context)
+        if without.status == "passed":
             message += f" What follows part '{name}' magnifies its rounding."
-            fix = f"set model.parts.{name}.precision=tf32, since the graphs pass without that rounding; or {fix}"
+            fix = f"set model.parts.{name}.precision=tf32 or fp32, as the graphs pass without that rounding; or {fix}"
+        if without.status == "passed" or 0 < 4 * (without.rms_error or 0) < (facts.graph.rms_error or 0):
+            magnified = name
             break
     if mismatch.failing_case is not None:
         saved[FAILING_INPUTS] = as_npz(verified.comparator.reference.cases[mismatch.failing_case].feeds)
         facts = replace(facts, failing_inputs=FAILING_INPUTS)
     error = VerificationError(message, fix)
-    return StageResult(failed(error, facts), error=error, files=saved)
+    return MagnifiedRounding(failed(error, facts), magnified, error=error, files=saved)
 
 
 def _rms_limit(precision: str) -> float:

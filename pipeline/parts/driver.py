@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from pipeline.core.record.step import NOT_SELECTED, Skip, Step
 from pipeline.core.record.verify import VerifyFacts
 from pipeline.deploy import consumers
 from pipeline.job_context import JobContext
-from pipeline.parts import accuracy_budget, after_refusal, exported_parts, kinds, totals
+from pipeline.parts import accuracy_budget, after_refusal, exact_parts, exported_parts, kinds, totals
 from pipeline.parts.chain_model import ChainModel
 from pipeline.parts.exported_parts import ExportedParts
 from pipeline.parts.multipart_model import BuiltPart, BuiltParts, MultipartModel, cannot_run
@@ -105,6 +106,13 @@ class _Stages:
         """Returns the whole model's verdict. While that fails, the parts that round most get tighter limits."""
         context, limits = self._context, dict[str, float]()
         verified = self._build_and_verify(limits)
+        while isinstance(verified, exact_parts.MagnifiedRounding) and isinstance(self.model, ChainModel):
+            records, settings = self._recorder.record.parts, self._config.settings
+            pieces = exact_parts.with_part_in_fp32(verified.part, self.model.pieces, records, settings, context)
+            if pieces is None:
+                break
+            self.model = dataclasses.replace(self.model, pieces=pieces)
+            verified = self._again(limits)
         for _ in range(accuracy_budget.MOST_ROUNDS):
             known = len(context.notes)
             tighter = accuracy_budget.tightened(verified.step.facts, self.built, self._recorder.record.parts, context)

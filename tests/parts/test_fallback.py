@@ -190,12 +190,15 @@ def test_a_model_that_needs_no_fallback_stays_one_engine(cli, conv):
     assert run["build"]["engine"] and not run.record.get("parts")
 
 
-def test_a_length_that_is_wrong_by_more_than_rounding_fails(cli):
+def test_a_length_that_is_wrong_by_more_than_rounding_fails_until_its_small_engine_is_in_fp32(cli):
     # The step on onnxruntime magnifies the engine's rounding, so the durations are off by a few percent.
     text = VOICE.replace("lengths = Exp(logs)", "far = Mul(logs, gain)  wave = Sin(far)  lengths = Exp(wave)")
-    weights = SQUARE | {"w3": (64, 1), "batch_axis": np.array([0]), "gain": np.float32(30)}
-    words = model_of(text, **weights), "shapes=x:1x200x64", "precision=fp16"
-    cli(*words, FALLBACK, "lowering.fallback_nodes=[make_far]").refused("'audio'", code=4)
+    weights = {"w1": (64, 64), "w2": (64, 256), "w3": (64, 1), "batch_axis": np.array([0]), "gain": np.float32(30)}
+    words = model_of(text.replace("f, 64]", "f, 256]"), **weights), "shapes=x:1x200x64", "precision=fp16", FALLBACK
+    words += ("lowering.fallback_nodes=[make_far]",)
+    cli(*words, "verify.repair=suggest").refused("'audio'", code=4)
+    parts = cli(*words).ok().record["parts"]
+    assert [parts[name]["stages"]["build"]["precision"] for name in ("engine_1", "engine_2")] == ["fp32", "fp16"]
 
 
 def test_noise_in_the_middle_of_a_model_is_fresh_in_each_call_and_leaves_one_engine(cli, any_gpu):
