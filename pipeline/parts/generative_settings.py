@@ -8,7 +8,6 @@ from operator import attrgetter
 
 from pipeline.config import options
 from pipeline.config.generation import GenerationSettings
-from pipeline.config.precision import QUANTIZED
 from pipeline.config.settings import Settings
 from pipeline.core import files
 from pipeline.core.errors import InputError
@@ -18,7 +17,7 @@ from pipeline.core.signature.info import TensorInfo
 from pipeline.core.signature.token_choice import NEXT_TOKEN
 from pipeline.data.processor import Processor
 from pipeline.parts import part_settings
-from pipeline.runtime.generation.step_runner import ENCODER, SAMPLER
+from pipeline.runtime.generation.step_runner import DECODER, SAMPLER
 from pipeline.sources import generation_lengths
 from pipeline.verify.metrics.tensor_errors import TOLERANCES
 
@@ -77,15 +76,14 @@ def overrides_of(part: str, outputs: Sequence[TensorInfo], settings: Settings) -
     if part == SAMPLER:
         unused = ((key, setting) for key, setting in options.walk(Settings) if key.startswith(_NOT_FOR_THE_SAMPLER))
         overrides = {key: files.plain(setting.default) for key, setting in unused} | {"precision": "fp32"}
-    elif part != ENCODER:  # as the choice of a class, a near tie does not fail `next_token`
-        tasks = {tensor.name: "tensors" for tensor in outputs if tensor.name != NEXT_TOKEN}
-        overrides["verify.task"] = tasks | {LOGITS: "classes"}
-        if precision in QUANTIZED:
-            overrides["verify.min_agreement"] = 0  # its few calls cannot measure a share; the whole model's check does
     elif precision != "fp32":
-        # An encoder's outputs are no answers: rounding moves Whisper's a long way where there is silence, and the text
-        # stays the same. So its own check only looks for faults, and the decoder's logits decide.
+        # A few calls cannot judge rounding: it moves Whisper's encoder a long way where there is silence, and the text
+        # stays the same. So a part's own check looks for faults, and the check of what is generated decides the rest.
         overrides["verify.max_error"] = max(_FAULT_LIMITS.max_error, settings.verify.max_error or 0)
         overrides["verify.rms_error"] = max(_FAULT_LIMITS.rms_error, settings.verify.rms_error or 0)
+        overrides |= {"verify.min_agreement": 0} if part == DECODER else {}
+    if part == DECODER:  # as the choice of a class, a near tie does not fail `next_token`
+        tasks = {tensor.name: "tensors" for tensor in outputs if tensor.name != NEXT_TOKEN}
+        overrides["verify.task"] = tasks | {LOGITS: "classes"}
     entry = (settings.model.parts or {}).get(part)  # the driver does not know it if the part was renamed
     return overrides | (entry.overrides if entry else {})

@@ -17,7 +17,7 @@ from pipeline.deploy.answering.deployed_model import DeployedModel
 from pipeline.graph.vision import images
 from pipeline.report.text import short
 from pipeline.runtime.generation.results import Token
-from pipeline.verify.generation.samples import _entries as entries_of
+from pipeline.verify.generation.samples import entries_of as entries_of
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ shows the texts, and fails only where it leaves them for a token that its own lo
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -30,6 +31,7 @@ TASK = "generation"
 _OFFSET_SHARE = 1 / 16
 _ONE_STEP_SLACK = 3  # a single step may have this many times the RMS error that a whole sequence may
 _MASKED_LOGIT = -1e4  # some graphs rule tokens out themselves
+log = logging.getLogger(__name__)
 
 
 class CheckedModel(Protocol):
@@ -104,6 +106,13 @@ class GenerationComparator:
         step_max = np.abs(errors).max(axis=1) / np.maximum(np.abs(expected - offset).max(axis=1), spread)
         rms, tolerance = float(np.sqrt(np.mean(np.square(step_rms)))), self.tolerance
         totals.rms_error, totals.max_error = max(totals.rms_error, rms), max(totals.max_error, float(step_max.max()))
+        log.info(
+            "%s: RMS error %.3g, at worst %.3g in a step; max error %.3g",
+            sequence.place,
+            rms,
+            step_rms.max(),
+            step_max.max(),
+        )
         for values, limit, name, key in (
             (step_max, tolerance.max_error, "an error", "max_error"),
             (step_rms, _ONE_STEP_SLACK * tolerance.rms_error, "an RMS error", "rms_error"),

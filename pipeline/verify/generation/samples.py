@@ -46,7 +46,7 @@ def draw(spec: ReferenceSpec) -> tuple[list[Sample], int]:
     Each window of a recording counts as a sample, but a recording is never cut.
     """
     source = spec.source
-    entries = list(_entries(spec.data.listing)) if spec.data else []
+    entries = list(entries_of(spec.data.listing)) if spec.data else []
     if spec.data and not entries:
         raise InputError(f"'{spec.data.listing.path}' holds no sample.", "give at least one.")
     entries = entries or [Entry(content, name) for name, content in builtin_samples.suited_to(source, spec.seed)]
@@ -73,7 +73,8 @@ def draw(spec: ReferenceSpec) -> tuple[list[Sample], int]:
     return sorted(samples, key=lambda sample: sample.index), len(entries)
 
 
-def _entries(listing: data_files.DataListing) -> Iterator[Entry]:
+def entries_of(listing: data_files.DataListing) -> Iterator[Entry]:
+    """Yields each sample of the files in a listing."""
     for name, path in zip(listing.names, listing.files, strict=True):
         suffix = path.suffix.lower()
         if suffix in (*data_files.AUDIO, *images.SUFFIXES):
