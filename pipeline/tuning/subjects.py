@@ -58,6 +58,8 @@ def of_architecture(attempt: Attempt) -> str:
         [builder.opt_profile, builder.aux_streams, builder.optimization_level, builder.sparsity],
         [benchmark.streams, benchmark.cuda_graph, shapes.all_corners(source.profiles)],
     ]
+    if settings.gate.max_memory:  # a slower candidate may be the only one that fits
+        start.append([settings.gate.max_memory])
     # A later release may have more to try.
     return files.fingerprint(["architecture", keys.REVISION, list(REWRITES), nodes, start, *_workload(attempt)])
 
