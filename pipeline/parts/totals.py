@@ -65,7 +65,7 @@ def tuning(
     if not tuned:
         return StageResult(skip.step())
     changes = {
-        name: overrides_between(part.first_settings, dataclasses.replace(part.settings, tune=True))
+        name: overrides_between(part.first_settings, dataclasses.replace(part.settings, tune=part.first_settings.tune))
         for name, part in built.items()
         if part.settings and part.first_settings
     }

@@ -99,7 +99,8 @@ def test_a_detectors_second_engine_counts(cli, double):
 @pytest.mark.slow
 def test_a_generative_model_counts_the_cache_of_a_full_batch_and_the_time_of_a_whole_generation(cli, double):
     job = (f"model.onnx={write_repository(decoders.llama(layers=1))['decoder']}", *SHORT, "gate.max_memory=1GiB")
-    run = cli(*job, *TIMED, "gate.max_latency_ms=0.001", env=double()).refused("generation.max_new_tokens", code=5)
+    tuned = ("tune=true", "tuning.budget_s=0")  # the sampler's job is never tuned, and the saved config must not say so
+    run = cli(*job, *TIMED, *tuned, "gate.max_latency_ms=0.001", env=double()).refused("max_new_tokens", code=5)
     assert run.record["gate"]["checks"][0]["value"] == run["benchmark"]["latency_ms"]["median"]
     known = cli(*job, "stages=[build]").ok().record["gate"]["memory"]
     assert (
