@@ -22,6 +22,8 @@ from pipeline.core.units import format_size
 from pipeline.report import steps
 from pipeline.report.run_recorder import RunRecorder
 
+_GATE_CHECKS = {"gate.max_latency_ms": "max latency", "gate.max_memory": "max memory"}
+
 
 @dataclass(frozen=True)
 class _Figures:
@@ -51,6 +53,13 @@ def apply(settings: Settings, recorder: RunRecorder, *, cap_only_warns: bool) ->
     return recorder.amend("gate", _verdict, checks, figures, settings, recorder.record).error if checks else None
 
 
+def refuse_if_over(record: RunRecord) -> None:
+    """Raises a `GateError` for a run that failed `gate.max_latency_ms` or `gate.max_memory`, which must not ship."""
+    for check in record.gate.facts.checks if record.gate and record.gate.facts else ():
+        if check.status == "failed" and check.name in _GATE_CHECKS.values():
+            raise GateError(f"in this run, {check.summary}.", "export a run that is within its limits.")
+
+
 def _figures(record: RunRecord) -> _Figures:
     """Takes the figures from the export if that was current, or else from the benchmark or the search."""
     export = record.export.facts if record.export else None
@@ -77,7 +86,7 @@ def _figures(record: RunRecord) -> _Figures:
 
 def _check(limit: AbsoluteLimit, figures: _Figures) -> GateCheck:
     """Compares one figure with its limit. A part of the memory can fail that limit, but only the whole can pass it."""
-    name = "latency cap" if limit.key == LATENCY_CAP else f"max {limit.measure}"
+    name = _GATE_CHECKS.get(limit.key, "latency cap")
     value: float | None
     if limit.measure == "latency" and figures.latency_ms is not None:
         value, is_whole = figures.latency_ms, True

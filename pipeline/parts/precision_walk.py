@@ -64,6 +64,8 @@ class PrecisionWalk:
         best = min(measured, key=lambda candidate: max(_excess(candidate, settings)))
         if best.precision != precision:
             self._run_in(best.precision, precisions, notes, parse)  # the store has its engines
+            place, best = measured.index(best), _measured(best.precision, self._recorder.record, settings)
+            measured[place] = best  # so that the record agrees with the times that the gate judges
         self._record(best, measured, failures)
 
     def _run_in(

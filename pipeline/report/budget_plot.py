@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from pipeline.core.record.tuning import MeasuredCandidate, TuningFacts
 from pipeline.report.charts import Axis, Plot
 
 _LEAST_ERROR = 1e-8  # where an error of zero goes on the logarithmic axis
-_LABEL_WIDTH, _LABEL_HEIGHT, _GAP = 120, 13, 10  # in the chart's units
+_LABEL_WIDTH, _LABEL_HEIGHT, _LETTER_HEIGHT, _GAP = 120, 13, 8, 10  # in the chart's units
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class CandidateMark:
     anchor: str
 
 
-def name_of(candidate: MeasuredCandidate) -> str:
+def _name_of(candidate: MeasuredCandidate) -> str:
     """Returns a candidate's precision, and says whether it has other changes."""
     return candidate.precision + (", tuned" if candidate.changes.keys() - {"precision"} else "")
 
@@ -50,14 +51,14 @@ def layout(tuning: TuningFacts) -> tuple[Plot, list[CandidateMark]] | None:
 
 
 def _mark(plot: Plot, candidate: MeasuredCandidate, error: float, earlier: list[CandidateMark]) -> CandidateMark:
-    """Puts the label above the point and towards the middle, and higher where another label is in the way."""
-    x, y = plot.across(candidate.latency_ms), plot.up(error) - _GAP
+    """Puts the label above its point, or where another label is in the way, in the nearest free line."""
+    x, y = plot.across(candidate.latency_ms), plot.up(error)
     taken = [mark.label_y for mark in earlier if abs(mark.label_x - x) < _LABEL_WIDTH]
-    step = -_LABEL_HEIGHT if y > (plot.top + plot.bottom) / 2 else _LABEL_HEIGHT
-    while any(abs(y - other) < _LABEL_HEIGHT or abs(y - _GAP / 2 - plot.up(error)) < _GAP for other in taken):
-        y += step
+    above, below = y - _GAP, y + _GAP + _LETTER_HEIGHT
+    lines = (line for step in itertools.count(0, _LABEL_HEIGHT) for line in (above - step, below + step))
+    y = next(line for line in lines if all(abs(line - other) >= _LABEL_HEIGHT for other in taken))
     anchor = "end" if x > plot.right - _LABEL_WIDTH / 2 else "start" if x < plot.left + _LABEL_WIDTH / 2 else "middle"
     is_chosen = candidate.outcome == "chosen"
     style = "best" if is_chosen else "compute" if candidate.outcome == "within the limits" else "over"
     remark = " (chosen)" if is_chosen else " (nearest miss)" if candidate.nearest_miss else ""
-    return CandidateMark(candidate, error, style, name_of(candidate) + remark, x, y, anchor)
+    return CandidateMark(candidate, error, style, _name_of(candidate) + remark, x, y, anchor)

@@ -73,6 +73,16 @@ def test_the_default_precisions_are_verified_on_the_same_held_out_samples(cli, d
 
 
 @pytest.mark.slow
+def test_a_precision_that_fails_verification_is_repaired_where_no_wider_one_fits(cli, double):
+    text = """g (float[2, 512] x) => (float[2, 512] y) {
+        k = Constant<value_float=1000.0>()  m = MatMul(x, w)  a = Add(m, k)  y = Sub(a, k) }"""
+    job = (model(text), *ACCURACY, "tuning.precisions=[fp16]", "verify.task=tensors", "gate.max_memory=0.9")
+    tuning = cli(*job, env=double(simulated_ms=COSTS)).ok().record["tuning"]
+    assert outcomes(tuning)[1:] == [("fp16", "failed verification"), ("fp16", "chosen")]
+    assert tuning["changes"]["casting.keep_nodes"]
+
+
+@pytest.mark.slow
 def test_a_model_in_parts_gets_the_widest_precision_in_which_the_whole_fits(cli, double):
     support.save("a.onnx", PRODUCT, w=(512, 512))
     support.save("b.onnx", "g (float[2, 512] y) => (float[2, 512] z) { z = MatMul(y, w) }", w=(512, 512))
