@@ -29,8 +29,9 @@ def _plans(record: RunRecord) -> dict[str, str]:
 
 def key_of(record: RunRecord) -> str:
     """Returns the key of a run's entry, which follows from its model, its engines and how they run together."""
-    assert record.parse.facts
-    return files.fingerprint(files.plain([record.parse.facts.sha256, record.layout, _plans(record)]))
+    parsed = record.parse.facts
+    assert parsed
+    return files.fingerprint(files.plain([parsed.sha256, parsed.weights_sha256, record.layout, _plans(record)]))
 
 
 def get_or_create(store: Store, record: RunRecord, precision: str) -> StoreEntry:

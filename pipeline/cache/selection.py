@@ -70,7 +70,7 @@ def select(
 ) -> Selection:
     """Selects the engines that `keeps` accepts, with the graphs, ranges, caches and tuning results for them."""
     owners = multiparts.by_plan(store)
-    engines, wholes = [], {}
+    engines, wholes = [], dict[str, StoreEntry]()
     for entry, plan in ((entry, plan) for entry in store.entries("plans") if (plan := plans.describe(entry))):
         # A part's engine is asked for by the name and the precision of the model that it belongs to.
         kept_for = {

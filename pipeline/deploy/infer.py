@@ -177,7 +177,7 @@ class Engine:
         return outputs
 
     def run(self, changed: dict[str, Any], wanted: list[str]) -> dict[str, np.ndarray]:
-        """Runs once, and returns the wanted outputs. Inputs that have not changed stay as they are on the GPU."""
+        """Runs once, and returns the wanted outputs. Within one profile, inputs that are left out stay on the GPU."""
         context, arrays = self.context, {name: self._typed(name, values) for name, values in changed.items()}
         self._select_profile(self.arrays | arrays)
         self.arrays |= arrays
@@ -225,13 +225,14 @@ def run_command(model_class: Any, shows_values: bool = False) -> None:
     try:
         model = model_class()
         outputs = model(dict(np.load(sys.argv[1])) if len(sys.argv) > 1 else model.ones())
+        for name, value in outputs.items():
+            array = value if isinstance(value, np.ndarray) else np.fromiter(value, object)  # onnxruntime has lists too
+            print(name, array.dtype, array.shape, *([array.tolist()] if shows_values else []))
+            outputs[name] = array
+        if len(sys.argv) > 2:
+            np.savez(sys.argv[2], **outputs)
     except (OSError, ImportError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
-    for name, value in outputs.items():
-        array = np.asarray(value)
-        print(name, array.dtype, array.shape, *([array.tolist()] if shows_values else []))
-    if len(sys.argv) > 2:
-        np.savez(sys.argv[2], **outputs)
 
 
 if __name__ == "__main__":

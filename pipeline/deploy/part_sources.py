@@ -10,6 +10,7 @@ from pipeline.config.effects import Effect, effect_of
 from pipeline.config.model import ModelSettings
 from pipeline.config.settings import Settings
 from pipeline.core import files
+from pipeline.core.errors import InputError
 from pipeline.core.overrides import Values
 from pipeline.core.record.export_manifest import ExportManifest
 from pipeline.sources import hub_source, model_file, processor_source
@@ -39,7 +40,10 @@ def describe(settings: Settings, digest: Digest) -> Values | None:
         own = {"profiles": part.profiles or None, "runtime": None if part.runtime == "tensorrt" else part.runtime}
         values |= {f"model.parts.{name}.{key}": value for key, value in (counted | own).items() if value is not None}
     for key, source in _sources(settings).items():
-        values[f"{key}.onnx"] = _identity(source, digest)
+        try:
+            values[f"{key}.onnx"] = _identity(source, digest)
+        except InputError as error:
+            raise InputError(error.message, error.fix.replace("model.onnx.", f"{key}.onnx.", 1)) from error
     return values or None
 
 

@@ -50,8 +50,9 @@ def write(run_folder: Path, record: RunRecord, target: Path, layout: str, made_f
     """Writes the export, whole or not at all, in the place of any earlier one. Returns warnings."""
     if record.export and record.export.facts and record.export.facts.was == "current":
         return _copy_current(run_folder, record.export.facts, target, layout)
+    warnings: list[str] = []
     if record.layout:
-        manifest, warnings = _write_parts(run_folder, record, target, layout, made_from), []
+        manifest = _write_parts(run_folder, record, target, layout, made_from)
     else:
         manifest, warnings = _write_engine(run_folder, record, target, layout, made_from)
     if manifest.verified.status != "passed":

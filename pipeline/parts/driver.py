@@ -81,7 +81,9 @@ def _check_export(
 ) -> None:
     """Verifies and times the parts of an export together, with no job for each."""
     recorder.update(layout=exported.manifest.parts_layout, parts=exported.records(recorder.record, context))
-    run_stage("build", totals.build, recorder.record.parts, settings)
+    run_stage("build", exported.build_step)
+    if settings.tune:
+        recorder.update(tuning=Skip("tuning builds engines, so it needs no engine=").step())
     no_gpu = Skip(context.host.no_gpu, wants_gpu=True) if context.host.no_gpu else None
     if "verify" in settings.stages:
         to_check = exported.built(settings, no_gpu or exported.cannot_check(settings, context))

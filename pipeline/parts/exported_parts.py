@@ -18,6 +18,7 @@ from pipeline.core.record.build import BuildFacts
 from pipeline.core.record.export_manifest import ExportManifest, ExportPart, read_manifest
 from pipeline.core.record.parts import ChainLayout
 from pipeline.core.record.run import RunRecord, RuntimeOptions
+from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Skip
 from pipeline.deploy import verify_export
 from pipeline.job_context import JobContext
@@ -65,6 +66,13 @@ class ExportedParts:
                 precision = settings.precision if is_asked else exported.effective_precision
                 built[name] = BuiltPart(part, build=build, effective_precision=precision)
         return built
+
+    def build_step(self) -> StageResult[BuildFacts]:
+        """Returns the whole model's build stage, which has nothing to do."""
+        plans = [self.folder / part.runtime.plan for part in self.manifest.parts.values() if part.runtime]
+        size_bytes = sum(plan.stat().st_size for plan in plans)
+        facts = BuildFacts(self.manifest.settings["precision"], None, None, reused=True, engine_bytes=size_bytes)
+        return StageResult(SUPPLIED.step(facts))
 
     def _part(self, name: str, exported: ExportPart) -> Part:
         return Part(name, self.folder / (exported.graph or ""), "tensorrt" if exported.runtime else "onnxruntime")

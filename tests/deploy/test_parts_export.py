@@ -105,6 +105,11 @@ def test_a_chain_is_current_until_any_part_changes(cli):
     assert "model.parts.last.runtime" in reasons(cli, *words, "model.parts.last.runtime=tensorrt")
     cli("export", first.folder, "--to", "by hand").ok()
     assert support.read_json("by hand/export.json")["files"] == support.read_json("ship/export.json")["files"]
+    unproven = first.record
+    unproven["stages"]["verify"]["lacks_evidence"] = "it saw only one class"
+    files.write_json(Path("unproven/run.json"), unproven)
+    cli("export", "unproven", "--to", "late").refused("is not exported, because it saw only one class", code=4)
+    cli("status", *words, "model.parts.last.onnx=none.onnx").refused("check model.parts.last.onnx")
     save_chain(seed=1)
     assert reasons(cli, *words) == "weights or graph changed (model.parts.last.onnx)"
     cli("export", first.folder, "--to", "late").refused("since they were verified as part 'last'")
@@ -140,6 +145,7 @@ def test_the_script_takes_branches_and_leaves_an_engine_whose_profile_is_exceede
         np.testing.assert_allclose(run_script("rows", x=x)["y"], test_fallback.on_onnxruntime(x=x), atol=5e-3)
 
 
+@pytest.mark.slow
 def test_an_exported_chain_is_verified_on_its_target_with_nothing_built(cli, double):
     save_chain()
     built = cli(*CHAIN, "model.parts.first.precision=fp16", "export.to=ship", env=double()).ok()
@@ -147,7 +153,8 @@ def test_an_exported_chain_is_verified_on_its_target_with_nothing_built(cli, dou
     assert cli(*on_target).ok()["verify"]["status"] == "skipped"
     cli(*on_target, env=double(gain=1.5)).refused("does not match", code=4)
     assert support.read_json("ship/export.json")["verified"]["status"] == "failed"
-    run = cli(*on_target, env=double()).ok()
+    run = cli(*on_target, "tune=true", env=double()).ok()
+    assert run.record["status"] == "passed"
     verified = support.read_json("ship/export.json")["verified"]
     assert (verified["status"], verified["later"]["tolerance"]) == ("passed", built["verify"]["tolerance"])
     assert list(run["benchmark"]["parts_ms"]) == ["first", "last"] and not Path("target/plans").exists()
@@ -164,6 +171,7 @@ def test_a_voice_is_verified_on_its_target_although_fp16_changes_its_length(cli,
     assert support.read_json("ship/export.json")["verified"]["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_a_bundle_of_one_model_has_all_its_parts_and_spares_another_host_every_build(cli, conv):
     save_chain()
     words = (*PARTS, "model.name=reader", "model.parts.first.precision=fp16", "stages=[build]")

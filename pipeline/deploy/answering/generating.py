@@ -17,7 +17,7 @@ from pipeline.deploy.answering.deployed_model import DeployedModel
 from pipeline.graph.vision import images
 from pipeline.report.text import short
 from pipeline.runtime.generation.results import Token
-from pipeline.verify.generation.samples import entries_of as entries_of
+from pipeline.verify.generation.samples import entries_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def read_prompts(arguments: Sequence[str], model: DeployedModel, warn: samples.W
     if any(tensor.name == INPUT_IDS for tensor in model.inputs):
         return [prompt for argument in arguments for prompt in _of_text(argument)]
     processor = model.facts.processor
-    suffixes, kind = data_files.ARRAYS, "arrays"
+    suffixes: tuple[str, ...] = data_files.ARRAYS
+    kind = "arrays"
     if processor and processor.takes_audio:
         suffixes, kind = (*data_files.AUDIO, *suffixes), "WAV or FLAC audio"
     elif processor and processor.takes_images:

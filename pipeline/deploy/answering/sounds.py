@@ -38,9 +38,8 @@ class SoundWriter:
                 f"it is not known which output of '{model.name}' is audio.",
                 "build it with verify.task={NAME:waveforms} for that output.",
             )
-        processor = model.facts.processor
-        for name in ("config.json", "preprocessor_config.json") if processor else ():
-            rate = rate or (processor and processor.config(name).get("sampling_rate"))
+        if not rate and (processor := model.facts.processor):
+            rate = (processor.config("preprocessor_config.json") | processor.config("config.json")).get("sampling_rate")
         if not rate:
             raise InputError(
                 f"'{model.name}' does not say how many samples make a second.",

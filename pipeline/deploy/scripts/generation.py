@@ -3,8 +3,9 @@
     python infer.py [inputs.npz] [outputs.npz]
 
 inputs.npz holds one prompt: its `input_ids`, or the encoder's arrays such as `input_features`, and optionally
-`max_new_tokens`. The new ids are printed, and saved as `tokens`. With no inputs it starts from ones. The tokenizer or
-feature extractor is in processor/. From Python, `Generator().generate(inputs)` yields the ids as they come.
+`max_new_tokens` and, after an encoder, `decoder_input_ids`. The new ids are printed, and saved as `tokens`. With no
+inputs it starts from ones. The tokenizer or feature extractor is in processor/. From Python,
+`Generator().generate(inputs)` yields the ids as they come.
 
 It always takes the best token, and the cache stays on the GPU. `pipeline.open_engine` also reads text, audio and
 images, samples, runs batches, and is faster.
@@ -65,6 +66,10 @@ class Generator:
 
     def _start(self, inputs: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
         """Returns the tokens that may stand at each place of the decoder's prompt, and the encoder's outputs."""
+        inputs = dict(inputs)
+        start = [[token] for token in np.ravel(inputs.pop("decoder_input_ids", [])).tolist()] or self.rules["start"]
+        if self.encoder and not start:
+            raise ValueError("the export does not know the decoder's start token, so give it as decoder_input_ids.")
         reads_text = self.encoder is None or "input_ids" in self.encoder.inputs
         if reads_text and (set(inputs) != {"input_ids"} or np.shape(inputs["input_ids"])[:-1] not in ((), (1,))):
             raise ValueError("the model takes the input_ids of one prompt, with no padding.")
@@ -81,9 +86,9 @@ class Generator:
             text = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
             inputs = {name: np.pad(text[name], [(0, 0), (0, length - ids.size)]) for name in self.encoder.inputs}
         encoded = self.encoder(inputs)
-        if any(len(array) != 1 for array in inputs.values()):
+        if any(len(array) != 1 for array in encoded.values()):
             raise ValueError("the model takes one prompt, so the first size of each input must be 1.")
-        return self.rules["start"] or [[0]], {name: encoded[name] for name in self.layout["encoder_outputs"]}
+        return start, {name: encoded[name] for name in self.layout["encoder_outputs"]}
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
         prompt = {name: value for name, value in inputs.items() if name != "max_new_tokens"}
