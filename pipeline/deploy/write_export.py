@@ -24,6 +24,7 @@ from pipeline.core.record.export_manifest import (
 from pipeline.core.record.run import RunRecord
 from pipeline.core.record.stored import check_built
 from pipeline.deploy import (
+    budget_checks,
     consumers,
     describe_export,
     describe_parts,
@@ -48,6 +49,7 @@ class _Run:
 
 def write(run_folder: Path, record: RunRecord, target: Path, layout: str, made_from: Values | None = None) -> list[str]:
     """Writes the export, whole or not at all, in the place of any earlier one. Returns warnings."""
+    budget_checks.refuse_if_over(record)
     if record.export and record.export.facts and record.export.facts.was == "current":
         return _copy_current(run_folder, record.export.facts, target, layout)
     warnings: list[str] = []

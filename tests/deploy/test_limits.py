@@ -32,6 +32,7 @@ def checks(run):
 def test_limits_block_an_export_and_judge_a_current_one_by_its_figures(cli, job, host):
     job = (*job, *TIMED, "benchmark.streams=2", "export.to=dist")
     run = cli(*job, "gate.max_latency_ms=2", env=host).refused("3 ms, over gate.max_latency_ms=2", code=5)
+    cli("export", run.folder, "--to", "dist").refused("over gate.max_latency_ms=2", code=5)
     assert (Path("dist").exists(), run.record["objective"]) == (False, None)
     assert "<failure" in (run.folder / "junit.xml").read_text(encoding="utf-8")
     weights, scratch, buffers = run["build"]["engine_bytes"], 2 * SCRATCH_BYTES, 2 * 64 * ROW_BYTES
