@@ -46,7 +46,7 @@ def feeding(
     def with_more_feeds(feeds: Arrays) -> Arrays:
         from pipeline.graph.partition import near_ties
 
-        tensors, expected = dict(feeds), {}
+        tensors, expected = dict(feeds), Arrays()
         with lock:  # the engines are checked on another thread than the graphs
             for step in (step for step in chain_steps.due(layout, tensors) if step.part in needed):
                 tensors |= opened(step.part)(tensors)

@@ -216,7 +216,9 @@ class InferenceStream:
 
     def close(self) -> None:
         self.finish()
-        for context, *_ in (*self._own.values(), *self._prepared.values()):
+        for context, _, _ in self._own.values():
+            context.close()
+        for context, _ in self._prepared.values():
             context.close()
         if self._shared:
             self._shared.close()

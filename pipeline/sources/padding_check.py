@@ -73,7 +73,7 @@ def _check(source: SourceModel) -> TokenPadding | None:
         return None
     if not all(findings):
         return None
-    outputs = {}
+    outputs: dict[str, tuple[Axis, ...]] = {}
     for name in findings[0]:
         # Where a trial adds no rows, it cannot tell which axis is the batch.
         roles = [set(axis) - {"other"} for axis in zip(*(finding[name] for finding in findings), strict=True)]

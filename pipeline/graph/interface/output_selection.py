@@ -90,7 +90,7 @@ def check_inputs(model: ir.Model, *, takes_strings: bool) -> None:
             raise GraphRefusedError(
                 f"input '{value.name}' is not a numeric tensor.",
                 f"{fix}export the model with tensor inputs.",
-                [str(reader.name) for reader in value.consumers() or [value]] if holds_strings else [],
+                ([str(node.name) for node in value.consumers()] or [str(value.name)]) if holds_strings else [],
             )
         if value.shape is None:
             raise InputError(f"input '{value.name}' has no declared rank.", "export the model with input shapes.")

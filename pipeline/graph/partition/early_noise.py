@@ -31,7 +31,7 @@ def take_shapes_from_inputs(model: ir.Model, corners: Sequence[Point]) -> None:
     }
     for node, like in draws.items():
         fixed = analysis.shape(like) or ()
-        named = [getattr(size, "value", None) for size in like.shape or [None] * len(fixed)]
+        named = [getattr(size, "value", "") for size in like.shape or [None] * len(fixed)]
         sources = [input_axes.get(name) if size is None else size for size, name in zip(fixed, named, strict=False)]
         if not sources or None in sources:
             continue

@@ -40,7 +40,7 @@ def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Nod
     for node in all_nodes(model.graph):
         for name, _ in identities(node):
             by_name.setdefault(name, []).append(node)
-    nodes = []
+    nodes: list[ir.Node] = []
     for pattern in patterns:
         glob = pattern.replace("[", "[[]")
         names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, glob)]

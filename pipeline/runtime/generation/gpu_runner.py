@@ -100,7 +100,7 @@ class GpuStepRunner:
     def _prepare(self, rows: int, encoder_point: Point) -> None:
         """Makes the contexts for this many rows at every length, so that no later length waits for kernels."""
         encoder = self._sessions.get(ENCODER)
-        padded = [dict.fromkeys(encoder_point, (rows, length)) for length in self.layout.encoder_lengths]
+        padded: list[Point] = [dict.fromkeys(encoder_point, (rows, length)) for length in self.layout.encoder_lengths]
         for point in padded or [encoder_point]:
             if (key := (rows, *point.values())) in self._shapes:
                 continue
