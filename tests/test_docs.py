@@ -94,7 +94,7 @@ def test_commands_run(path, tmp_path):
 
 def test_the_example_lowering_is_right(monkeypatch):
     names = {"LoweringContext": rule.LoweringContext, "Results": rule.Results, "LoweringRule": rule.LoweringRule}
-    exec(blocks(page("extending"), "python")[0], names)
+    exec(blocks(page("extending").partition("## A lowering")[2], "python")[0], names)
     monkeypatch.setattr(lowering_pass, "LOWERING_RULES", (names["RULE"],))
     backend.check(backend.one_node("Softsign", [backend.normal(3, 4)]))
 

@@ -30,7 +30,7 @@ def test_shapes_that_computed_data_picks_are_refused(cli):
     [
         (BY_SHAPE, DOUBLED, None),
         (BY_DATA, "Abs(x)", None),
-        (BY_DATA, "ReduceMax<axes=[0]>(x)", ("y", (1, 4), (3, 4))),
+        (BY_DATA, "ReduceMax<axes=[0]>(x)", ("make_y", "y", (1, 4), (3, 4))),
     ],
     ids=["shapes_decide", "equal_shapes", "unequal_at_max"],
 )

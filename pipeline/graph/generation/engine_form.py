@@ -19,8 +19,9 @@ def finish(model: ir.Model, profiles: Sequence[Profile], *, sums_in_steps: bool 
 
     `sums_in_steps` is for a back end on which `step_products` has been measured faster.
     """
-    cache_types.apply(model)
-    if not {INPUT_IDS, POSITION, LAST_INDEX} <= {value.name for value in model.graph.inputs}:
+    is_decoder = {INPUT_IDS, POSITION, LAST_INDEX} <= {value.name for value in model.graph.inputs}
+    cache_types.apply(model, owns_caches=is_decoder)
+    if not is_decoder:
         return
     _write_out_fp32_attention(model)
     if sums_in_steps and step_products.suits(profiles):

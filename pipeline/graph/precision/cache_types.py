@@ -23,11 +23,14 @@ def share_type(decoder: ir.Model, encoder: ir.Model, decoder_precision: str) -> 
     decoder.metadata_props[_SHARED_TYPES] = encoder.metadata_props[_SHARED_TYPES] = json.dumps(types)
 
 
-def apply(model: ir.Model) -> None:
-    """Retypes the caches of a converted model, and the tensors that `share_type` noted."""
+def apply(model: ir.Model, *, owns_caches: bool) -> None:
+    """Retypes the tensors of a converted model that `share_type` noted, and its caches if the pipeline owns them.
+
+    A cache that the user's code passes in keeps its type, like any other input.
+    """
     graph = model.graph
     types: dict[str | None, ir.DataType | None] = {}
-    for node in graph:
+    for node in graph if owns_caches else ():
         if is_op(node, "TensorScatter") and (cache := _before_cast(node.inputs[0])).is_graph_input():
             outputs = [value for value in graph.outputs if _before_cast(value) is node.outputs[0]]
             types |= {value.name: node.outputs[0].dtype for value in (cache, *outputs)}
