@@ -28,7 +28,7 @@ from pipeline.core.overrides import Values, override
 from pipeline.deploy.answering import answers, batches, deployed_model, samples
 from pipeline.graph.execution import cpu
 
-_SENTENCES = (
+SENTENCES = (
     "Angela Merkel met the board of Siemens in Munich on Tuesday.",
     "The film is slow, loud and far too long.",
     "What a lovely surprise this little restaurant turned out to be!",
@@ -39,12 +39,12 @@ _SENTENCES = (
     "The United Nations opened a new office in Nairobi, which Amina Mohammed visited last spring.",
 )
 _PAIRS = (
-    ("Whom did Merkel meet?", _SENTENCES[0]),
-    ("Where did Curie study?", _SENTENCES[3]),
-    ("When did the battery die?", _SENTENCES[4]),
-    ("When is rain expected?", _SENTENCES[5]),
-    ("Where is the new office?", _SENTENCES[7]),
-    ("Where is the new office?", _SENTENCES[1]),
+    ("Whom did Merkel meet?", SENTENCES[0]),
+    ("Where did Curie study?", SENTENCES[3]),
+    ("When did the battery die?", SENTENCES[4]),
+    ("When is rain expected?", SENTENCES[5]),
+    ("Where is the new office?", SENTENCES[7]),
+    ("Where is the new office?", SENTENCES[1]),
 )
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "stereo_motorcycle")
 _SURE = 0.9  # a detection's score
@@ -79,7 +79,7 @@ def write_data(name: str, folder: Path) -> Path:
     """Writes the sentences, the pairs, scikit-image's photographs or synthesized speech, and returns their path."""
     path = folder / name
     if name == "sentences.txt":
-        files.write_text(path, "\n".join(_SENTENCES))
+        files.write_text(path, "\n".join(SENTENCES))
     elif name == "pairs.jsonl":
         files.write_text(path, "\n".join(json.dumps({"text": text, "text_pair": pair}) for text, pair in _PAIRS))
     elif name == "photographs":
@@ -89,7 +89,7 @@ def write_data(name: str, folder: Path) -> Path:
             Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels).save(path / f"{photograph}.png")
     else:
         path.mkdir(parents=True, exist_ok=True)
-        for index, sentence in enumerate(_SENTENCES[:4]):
+        for index, sentence in enumerate(SENTENCES[:4]):
             subprocess.run(["espeak-ng", "-s", "140", "-w", str(path / f"{index}.wav"), sentence], check=True)
     return path
 
@@ -122,7 +122,7 @@ def library_answers(case: Case, data: Path) -> Iterator[Any]:
     """Yields the answers of the checkpoint's own library, in fp32."""
     transformers = importlib.import_module("transformers")
     paths = sorted(data.iterdir()) if data.is_dir() else []
-    inputs: Sequence[Any] = [Image.open(path) for path in paths] if case.data == "photographs" else _SENTENCES
+    inputs: Sequence[Any] = [Image.open(path) for path in paths] if case.data == "photographs" else SENTENCES
     if case.repository.startswith("timm/"):
         timm = importlib.import_module("timm")
         model = timm.create_model(f"hf-hub:{case.repository}", pretrained=True).eval()

@@ -56,7 +56,7 @@ def get_or_create(spec: FixedCacheSpec, context: JobContext) -> FixedCacheGraphs
 
     def make(folder: Path) -> _Interfaces:
         from pipeline.graph.files import load
-        from pipeline.graph.generation import fixed_cache, logit_offset, token_choice
+        from pipeline.graph.generation import fixed_cache, output_layer, token_choice
 
         context.progress("giving the decoder a fixed cache", 0, None)
         fixed = fixed_cache.to_fixed_cache(
@@ -68,7 +68,8 @@ def get_or_create(spec: FixedCacheSpec, context: JobContext) -> FixedCacheGraphs
             encoder_shapes=spec.encoder_shapes,
             precision=spec.precision,
         )
-        logit_offset.separate(fixed.decoder, fixed.layout)
+        output_layer.separate_offset(fixed.decoder, fixed.layout)
+        output_layer.pad_vocabulary(fixed.decoder, fixed.layout)
         token_choice.add_greedy_choice(fixed.decoder, fixed.layout)
         models = {ENCODER: fixed.encoder} if fixed.encoder else {}
         models |= {DECODER: fixed.decoder, SAMPLER: token_choice.sampler_model(fixed.layout.vocabulary_size)}

@@ -80,3 +80,14 @@ def test_what_cannot_apply_is_refused_before_anything_is_built(cli, setting, phr
 def test_a_decoder_in_two_files_is_refused_with_the_file_to_give(cli):
     encoder, decoder = decoders.save(Path(), decoders.t5()).values()
     cli(f"model.parts={{encoder:{encoder},first:{decoder},later:{decoder}}}").refused("decoder_model_merged.onnx")
+
+
+def test_a_tied_embedding_with_an_odd_number_of_rows_is_in_the_engine_once(cli):
+    def engine_bytes(vocabulary):
+        path = decoders.save(Path(str(vocabulary)), decoders.gpt2(layers=1, vocabulary=vocabulary))["decoder"]
+        run = cli(f"model.onnx={path}", "precision=fp16", *SHORT).ok()
+        assert run["verify"]["graph"]["status"] == "passed"
+        return run.record["parts"]["decoder"]["stages"]["build"]["engine_bytes"]
+
+    table_bytes = 2 * 40_000 * decoders.HIDDEN
+    assert abs(engine_bytes(40_001) - engine_bytes(40_000)) < table_bytes / 2

@@ -1,8 +1,4 @@
-"""Takes the part that all logits share out of a decoder's output layer, and adds it back in fp32.
-
-GPT-2's logits lie around -100 and differ by a few units. There fp16 has steps of 0.06, and a product that sums in fp16
-errs by several of them, which changes the text. The mean row of the weights gives that shared part exactly.
-"""
+"""Rewrites a fixed-cache decoder's output layer, so that it is accurate in fp16 and its weights are stored once."""
 
 from __future__ import annotations
 
@@ -16,13 +12,18 @@ from pipeline.graph.files import load
 
 _WORTH_SEPARATING = 4  # times the logits' standard deviation; a smaller offset costs less than the added nodes do
 _PROBE_TOKENS = 4
+_ROW_MULTIPLE = 8
 _REASON = "it carries the offset that all logits share"
 
 
-def separate(decoder: ir.Model, layout: GenerationLayout) -> bool:
-    """Rewrites a fixed-cache decoder in place if its logits have a large offset, and returns whether it did."""
+def separate_offset(decoder: ir.Model, layout: GenerationLayout) -> bool:
+    """Takes a large part that all logits share out of the product, and adds it back in fp32. Returns whether it did.
+
+    GPT-2's logits lie around -100 and differ by a few units. There fp16 has steps of 0.06, and a product that sums in
+    fp16 errs by several of them, which changes the text. The mean row of the weights gives that shared part exactly.
+    """
     head = _output_layer(decoder, layout)
-    if head is None or not _has_offset(decoder, layout):
+    if head is None or head.outputs[0].dtype != DT.FLOAT or not _has_offset(decoder, layout):
         return False
     hidden, table = head.inputs[:2]
     assert hidden and table and table.const_value is not None
@@ -45,13 +46,30 @@ def separate(decoder: ir.Model, layout: GenerationLayout) -> bool:
     return True
 
 
+def pad_vocabulary(decoder: ir.Model, layout: GenerationLayout) -> None:
+    """Adds rows of zeros to the weights, and drops their logits.
+
+    For an odd number of rows TensorRT makes a padded copy, and then holds a tied embedding twice.
+    """
+    head, added = _output_layer(decoder, layout), -layout.vocabulary_size % _ROW_MULTIPLE
+    if head is None or not added:
+        return
+    table, padded, editor = head.inputs[1], head.outputs[0], Editor(decoder)
+    assert table and table.const_value is not None
+    table.const_value = ir.tensor(np.pad(table.const_value.numpy(), [(0, added), (0, 0)]), name=table.name)
+    table.shape, padded.shape = ir.Shape(table.const_value.shape.numpy()), None
+    bounds = [editor.integers([bound], f"{head.name}/constant") for bound in (0, layout.vocabulary_size, 1)]
+    logits = editor.add("Slice", [padded, *bounds], padded, name=f"{head.name}/drop_padding")
+    editor.replace(padded, logits, keep=logits.producer())
+
+
 def _output_layer(decoder: ir.Model, layout: GenerationLayout) -> ir.Node | None:
-    """Returns the last product if it has a row of fp32 weights for each token, which otherwise are only looked up."""
+    """Returns the last product if it has a row of weights for each token, which otherwise are only looked up."""
     head = next((node for node in reversed(decoder.graph) if is_op(node, "Gemm", "MatMul")), None)
     if head is None or not attribute(head, "transB") or len(head.inputs) != 2 or not (table := head.inputs[1]):
         return None
     weights = table.const_value
-    if weights is None or weights.dtype != DT.FLOAT or weights.shape[0] != layout.vocabulary_size:
+    if weights is None or weights.shape[0] != layout.vocabulary_size:
         return None
     others = [node for node in table.consumers() if node is not head]
     return head if all(is_op(node, "Gather") and attribute(node, "axis", 0) == 0 for node in others) else None

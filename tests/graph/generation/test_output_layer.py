@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.graph.execution import cpu
 from pipeline.graph.files.normalize import load_normalized
-from pipeline.graph.generation import fixed_cache, logit_offset
+from pipeline.graph.generation import fixed_cache, output_layer
 from pipeline.graph.precision import hazards, mixed
 from pipeline.graph.precision.simulate import simulation
 from pipeline.runtime.generation.cpu_runner import CpuStepRunner
@@ -44,7 +44,7 @@ def centred_logits(fixed, *, fp16):
 def test_a_large_offset_is_separated_exactly_and_fp16_then_errs_far_less():
     fixed = fixed_gpt2(offset=-200)
     (mean, expected), (_, before) = (centred_logits(fixed, fp16=fp16) for fp16 in (False, True))
-    assert logit_offset.separate(fixed.decoder, fixed.layout)
+    assert output_layer.separate_offset(fixed.decoder, fixed.layout)
     (new_mean, exact), (_, after) = (centred_logits(fixed, fp16=fp16) for fp16 in (False, True))
     assert new_mean == pytest.approx(mean, abs=1e-3)
     np.testing.assert_allclose(exact, expected, atol=1e-3)
@@ -53,4 +53,4 @@ def test_a_large_offset_is_separated_exactly_and_fp16_then_errs_far_less():
 
 def test_a_decoder_with_no_such_offset_is_left_alone():
     fixed = fixed_gpt2(offset=0)
-    assert not logit_offset.separate(fixed.decoder, fixed.layout)
+    assert not output_layer.separate_offset(fixed.decoder, fixed.layout)
