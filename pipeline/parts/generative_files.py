@@ -13,7 +13,7 @@ from pipeline.data.processor import Processor
 from pipeline.graph.generation.source_interface import has_cache
 from pipeline.job_context import JobContext
 from pipeline.parts.part_files import PartFile
-from pipeline.sources import hub_source, model_file, processor_source
+from pipeline.sources import hub_client, model_file, processor_source
 from pipeline.sources.checkpoints.specs import DECODER, ENCODER
 
 _TWO_PARTS = "give one decoder, such as decoder_model_merged.onnx, and its encoder if it has one."
@@ -53,9 +53,9 @@ def find_processor(settings: Settings, decoder_source: str, context: JobContext)
     """Returns the processor that `model.processor` names, or else the one beside the decoder's file."""
     if settings.model.processor:
         return processor_source.fetch(settings.model.processor, context.store, context.progress)
-    if repository := hub_source.repository_of(decoder_source):
+    if repository := hub_client.split(decoder_source)[0]:
         try:
-            return processor_source.fetch(repository, context.store, context.progress)
+            return processor_source.fetch(repository.address, context.store, context.progress)
         except processor_source.NoProcessorError:
             return None
     return processor_source.beside(decoder_source)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-import shutil
 from pathlib import Path
-from urllib.parse import unquote
 
 from pipeline.cache.entries import Store
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.process import Progress
 from pipeline.data.processor import FILE_NAMES, Processor
-from pipeline.sources.checkpoints import hub
-from pipeline.sources.model_storage import is_disk_error
+from pipeline.sources import hub_client
 
 _FOLDER = "processor"
 _PROCESSOR_FILES = ("tokenizer.json", "generation_config.json", "preprocessor_config.json")
@@ -27,19 +24,19 @@ def fetch(source: str, store: Store, progress: Progress) -> Processor:
     """Returns the processor in a folder or in a hub repository, of which no weights are downloaded."""
     if "://" not in source:
         return _local(source)
-    if not (match := hub.REPOSITORY.fullmatch(source)):
+    repository, file = hub_client.split(source)
+    if not repository or file:
         raise InputError(
             f"model.processor='{source}' is not a Hugging Face repository.",
             "write hf://owner/repo or hf://owner/repo@revision, or give a folder.",
         )
-    repository, revision = match[1], unquote(match[2] or "main")
 
     def make(folder: Path) -> dict[str, str]:
-        progress(f"downloading the processor of {repository}", 0, None)
-        _download(source, repository, revision, folder / _FOLDER)
+        progress(f"downloading the processor of {repository.name}", 0, None)
+        _download(repository, folder / _FOLDER)
         return {"model": source}
 
-    key = files.fingerprint(["processor", repository.lower(), revision, FILE_NAMES])
+    key = files.fingerprint(["processor", repository.name.lower(), repository.revision, FILE_NAMES])
     entry, _ = store.get_or_create("sources", key, make)
     return Processor.load(entry.folder / _FOLDER)
 
@@ -79,24 +76,12 @@ def _local(source: str) -> Processor:
     )
 
 
-def _download(source: str, repository: str, revision: str, folder: Path) -> None:
+def _download(repository: hub_client.Repository, folder: Path) -> None:
     """Lists the repository first, since a mirror's answer for a missing file looks like a failed connection."""
-    from huggingface_hub import hf_hub_download
-
-    if not (names := sorted(set(hub.list_files(source)[1]) & set(FILE_NAMES))):
+    if not (names := sorted(set(hub_client.list_files(repository)) & set(FILE_NAMES))):
         raise NoProcessorError(
-            f"'{source}' has no tokenizer.json, preprocessor_config.json or config.json.",
+            f"'{repository.address}' has no tokenizer.json, preprocessor_config.json or config.json.",
             "set model.processor to the repository that the model was exported from.",
         )
     for name in names:
-        try:
-            hf_hub_download(repository, name, revision=revision, local_dir=folder)
-        except Exception as error:  # the client's errors come from whichever HTTP library it uses
-            if is_disk_error(error):
-                raise
-            reason = re.sub(r"\?\S+", "", " ".join(str(error).split()))[:300]
-            raise InputError(
-                f"cannot download '{name}' from '{source}': {reason}",
-                "check the network; gated and private repositories need HF_TOKEN.",
-            ) from error
-    shutil.rmtree(folder / ".cache", ignore_errors=True)
+        hub_client.download_file(repository, name, folder)

@@ -89,7 +89,7 @@ def test_only_a_hub_repositorys_small_files_are_downloaded_and_only_once(tmp_pat
         local_dir.mkdir(exist_ok=True)
         shutil.copy(processor.folder / name, local_dir)
 
-    monkeypatch.setattr("pipeline.sources.checkpoints.hub.list_files", lambda address: ("commit", names))
+    monkeypatch.setattr("pipeline.sources.hub_client.list_files", lambda repository: names)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     for _ in range(2):
         assert processor_source.fetch("hf://owner/tiny@v1", Store(tmp_path / "store"), lambda *_: None) == processor

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import unquote
 
 from pipeline.cache.entries import Store, read_entry
 from pipeline.core import files
 from pipeline.core.errors import InputError
 from pipeline.core.process import Progress
+from pipeline.sources import hub_client
 from pipeline.sources.checkpoints import checkpoint as checkpoints
 from pipeline.sources.checkpoints.checkpoint import Checkpoint
-from pipeline.sources.model_storage import is_disk_error
 
-REPOSITORY = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?/?", re.IGNORECASE)
 _KIND = "hub_checkpoints"
 
 
-def _repository(address: str) -> tuple[str, str]:
-    if match := REPOSITORY.fullmatch(address):
-        return match[1], unquote(match[2] or "main")
+def _repository(address: str) -> hub_client.Repository:
+    repository, file = hub_client.split(address)
+    if repository and not file:
+        return repository
     if address.lower().endswith(".onnx"):
         fix = f"give an ONNX file as model.onnx={address}."
     elif address.lower().endswith((".pt", ".pt2")):
@@ -34,51 +32,14 @@ def _repository(address: str) -> tuple[str, str]:
 
 
 def _key(address: str) -> str:
-    repository, revision = _repository(address)
-    return files.fingerprint([repository.lower(), revision])
+    repository = _repository(address)
+    return files.fingerprint([repository.name.lower(), repository.revision])
 
 
-@contextlib.contextmanager
-def _hub_errors(address: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except InputError:
-        raise
-    except errors.GatedRepoError as error:
-        raise InputError(f"'{address}' is gated.", "accept its terms on its page, and set HF_TOKEN.") from error
-    except errors.RevisionNotFoundError as error:
-        raise InputError(f"the revision of '{address}' does not exist.", "check what follows the @.") from error
-    except Exception as error:  # the client's errors come from whichever HTTP library it uses
-        if is_disk_error(error):
-            raise
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise InputError(
-                f"'{address}' does not exist, or you have no access to it.",
-                "check the name; a private model needs HF_TOKEN.",
-            ) from error
-        reason = re.sub(r"\?\S+", "", " ".join(str(error).split()))[:200].rstrip(".")
-        raise InputError(
-            f"cannot reach Hugging Face for '{address}': {reason}.",
-            "check the network, or copy the model's folder here and give its path.",
-        ) from error
-
-
-def list_files(address: str) -> tuple[str, list[str]]:
-    """Returns the commit that an address stands for, and the names of its files."""
-    from huggingface_hub import HfApi
-
-    repository, revision = _repository(address)
-    with _hub_errors(address):
-        listing = HfApi().model_info(repository, revision=revision, timeout=30)
-    return str(listing.sha), [file.rfilename for file in listing.siblings or ()]
-
-
-def _cached_snapshot(repository: str, revision: str) -> Path | None:
+def _cached_snapshot(repository: hub_client.Repository) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repository, "config.json", revision=revision)
+    config = try_to_load_from_cache(repository.name, "config.json", revision=repository.revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
@@ -87,23 +48,23 @@ def _download(address: str, progress: Progress, check_library: Callable[[str], o
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    repository, revision = _repository(address)
+    repository = _repository(address)
     try:
-        _, names = list_files(address)
+        names = hub_client.list_files(repository)
     except InputError:
         with contextlib.suppress(InputError):
-            if cached := _cached_snapshot(repository, revision):
+            if cached := _cached_snapshot(repository):
                 checkpoints.needed_files([path.name for path in cached.iterdir()], address)
                 return cached
         raise
     needed = checkpoints.needed_files(names, address)
-    progress(f"downloading {repository}", 0, None)
+    progress(f"downloading {repository.name}", 0, None)
     disable_progress_bars()
-    with _hub_errors(address):
+    with hub_client.explained_errors(address):
         configuration = [name for name in needed if name.endswith(".json")]
-        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=configuration))
+        folder = Path(snapshot_download(repository.name, revision=repository.revision, allow_patterns=configuration))
         check_library(checkpoints.library_of_folder(folder, address))
-        return Path(snapshot_download(repository, revision=folder.name, allow_patterns=needed))
+        return Path(snapshot_download(repository.name, revision=folder.name, allow_patterns=needed))
 
 
 def find(address: str, store: Store, progress: Progress, check_library: Callable[[str], object]) -> Checkpoint:
@@ -132,7 +93,7 @@ def find(address: str, store: Store, progress: Progress, check_library: Callable
 
 def with_files(checkpoint: Checkpoint, progress: Progress) -> Checkpoint:
     """Returns a hub's checkpoint with the folder of its files, which are downloaded if the cache lacks them."""
-    address = f"hf://{_repository(checkpoint.name)[0]}@{checkpoint.commit}"
+    address = f"hf://{_repository(checkpoint.name).name}@{checkpoint.commit}"
     return dataclasses.replace(checkpoint, path=_download(address, progress, lambda library: None))
 
 

@@ -45,11 +45,13 @@ def refuse_checkpoint(source: str) -> None:
 
 
 def _hub_error(source: str, address: str) -> InputError:
-    from pipeline.sources.checkpoints import checkpoint, hub
+    from pipeline.sources import hub_client
+    from pipeline.sources.checkpoints import checkpoint
 
     fix = f"use model.checkpoint={address}, or name an ONNX file as hf://owner/repo/file."
     with contextlib.suppress(InputError):  # the advice holds without the list
-        _, names = hub.list_files(address)
+        repository, _ = hub_client.split(address)
+        names = hub_client.list_files(repository) if repository else []
         if offer := checkpoint.offer_onnx_files(names, address):
             has_weights = any(name.endswith(_WEIGHTS_SUFFIXES) for name in names)
             fix = f"use model.checkpoint={address}, or {offer}" if has_weights else offer
