@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from pipeline.verify.generation import reference as references
 from pipeline.verify.generation.reference import GenerationReference
 from pipeline.verify.generation.source import ReferenceSpec
 
-_VERIFY_BYTES, _CALIBRATION_BYTES = 256 * MIB, 1024 * MIB
+_BATCH_BYTES, _FURTHER_BYTES, _CALIBRATION_BYTES = 256 * MIB, 512 * MIB, 1024 * MIB
 _Calls = Iterator[tuple[str, RecordedCall]]
 
 
@@ -58,7 +58,7 @@ class _CallRecorder:
     def __init__(self, layout: GenerationLayout, runs: Mapping[str, RunGraph], reference: GenerationReference) -> None:
         self.layout, self.reference, self._runs = layout, reference, runs
 
-    def run(self, numbers: Sequence[int]) -> _Calls:
+    def run(self, numbers: Sequence[int], *, with_step: bool = True) -> _Calls:
         """Runs some sequences as a batch, and yields the encoder's call, the first and last chunks, and a step."""
         kept: dict[str, tuple[str, Mapping[str, np.ndarray]]] = {}
 
@@ -73,7 +73,7 @@ class _CallRecorder:
 
         sequences = [self.reference.index.sequences[number] for number in numbers]
         texts = [(*sequence.prompt, *sequence.tokens) for sequence in sequences]
-        splits = [max(len(text) - 2, 1) for text in texts]
+        splits = [max(len(text) - (2 if with_step else 1), 1) for text in texts]
         loop.teacher_force(
             CpuStepRunner(self.layout, run_decoder, run_encoder if ENCODER in self._runs else None),
             [
@@ -110,13 +110,18 @@ def _size_bytes(calls: Sequence[tuple[str, RecordedCall]]) -> int:
 
 
 def _verify_calls(recorder: _CallRecorder) -> _Calls:
-    """Yields the calls for the sequence that reaches the cache's end, for a batch of samples, and for the sampler."""
+    """Yields the calls for the sequence that reaches the cache's end, for the samples, and for the sampler."""
     from pipeline.graph.generation.token_choice import sampler_examples
 
     layout, reference = recorder.layout, recorder.reference
     yield from (alone := list(recorder.run([len(reference.index.sequences) - 1])))
-    rows = 2 ** int(math.log2(max(_VERIFY_BYTES / _size_bytes(alone), 1)))
-    yield from recorder.run(range(min(rows, layout.max_batch, len(reference.generated))))
+    rows = min(2 ** int(math.log2(max(_BATCH_BYTES / _size_bytes(alone), 1))), layout.max_batch)
+    first, *others = (
+        range(len(reference.generated))[start:][:rows] for start in range(0, len(reference.generated), rows)
+    )
+    yield from recorder.run(first)
+    # The ranges are measured on these calls, and a single token can overflow.
+    yield from _within(_FURTHER_BYTES, (recorder.run(numbers, with_step=False) for numbers in others))
     for batch in sorted({1, layout.max_batch}):
         for number, feeds in enumerate(sampler_examples(layout.vocabulary_size, batch), 1):
             label = f"random scores {number} in a batch of {batch}"
@@ -124,8 +129,12 @@ def _verify_calls(recorder: _CallRecorder) -> _Calls:
 
 
 def _calibration_calls(recorder: _CallRecorder) -> _Calls:
-    size_bytes = 0
-    for number in range(len(recorder.reference.generated)):
-        yield from (calls := list(recorder.run([number])))
-        if (size_bytes := size_bytes + _size_bytes(calls)) > _CALIBRATION_BYTES:
+    return _within(_CALIBRATION_BYTES, (recorder.run([number]) for number in range(len(recorder.reference.generated))))
+
+
+def _within(budget_bytes: int, runs: Iterable[_Calls]) -> _Calls:
+    """Yields the calls of one run after another, and starts none once their inputs are over the budget."""
+    for run in runs:
+        yield from (calls := list(run))
+        if (budget_bytes := budget_bytes - _size_bytes(calls)) < 0:
             return

@@ -91,3 +91,12 @@ def test_a_tied_embedding_with_an_odd_number_of_rows_is_in_the_engine_once(cli):
 
     table_bytes = 2 * 40_000 * decoders.HIDDEN
     assert abs(engine_bytes(40_001) - engine_bytes(40_000)) < table_bytes / 2
+
+
+def test_each_sample_counts_in_the_ranges_of_the_parts(cli):
+    path = decoders.save(Path(), decoders.llama(layers=1))["decoder"]
+    Path("prompts.jsonl").write_text("".join(f'{{"input_ids": [3, {last}]}}\n' for last in range(10, 17)), "utf-8")
+    run = cli(f"model.onnx={path}", "precision=fp16", "verify.data=prompts.jsonl", *SHORT).ok()
+    cases = run.record["parts"]["decoder"]["stages"]["verify"]["cases"]
+    chunks = [case["label"] for case in cases if "prompts.jsonl" in case["label"] and "chunk" in case["label"]]
+    assert [label.count("and 1 more") + 1 for label in chunks] == [2, 2, 2, 1]

@@ -23,6 +23,7 @@ from pipeline.graph.edit import (
     magnitudes,
     subgraphs,
 )
+from pipeline.graph.precision import residual_streams
 
 Reasons = dict[ir.Node, str]
 _INDEX_TYPES = (DT.INT32, DT.INT64)
@@ -71,7 +72,10 @@ def find(model: ir.Model, dtype: ir.DataType, ranges: Mapping[str, float] | None
     if dtype == DT.FLOAT16:  # bf16 has fp32's range
         unknown = _may_overflow(model) if ranges is None else _unreached(model, ranges)
     activations = _activations(model, limits, ranges or {}, headroom)
-    return _first_reasons(marked(model).items(), unknown, _constants(model, limits), activations, _indices(model))
+    streams = _overflowing_streams(model, limits, ranges or {})
+    return _first_reasons(
+        marked(model).items(), unknown, _constants(model, limits), activations, _indices(model), streams
+    )
 
 
 def too_large_constants(model: ir.Model, dtype: ir.DataType) -> Reasons:
@@ -214,6 +218,29 @@ def _activations(
                 yield node, f"squares of '{value.name}' reach {too('large', size * size)}"
             elif size > limits.exact_integers and _from_integers(value) and node.op_type not in MULTIPLY_ADD_OPS:
                 yield node, f"'{value.name}' counts up to {size:.0f}, which {limits.name} cannot hold exactly"
+
+
+def _overflowing_streams(
+    model: ir.Model, limits: FloatLimits, ranges: Mapping[str, float]
+) -> Iterator[tuple[ir.Node, str]]:
+    """Yields all of a residual stream that overflows anywhere, and in every layer the kind of product that does.
+
+    Such a model puts a huge value into the stream for a few tokens, and the input decides in which layer. Flan-T5 does
+    so in its seventh on most sentences, and in its third on some, where no headroom would have allowed for it.
+    """
+
+    def overflows(node: ir.Node) -> bool:
+        return ranges.get(str(node.outputs[0].name), 0.0) > limits.largest
+
+    seen: set[ir.Node] = set()
+    for stream in residual_streams.find(model):
+        if first := next((step.add for step in stream if overflows(step.add)), None):
+            reason = f"the residual stream overflows at '{first.name}', and on other inputs it may do so earlier"
+            shapes = {step.weight_shape for step in stream if overflows(step.contribution[0])}
+            for step in stream:
+                yield from ((node, reason) for node in step.contribution if step.weight_shape in shapes)
+                yield step.add, reason
+                yield from _downstream(step.add, _CARRIES_GROWN, reason, seen)
 
 
 def _from_integers(value: ir.Value) -> bool:
