@@ -12,7 +12,7 @@ from pipeline.data.input_cases import Case
 from pipeline.verify import verdict_rules
 from pipeline.verify.metrics.groups import worst_group
 from pipeline.verify.metrics.output_origins import OutputOrigin, find_output_origins
-from pipeline.verify.metrics.tensor_errors import TOLERANCES
+from pipeline.verify.metrics.tensor_errors import TOLERANCES, scales
 from pipeline.verify.verdict import tolerance_for
 from tests import support
 from tests.verify.judging import judge, normal, rounded, yolo
@@ -184,3 +184,10 @@ def test_a_regression_is_not_asked_for_classes_but_logits_are(means, lacks_class
     outputs = np.float32(means + np.random.default_rng(0).standard_normal((64, 3)))
     check = judge(outputs, outputs, "int8", "Gemm", feeds={"x": np.ones((64, 20), np.float32)})
     assert any("only 1 of the classes" in text for text in check.shortfalls) == lacks_classes
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mask_of_the_lowest_float_beside_small_values_is_measured_without_overflow():
+    values = np.ones((4, 256), np.float32)
+    values[2:] = np.finfo(np.float32).min
+    assert scales(values)[:, 0].tolist() == [1, 1, *[np.finfo(np.float32).max] * 2]

@@ -231,10 +231,11 @@ def scales(expected: np.ndarray) -> np.ndarray:
     for axis, count in enumerate(sizes.shape if sizes.any() else ()):
         if count > 1 and sizes.size // count >= _LEAST_SLICE:
             others = tuple(index for index in range(sizes.ndim) if index != axis)
-            slice_maxima = sizes.max(axis=others, keepdims=True)
+            slice_maxima = sizes.max(axis=others, keepdims=True).astype(np.float64)  # a mask's would overflow
             if (small := slice_maxima * _OWN_UNITS < largest).any():
                 # A slice that varies as much as the large ones do has their units, and is near zero by chance.
-                spreads = expected.max(axis=others, keepdims=True) / 2 - expected.min(axis=others, keepdims=True) / 2
+                highs, lows = expected.max(axis=others, keepdims=True), expected.min(axis=others, keepdims=True)
+                spreads = highs.astype(np.float64) - lows
                 is_quiet = spreads * (_OWN_UNITS / 2) <= np.median(spreads[~small])
                 small &= is_quiet | (slice_maxima * (count / _CHANCE) < largest)
                 # A channel that a Relu has all but switched off still carries its neighbours' rounding error.
