@@ -116,7 +116,7 @@ def test_on_a_gpu_the_most_accurate_precision_that_fits_is_chosen(cli):
     text = "g (float[8, 2048] x) => (float[8, 2048] y) { y = MatMul(x, w) }"  # 16 MiB of weights in fp32
     job = (f"model.onnx={support.save('m.onnx', text, w=(2048, 2048))}", "benchmark.duration_s=0.1")
     search = ("tune=true", "tuning.objective=accuracy", "gate.max_latency_ms=50")
-    run = cli(*job, *search, "gate.max_memory=14MiB").ok()
+    run = cli(*job, *search, "gate.max_memory=20MiB").ok()  # TensorRT asks for 8 MiB of scratch in each precision
     assert (run["build"]["precision"], run.record["gate"]["status"]) == ("fp16", "passed")
     assert 8 * MIB < run["benchmark"]["gpu_memory"]["weights"] < 14 * MIB
     cli(*job, *search, "gate.max_memory=4MiB").refused("nearest miss is precision=fp16", code=5)
