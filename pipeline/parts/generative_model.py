@@ -46,6 +46,7 @@ def parse(named: Mapping[str, PartFile], settings: Settings, context: JobContext
     generative_settings.refuse_unusable(settings)
     roles = generative_files.roles_of(named)
     settings = dataclasses.replace(settings, model=generative_files.named_by_role(settings.model, roles, context))
+    part_settings.check_names(settings, [*roles, SAMPLER])
     decoder, encoder = named[roles[DECODER]], named[roles[ENCODER]] if ENCODER in roles else None
     processor = generative_files.find_processor(settings, str(decoder.settings.onnx), context)
     reads_text = bool(encoder and any(tensor.name == INPUT_IDS for tensor in encoder.info.inputs))

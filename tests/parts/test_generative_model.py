@@ -100,3 +100,9 @@ def test_each_sample_counts_in_the_ranges_of_the_parts(cli):
     cases = run.record["parts"]["decoder"]["stages"]["verify"]["cases"]
     chunks = [case["label"] for case in cases if "prompts.jsonl" in case["label"] and "chunk" in case["label"]]
     assert [label.count("and 1 more") + 1 for label in chunks] == [2, 2, 2, 1]
+
+
+def test_a_misspelt_part_is_refused_before_the_decoder_is_rewritten(cli):
+    path = decoders.save(Path(), decoders.llama(layers=1))["decoder"]
+    cli(f"model.parts={{decoder:{path},decodr:{{precision:fp16}}}}", *SHORT).refused("did you mean 'decoder'")
+    assert not Path("engines/fixed_caches").exists()
