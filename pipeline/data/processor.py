@@ -235,13 +235,6 @@ class Processor:
             )
         return FeatureExtractor.of(self._audio_config)
 
-    def encode_audio(self, path: Path, max_length: int | None = None) -> dict[str, np.ndarray]:
-        """Returns `input_values` or `input_features`, and `attention_mask`, as a batch of one.
-
-        A waveform is truncated to `max_length` samples.
-        """
-        return self.feature_extractor.encode(path, max_length)[0]
-
     def audio_windows(self, audio: Path | np.ndarray, rate: int | None = None) -> Iterator[AudioWindow]:
         """Yields the spectrograms of a whole file or waveform. One that is too long is divided at its pauses."""
         return self.feature_extractor.windows(audio, rate)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.config.lowering import LoweringSettings
@@ -90,13 +89,6 @@ def _accusation(fault: Fault, nodes: Sequence[tuple[str, str]]) -> str:
     listed = ", ".join(f"{op} '{name}'" for op, name in nodes[:_NAMES_SHOWN])
     more = f" and {len(nodes) - _NAMES_SHOWN} more" if len(nodes) > _NAMES_SHOWN else ""
     return f"TensorRT may {fault.symptom} (the known fault {fault.name}). This model has that at {listed}{more}"
-
-
-def faults_in_file(path: Path, backend: str, version: str, precision: str) -> tuple[str, ...]:
-    """Name the faults that an engine of this model may have, if it was built before the table avoided them."""
-    from pipeline.graph.files.normalize import load_normalized
-
-    return faults_in(load_normalized(path), backend, version, precision)
 
 
 def faults_in(model: ir.Model, backend: str, version: str, precision: str) -> tuple[str, ...]:

@@ -209,7 +209,9 @@ def test_a_folder_holds_one_kind_of_data_and_never_text(tmp_path):
 
 def test_audio_becomes_mono_at_the_processors_rate(tmp_path):
     processor = Processor.load(audio_processor(tmp_path / "processor", do_normalize=False))
-    (values,) = processor.encode_audio(tone(tmp_path / "a.flac", rate=44100, channels=(1, 0)))["input_values"]
+    (values,) = processor.feature_extractor.encode(tone(tmp_path / "a.flac", rate=44100, channels=(1, 0)), None)[0][
+        "input_values"
+    ]
     expected = 0.25 * np.sin(2 * np.pi * 440 * np.arange(8000) / 16000)
     np.testing.assert_allclose(values[200:-200], expected[200:-200], atol=1e-3)
 
@@ -230,7 +232,7 @@ def test_recordings_are_truncated_then_normalized_then_padded(tmp_path):
 def test_unknown_features_are_refused(tmp_path):
     processor = Processor.load(audio_processor(tmp_path, feature_extractor_type="ASTFeatureExtractor"))
     with pytest.raises(InputError, match="ASTFeatureExtractor"):
-        processor.encode_audio(tone(tmp_path / "a.wav"))
+        processor.feature_extractor.encode(tone(tmp_path / "a.wav"), None)
 
 
 @pytest.mark.torch
@@ -240,6 +242,6 @@ def test_audio_features_are_those_of_transformers(tmp_path, kind):
     written(tmp_path / "preprocessor_config.json", extractor.to_json_string())
     wave = np.random.default_rng(0).uniform(-0.3, 0.5, 12345).astype(np.float32)
     soundfile.write(tmp_path / "a.wav", wave, 16000, subtype="FLOAT")
-    actual = Processor.load(tmp_path).encode_audio(tmp_path / "a.wav")
+    actual = Processor.load(tmp_path).feature_extractor.encode(tmp_path / "a.wav", None)[0]
     for name, expected in extractor(wave, sampling_rate=16000, return_attention_mask=True, return_tensors="np").items():
         np.testing.assert_allclose(actual[name], expected, atol=1e-4)

@@ -103,16 +103,6 @@ class Comparison:
         return f"{self.worst}: error {self.max_error:.3g}, limit {limit:.3g}"
 
 
-def compare_all(
-    expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray], tolerance: Tolerance
-) -> list[Comparison]:
-    """Compares each expected tensor with the actual one of the same name."""
-    return [
-        compare(name, reference, actual[name], tolerance) if name in actual else Comparison(name, "is missing")
-        for name, reference in expected.items()
-    ]
-
-
 def compare(name: str, expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Comparison:
     """Returns the verdict on a tensor of no known task, such as one inside a graph."""
     if problem := comparison_problem(expected, actual):

@@ -165,7 +165,8 @@ def test_only_evidence_frees_a_release():
 )
 def test_the_faults_of_a_file_depend_on_the_precision(precision, expected):
     assert (
-        known_faults.faults_in_file(support.conv_file(Path("m.onnx")), "tensorrt_rtx", "1.7.1", precision) == expected
+        known_faults.faults_in(load_normalized(support.conv_file(Path("m.onnx"))), "tensorrt_rtx", "1.7.1", precision)
+        == expected
     )
 
 

@@ -18,7 +18,7 @@ from pipeline.graph.precision import calibrate, hazards, mixed, quantize, ranges
 from pipeline.graph.precision.retype import own_type
 from pipeline.graph.precision.simulate import simulation
 from pipeline.trt import builder, library
-from pipeline.verify.metrics.tensor_errors import TOLERANCES, compare_all
+from pipeline.verify.metrics.tensor_errors import TOLERANCES, compare
 from tests import support
 from tests.support import assert_valid, evaluate, graph
 
@@ -33,7 +33,8 @@ def to_fp16(model, **feeds):
         converted, DT.FLOAT16, hazards.find(converted, DT.FLOAT16, ranges.measure(converted, [feeds]), 4)
     )
     assert_valid(converted)
-    found = compare_all(evaluate(model, **feeds), evaluate(simulation(converted), **feeds), TOLERANCES["fp16"])
+    expected, actual = evaluate(model, **feeds), evaluate(simulation(converted), **feeds)
+    found = [compare(name, values, actual[name], TOLERANCES["fp16"]) for name, values in expected.items()]
     assert [item.problem for item in found if item.problem] == []
     return converted, {item.node.removeprefix("make_") for item in kept}
 
