@@ -282,9 +282,9 @@ class Comparison:
         memory = self._fresh.submit(measure_memory, workload, *self._files).result()
         needed = weight_bytes + memory["cache"]
         details = memory | {"weights": weight_bytes, "times_needed": memory["peak"] / needed}
-        yield Row(
-            f"{workload.name}, GPU memory", "weights plus cache", memory["peak"] / MIB, needed / MIB, "MiB", details
-        )
+        allocated = memory["after_loading"] + memory["buffers"] + memory["scratch"]
+        for work, used in (("GPU memory", memory["peak"]), ("engines, tensors and scratch alone", allocated)):
+            yield Row(f"{workload.name}, {work}", "weights plus cache", used / MIB, needed / MIB, "MiB", details)
 
 
 def generation(scratch: Path, arguments: argparse.Namespace) -> Iterator[Row]:

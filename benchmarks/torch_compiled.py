@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import statistics
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from benchmarks import architectures
+from pipeline.core.record.gpu import Gpu
 from pipeline.job_context import gpu_lock
 from pipeline.trt import environment
 
@@ -39,10 +42,23 @@ def compiled_ms(name: str, small: bool) -> float:
                 stack.enter_context(torch.autocast("cuda"))
                 module(*inputs)
             torch.cuda.synchronize()
+        stack.enter_context(_autotuning_in_turns(gpu))
         compiled = torch.compile(module)
         graph = _captured(lambda: compiled(*inputs))
     with gpu_lock(gpu):
         return statistics.median(_replay_ms(graph) for _ in range(_ROUNDS))
+
+
+def _autotuning_in_turns(gpu: Gpu) -> contextlib.AbstractContextManager[object]:
+    """Has Inductor hold the GPU while it times a kernel's variants, since other models are being timed there too."""
+    autotuner = importlib.import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner
+    autotune = autotuner.autotune_to_one_config
+
+    def in_turn(*arguments: Any, **keywords: Any) -> Any:
+        with gpu_lock(gpu):
+            return autotune(*arguments, **keywords)
+
+    return mock.patch.object(autotuner, "autotune_to_one_config", in_turn)
 
 
 def _captured(call: Callable[[], object]) -> Any:
