@@ -40,5 +40,11 @@ def histogram(values: np.ndarray) -> Histogram:
 
 def paired_speedup(old: list[float], new: list[float]) -> tuple[float, bool]:
     """Returns the median ratio of paired times, and whether `new` wins by more than their noise and by 1%."""
-    low, middle, high = np.percentile(np.array(old) / np.array(new), [25, 50, 75])
-    return float(middle), bool(middle > max(1 + LEAST_GAIN, high / low))
+    speedup = float(np.median(np.array(old) / np.array(new)))
+    return speedup, speedup > 1 + max(LEAST_GAIN, paired_noise(old, new))
+
+
+def paired_noise(old: list[float], new: list[float]) -> float:
+    """Returns how far the ratios of paired times differ between their quartiles, as a share."""
+    low, high = np.percentile(np.array(old) / np.array(new), [25, 75])
+    return float(high / low - 1)

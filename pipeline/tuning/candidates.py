@@ -10,6 +10,7 @@ import dataclasses
 import logging
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from pipeline.core.errors import BuildError
 from pipeline.core.process import ChildProcess
 from pipeline.core.record.memory import GpuMemory
 from pipeline.runtime import engine_loading, remote, statistics
-from pipeline.runtime.timer import TimingSamples
+from pipeline.runtime.timer import TimedRounds, TimingSamples
 from pipeline.trt import cupti
 from pipeline.tuning import benchmark, engine_memory, layer_times
 from pipeline.tuning.layer_times import EngineProfile
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 _ROUNDS = 7
 _ROUND_SECONDS = 0.01
 _ROUND_ITERATIONS = 5
+_MOST_RACES = 4
+_QUIET_NOISE = 0.03  # rounds differ by more than this only while another program uses the GPU
 _FINAL_SECONDS, _FINAL_WARMUP_MS = 0.3, 100.0
 
 
@@ -59,6 +62,7 @@ class TimingComparison:
     candidate: Candidate
     speedup: float
     wins: bool  # by more than the noise
+    is_disturbed: bool  # the noise stayed too high to rely on the result
     saved_ms: float
     timing: TimingSamples  # the candidate's, as the benchmark would take it
     base_timing: TimingSamples
@@ -169,21 +173,32 @@ class CandidateBenchmarker:
         child.call(remote.load, self._context.target(gpu=True), base.plan.path, base.kernels)
         child.call(remote.compile_kernels, base.plan.path, self._feeds)
         plans = [(timed.plan.path, _round_options(timed)) for timed in (base, candidate)]
-        with self._context.gpu_alone():
-            old, new = child.call(remote.measure_in_turns, plans, self._feeds, _ROUNDS, self._by_compute)
-        old_ms, new_ms = (list(map(self._cost_ms, timed.rounds)) for timed in (old, new))
+        old, new = self._quietest_race(plans, child)
+        old_ms, new_ms = self._costs_ms(old), self._costs_ms(new)
         speedup, wins = statistics.paired_speedup(old_ms, new_ms)
         saved_ms = float(np.median(old_ms)) * (1 - 1 / speedup)
         return TimingComparison(
             candidate,
             speedup,
             wins,
-            saved_ms,
+            is_disturbed=statistics.paired_noise(old_ms, new_ms) > _QUIET_NOISE,
+            saved_ms=saved_ms,
             timing=new.as_asked,
             base_timing=old.as_asked,
             memory_bytes=self._memory_bytes(candidate, new.as_asked),
             base_memory_bytes=self._memory_bytes(base, old.as_asked),
         )
+
+    def _quietest_race(self, plans: list[tuple[Path, BenchmarkSettings]], child: ChildProcess) -> list[TimedRounds]:
+        """Races two engines again while their rounds disagree, and returns the race in which they agree best."""
+        races: dict[float, list[TimedRounds]] = {}  # by their noise
+        for _ in range(_MOST_RACES):
+            with self._context.gpu_alone():
+                race = child.call(remote.measure_in_turns, plans, self._feeds, _ROUNDS, self._by_compute)
+            races[statistics.paired_noise(*map(self._costs_ms, race))] = race
+            if min(races) <= _QUIET_NOISE:
+                break
+        return races[min(races)]
 
     def _memory_bytes(self, candidate: Candidate, timing: TimingSamples) -> int:
         """Adds up a raced engine's memory. A detector's second engine is taken to need the scratch of its first."""
@@ -211,8 +226,10 @@ class CandidateBenchmarker:
         cache = self._cache(candidate)
         return cache.data if cache else None
 
-    def _cost_ms(self, timing: TimingSamples) -> float:
-        return float(np.median(timing.column("compute_ms"))) if self._by_compute else 1000 / timing.queries_per_s
+    def _costs_ms(self, timed: TimedRounds) -> list[float]:
+        if self._by_compute:
+            return [float(np.median(timing.column("compute_ms"))) for timing in timed.rounds]
+        return [1000 / timing.queries_per_s for timing in timed.rounds]
 
 
 def _round_options(candidate: Candidate) -> BenchmarkSettings:

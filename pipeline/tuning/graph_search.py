@@ -72,7 +72,8 @@ class GraphSearch:
                 self._winners.add(subjects.of_rewrite(self._attempt, option), kept)
         for group, form in {(choice.group, choice.form) for choice in combination.forms} if combination else ():
             self._winners.add(group.subject, Measured(kept=(form,)))
-        if self.profiled_by and self._races.finished and not self._races.refused_a_winner:
+        races = self._races
+        if self.profiled_by and races.finished and not (races.refused_a_winner or races.doubts_a_loser):
             subjects.store_changes(self._winners, self._architecture, changes)
 
     def _time_alone(self, catalog: FormCatalog | None, profile: EngineProfile) -> tuple[list[Saving], list[FormChoice]]:
@@ -117,7 +118,7 @@ class GraphSearch:
             for result in wait_for_races():
                 option, saved_ms = result.option, result.comparison.saved_ms
                 self._results[option.changes] = result
-                if option.match:
+                if option.match and not result.comparison.is_disturbed:
                     measured = Measured({subjects.rewrite_name(option): saved_ms})
                     self._winners.add(subjects.of_rewrite(self._attempt, option), measured)
                 if limits.may_be_combined(result.comparison):

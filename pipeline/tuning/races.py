@@ -52,6 +52,7 @@ class Races:
         self.trials: dict[str, Trial] = {}
         self.finished = True  # no race was left out for want of time
         self.refused_a_winner = False  # for its errors or for a limit, which another run may judge differently
+        self.doubts_a_loser = False  # its race was too noisy to tell
         self._verdicts: dict[str, CandidateVerdict] = {}
 
     def start(
@@ -79,6 +80,7 @@ class Races:
                     verdict = "faster, but not the best" if comparison.wins else "not faster by more than the noise"
                     self.record(base, option, excess.outcome or verdict, comparison)
                     self.refused_a_winner |= not (excess.fits and limits.excess_of_base(comparison).fits)
+                    self.doubts_a_loser |= comparison.is_disturbed and not comparison.wins
             return results
 
         return wait

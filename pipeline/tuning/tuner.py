@@ -84,6 +84,7 @@ class _Search:
             self._benchmarker.load_in_main_process(best)
             final = self._benchmarker.compare(plain, best, self._attempt.context.child)
             has_lost = not (final.wins or is_needed)
+            self._races.doubts_a_loser |= has_lost and final.is_disturbed
             lost = "did not win its final race against the plain build" if has_lost else None
             self._races.conclude(best, over or lost or "kept")
             best, speedup = (plain, 1.0) if over or has_lost else (best, final.speedup)

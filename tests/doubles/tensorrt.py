@@ -8,9 +8,11 @@ import ctypes
 import functools
 import hashlib
 import importlib.machinery
+import itertools
 import json
 import os
 import pickle
+import random
 import struct
 import time
 import types
@@ -278,6 +280,9 @@ def _unbound_fused_clips(graph):
             del clip.input[2:]
 
 
+_RUN_NUMBERS, _DISTURBANCE = itertools.count(), random.Random(0)
+
+
 def _simulated_ms(graph, costs):
     """Each node's time on a simulated clock, by its operator, with "*" for the others. None without such costs.
 
@@ -475,7 +480,10 @@ class IExecutionContext:
                 raise KernelFaultError
             time.sleep(faults.get("seconds_per_node", 0) * len(self.engine.nodes))
             if self.engine.simulated_ms is not None:
-                self.engine.world.driver.simulated_s += (sum(self.engine.simulated_ms.values()) + for_range) / 1000
+                run_ms = sum(self.engine.simulated_ms.values()) + for_range
+                if next(_RUN_NUMBERS) < faults.get("disturbed_runs", 0):  # by another program, in each process
+                    run_ms *= 1 + 3 * _DISTURBANCE.random()
+                self.engine.world.driver.simulated_s += run_ms / 1000
             for name, array in self._run(addresses).items():
                 pointer = addresses.get(name)
                 if allocator := self.allocators.get(name):

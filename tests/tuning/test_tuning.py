@@ -46,6 +46,22 @@ def test_the_winner_is_saved_as_a_config_that_rebuilds_it_with_no_gpu(cli, doubl
     assert again["build"]["recipe"] == run["build"]["recipe"]
 
 
+SMALL_GAIN = {"*": 3, "Transpose": 0.1}
+
+
+def test_a_race_that_another_program_disturbed_is_run_again(cli, double, tmp_path):
+    model = f"model.onnx={support.save(tmp_path / 'm.onnx', WASTEFUL)}"
+    tuning = cli(model, *QUICK, *FIXED, env=double(simulated_ms=SMALL_GAIN, disturbed_runs=40)).ok().record["tuning"]
+    assert tuning["changes"] == {"tuning.rewrites": ["cancel_transposes"]}
+    assert tuning["speedup"] == pytest.approx(1.1, abs=0.01)
+
+
+def test_a_loss_on_a_gpu_that_stayed_busy_is_not_remembered(cli, double, tmp_path):
+    job = (f"model.onnx={support.save(tmp_path / 'm.onnx', WASTEFUL)}", *QUICK, *FIXED)
+    assert not cli(*job, env=double(simulated_ms=SMALL_GAIN, disturbed_runs=10**6)).ok().record["tuning"]["changes"]
+    assert cli(*job, env=double(simulated_ms=SMALL_GAIN)).ok().record["tuning"]["changes"]
+
+
 @pytest.mark.slow
 def test_what_a_rewrite_saved_is_remembered_for_its_pattern_and_gpu(cli, double, tmp_path):
     def tune(text, **host):
