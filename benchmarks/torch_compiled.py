@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import statistics
 from collections.abc import Callable
@@ -35,6 +36,9 @@ def compiled_ms(name: str, small: bool) -> float:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.device("cuda"))  # a tensor that a model makes on the CPU cannot be captured
+        raft = importlib.import_module("torchvision.models.optical_flow.raft")  # it names the CPU for its grid
+        grid_on_gpu = functools.partial(raft.make_coords_grid, device="cuda")
+        stack.enter_context(mock.patch.object(raft, "make_coords_grid", grid_on_gpu))
         with gpu_lock(gpu):  # cuDNN times its kernels on the first call
             try:
                 module(*inputs)
