@@ -178,9 +178,9 @@ def agree(ours: Any, theirs: Any, kind: str) -> bool:
     return bool(abs(ours - theirs) <= 0.05 if kind == "score" else ours == theirs)
 
 
-def measure(name: str, out: Path) -> Values:
+def measure(name: str, out: Path, export: Path) -> Values:
     """Runs one checkpoint with no setting but the precision, the data and where to export."""
-    case, export, started = CASES[name], out / name / "export", time.perf_counter()
+    case, started = CASES[name], time.perf_counter()
     data = write_data(case.data, out)
     places = {"verify.data": data, "export.to": export, "engines_dir": out / "engines"}
     overrides = (override(key, str(path.absolute())) for key, path in places.items())
@@ -201,4 +201,5 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("outputs") / "benchmark-checkpoints")
     arguments = parser.parse_args()
     for model_name in arguments.models:
-        print(json.dumps(measure(model_name, arguments.out)), flush=True)
+        with files.scratch_folder() as scratch:  # with an export that is current, the run would do nothing
+            print(json.dumps(measure(model_name, arguments.out, scratch / "export")), flush=True)

@@ -21,6 +21,7 @@ from benchmarks.checkpoints import SENTENCES, write_data
 from pipeline.config.generation import GenerationSettings
 from pipeline.core import files
 from pipeline.core.overrides import Values, override
+from pipeline.core.units import MIB
 
 _TRANSLATIONS = tuple(f"translate English to German: {sentence}" for sentence in SENTENCES)
 _QUESTIONS = tuple(f"Put this in other words: {sentence}" for sentence in SENTENCES)
@@ -63,13 +64,13 @@ def library_answers(repository: str, prompts: tuple[str, ...]) -> Iterator[str]:
         yield tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def measure(name: str, precision: str, out: Path) -> Values:
+def measure(name: str, precision: str, out: Path, export: Path) -> Values:
     """Runs one checkpoint with no setting but the precision, the data and where to export."""
     (repository, prompts), started = CASES[name], time.perf_counter()
     data = out / name / "prompts.txt" if prompts else write_data("speech", out)
     if prompts:
         files.write_text(data, "\n".join(prompts))
-    places = {"verify.data": data, "export.to": out / name / precision, "engines_dir": out / "engines"}
+    places = {"verify.data": data, "export.to": export, "engines_dir": out / "engines"}
     overrides = (override(key, str(path.absolute())) for key, path in places.items())
     run = pipeline.run(
         f"model.checkpoint=hf://{repository}", f"precision={precision}", *overrides, folder=out / name / "run"
@@ -86,6 +87,7 @@ def measure(name: str, precision: str, out: Path) -> Values:
     return row | {
         "same_texts": f"{len(pairs) - len(differing)} of {len(pairs)}",
         "same_steps": f"{check['same_tokens']} of {check['steps']}, and {check['near_ties']} near ties",
+        "engine_mib": round(run.record["stages"]["build"]["engine_bytes"] / MIB),
         "differing": differing,
     }
 
@@ -97,4 +99,5 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("outputs") / "benchmark-generated-text")
     arguments = parser.parse_args()
     for model_name in arguments.models:
-        print(json.dumps(measure(model_name, arguments.precision, arguments.out)), flush=True)
+        with files.scratch_folder() as scratch:  # with an export that is current, the run would do nothing
+            print(json.dumps(measure(model_name, arguments.precision, arguments.out, scratch / "export")), flush=True)
