@@ -14,7 +14,7 @@ from pipeline.cli.compose import loader
 from pipeline.cli.compose.arguments import clean_overrides
 from pipeline.core.record.stored import as_json, read_run
 from tests import support
-from tests.tuning.test_tuning import FIXED, QUICK, WASTEFUL
+from tests.tuning.test_tuning import EVEN, FIXED, QUICK, WASTEFUL
 
 ENCODER = """
 g (float[n, 3, h, 8] x) => (float[n, 8, h, 8] features) {
@@ -215,7 +215,7 @@ def test_an_interrupt_in_one_part_leaves_both_records(monkeypatch):
 def test_each_engine_is_tuned_and_one_config_rebuilds_them_all_with_no_gpu(cli, double):
     support.save("a.onnx", WASTEFUL)
     support.save("b.onnx", "g (float[2, 4, 8] y) => (float[2, 4, 8] z) { z = Neg(y) }")
-    tuned = cli("model.parts={a:a.onnx,b:b.onnx}", *QUICK, *FIXED, env=double(seconds_per_node=0.003)).ok().record
+    tuned = cli("model.parts={a:a.onnx,b:b.onnx}", *QUICK, *FIXED, env=double(simulated_ms=EVEN)).ok().record
     assert tuned["tuning"]["changes"] == {"model.parts.a.tuning.rewrites": ["cancel_transposes"]}
     assert tuned["tuning"]["speedup"] > 1
     again = cli(*shlex.split(tuned["tuning"]["command"])[3:], "engines_dir=elsewhere").ok().record

@@ -74,7 +74,7 @@ def test_five_thousand_layers_sort_by_value(cli, conv, double):
     assert [item[0] for item in sorts] == [5000] * 3
     assert (sorts[0][1], sorts[2][1:]) == ("layer2321", ["layer0", "layer4999"])
     assert sorts[1][2] == "layer2321"
-    assert sections[-5:] == ["verification", "latency", "layers", "batch-scaling", "caches"]
+    assert sections[-6:] == ["verification", "latency", "distance-from-the-limit", "layers", "batch-scaling", "caches"]
 
 
 @pytest.mark.windows
