@@ -66,6 +66,7 @@ def reasons(cli, *words):
     return "; ".join(row["reasons"]) or row["state"]
 
 
+@pytest.mark.windows
 def test_a_chain_runs_from_its_moved_export_alone(cli, any_gpu):
     save_chain()
     cli(*CHAIN, "export.to=ship").ok()
