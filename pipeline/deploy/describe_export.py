@@ -38,14 +38,15 @@ from pipeline.sources.model_storage import combined_sha256
 from pipeline.trt.capabilities import RTX_DEFAULT_CAPABILITIES
 
 
-def _noun(record: RunRecord) -> str:
+def noun(record: RunRecord) -> str:
+    """Returns what messages call the result of a run."""
     return "model" if record.layout else "engine"
 
 
 def failed_verification(record: RunRecord) -> VerificationError:
     """Returns the refusal to export what failed verification, in this run or else in an earlier one."""
     reason = record.verify.reason if record.verify.status == "failed" else "so says its latest verdict in the store."
-    return VerificationError(f"this {_noun(record)} failed verification: {reason}", "export a run that passes.")
+    return VerificationError(f"this {noun(record)} failed verification: {reason}", "export a run that passes.")
 
 
 def verification(record: RunRecord, entry: entries.StoreEntry | None) -> ExportVerification:
@@ -57,7 +58,7 @@ def verification(record: RunRecord, entry: entries.StoreEntry | None) -> ExportV
         raise failed_verification(record)
     if facts.lacks_evidence:
         raise VerificationError(
-            f"this quantized {_noun(record)} is not exported, because {facts.lacks_evidence}.", MORE_EVIDENCE
+            f"this quantized {noun(record)} is not exported, because {facts.lacks_evidence}.", MORE_EVIDENCE
         )
     if "passed" in (stage.status, stored):
         return ExportVerification(

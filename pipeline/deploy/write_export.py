@@ -59,7 +59,7 @@ def write(run_folder: Path, record: RunRecord, target: Path, layout: str, made_f
         manifest, warnings = _write_engine(run_folder, record, target, layout, made_from)
     if manifest.verified.status != "passed":
         warnings.append(
-            f"the exported {'model' if record.layout else 'engine'} is unverified: {record.verify.reason}. Before you "
+            f"the exported {describe_export.noun(record)} is unverified: {record.verify.reason}. Before you "
             f"deploy it, run the command that built it again on a GPU host, with engine= set to the folder "
             f"'{target.name}'."
         )

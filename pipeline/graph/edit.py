@@ -49,6 +49,11 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
+def with_inner(node: ir.Node) -> list[ir.Node]:
+    """Lists a node and all the nodes in its subgraphs."""
+    return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
+
+
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
     """Yields every input, initializer and node output of the graph and its subgraphs."""
     for inner in all_graphs(graph):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import fnmatch
 import graphlib
 import itertools
 from collections.abc import Mapping, Sequence
 
+from pipeline.core import wildcards
 from pipeline.core.errors import InputError, choices
 from pipeline.core.record.parts import ChainLayout, ChainStep
 from pipeline.core.signature.info import TensorInfo
@@ -123,7 +123,7 @@ def _signature(part: PartFile) -> str:
 def _selected(written: Sequence[str], patterns: Sequence[str]) -> list[str]:
     selected: list[str] = []
     for pattern in patterns:
-        if not (matches := [name for name in written if fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))]):
+        if not (matches := wildcards.matching(pattern, written)):
             raise InputError(f"model.outputs: no part has an output '{pattern}'.", choices(pattern, written))
         selected += matches
     return list(dict.fromkeys(selected))

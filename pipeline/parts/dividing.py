@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 import itertools
 import math
 from collections import Counter
@@ -15,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from pipeline.core import wildcards
 from pipeline.core.errors import InputError, choices
 from pipeline.core.record.parts import ChainLayout, ChainStep, StepCondition
 from pipeline.core.signature import shapes
@@ -23,12 +23,12 @@ from pipeline.core.signature.shapes import Profile, ShapeRange
 from pipeline.data.input_cases import Case
 from pipeline.graph import noise
 from pipeline.graph.analysis import branch_inputs
-from pipeline.graph.edit import Editor, all_nodes, is_random
+from pipeline.graph.edit import Editor, all_nodes, is_random, with_inner
 from pipeline.graph.execution import cpu, synthetic
 from pipeline.graph.files import load
 from pipeline.graph.interface import adapting, output_selection
 from pipeline.graph.partition import branch_split, decisions, early_noise, near_ties, placement, sizes
-from pipeline.graph.partition.dataflow import Dataflow, with_inner
+from pipeline.graph.partition.dataflow import Dataflow
 from pipeline.job_context import JobContext
 from pipeline.parts.division import CHECKED_GRAPH, GRAPH, Division, DivisionSpec, StepFacts
 
@@ -118,7 +118,7 @@ def _node_names(model: ir.Model, spec: DivisionSpec) -> set[str]:
         for refused in spec.refused
     }
     for pattern in spec.asked:
-        if not (matches := [name for name in known if fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))]):
+        if not (matches := wildcards.matching(pattern, known)):
             close = choices(pattern, known).partition("use one of")[0]
             raise InputError(
                 f"lowering.fallback_nodes: no node matches '{pattern}'.",

@@ -50,7 +50,7 @@ class Division:
 
     @property
     def notes(self) -> list[str]:
-        """Returns what the user is told about the self."""
+        """Returns what the user is told about the division."""
         notes = []
         if self.condition:
             notes.append(f"each branch has its own engine, and '{self.condition}' picks one on the host.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from pipeline.cache import keys
 from pipeline.config.settings import Settings
+from pipeline.core import wildcards
 from pipeline.core.errors import InputError, choices
 from pipeline.core.overrides import Overrides
 from pipeline.job_context import JobContext
@@ -34,8 +34,7 @@ class _NodeList:
     def has(self, key: str, pattern: str) -> bool:
         if key == _BY_OPERATOR:
             return pattern.lower() in map(str.lower, self.operators)
-        glob = pattern.replace("[", "[[]")
-        return any(fnmatch.fnmatchcase(name, glob) for name in self.names)
+        return bool(wildcards.matching(pattern, self.names))
 
     def has_origin_of(self, pattern: str) -> bool:
         """Tells whether a name could be that of a node which a lowering or a rewrite makes from one of these."""

@@ -8,15 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
-from pipeline.graph.edit import Editor, all_nodes, floats, prune, skeleton, subgraphs
-
-
-def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
+from pipeline.graph.edit import Editor, floats, prune, skeleton, with_inner
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
-    return [value for member in _with_inner(node) for value in member.inputs if value is not None]
+    return [value for member in with_inner(node) for value in member.inputs if value is not None]
 
 
 def cut_before(model: ir.Model, refused: Collection[str]) -> list[str]:
@@ -25,7 +21,7 @@ def cut_before(model: ir.Model, refused: Collection[str]) -> list[str]:
     tail: dict[ir.Node, None] = {}
     for node in model.graph:
         reads = _reads(node)
-        if any(member.name in refused for member in _with_inner(node)) or any(
+        if any(member.name in refused for member in with_inner(node)) or any(
             operand.producer() in tail for operand in reads
         ):
             tail[node] = None

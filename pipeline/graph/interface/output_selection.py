@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.core import wildcards
 from pipeline.core.errors import GraphRefusedError, InputError, choices
 from pipeline.core.overrides import override
 from pipeline.core.system import shell_quote
@@ -23,10 +23,9 @@ def expand(model: ir.Model, patterns: Sequence[str]) -> tuple[str, ...]:
     inner = [str(value.name) for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
     selected: list[str] = []
     for pattern in patterns:
-        glob = pattern.replace("[", "[[]")  # brackets are common in names
         if pattern in outputs or pattern in inner:
             selected.append(pattern)
-        elif matches := _matching(outputs, glob) or _matching(inner, glob):
+        elif matches := wildcards.matching(pattern, outputs) or wildcards.matching(pattern, inner):
             selected += matches
         else:
             close = choices(pattern, inner).partition("use one of")[0]
@@ -35,10 +34,6 @@ def expand(model: ir.Model, patterns: Sequence[str]) -> tuple[str, ...]:
                 f"{close}name an inner tensor, or one of: {', '.join(outputs)}.",
             )
     return tuple(dict.fromkeys(selected))
-
-
-def _matching(names: Sequence[str], glob: str) -> list[str]:
-    return [name for name in names if fnmatch.fnmatchcase(name, glob)]
 
 
 def is_numeric(value: ir.Value) -> bool:

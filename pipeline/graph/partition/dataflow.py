@@ -7,16 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from pipeline.graph.edit import SHAPE_OPS, all_nodes, is_random, subgraphs
+from pipeline.graph.edit import SHAPE_OPS, all_nodes, is_random, subgraphs, with_inner
 from pipeline.graph.interface.output_selection import is_numeric
 
 _PICKING_OPS = frozenset({"Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"})
 _SMALL_ELEMENTS = 16
-
-
-def with_inner(node: ir.Node) -> list[ir.Node]:
-    """Lists a node and all the nodes in its subgraphs."""
-    return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from pipeline.graph.analysis import control_flow, cost
 from pipeline.graph.analysis.static_shapes import StaticTensors
-from pipeline.graph.edit import DT, MOVEMENT_OPS
+from pipeline.graph.edit import DT, MOVEMENT_OPS, with_inner
 from pipeline.graph.interface.output_selection import is_numeric
-from pipeline.graph.partition.dataflow import Dataflow, with_inner
+from pipeline.graph.partition.dataflow import Dataflow
 
 Levels = dict[ir.Node, int]
 # Costs are in multiply-adds on the CPU, of which it does about 2e10 in a second. PCIe copies about 1e10 bytes.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core import wildcards
 from pipeline.core.errors import InputError, choices
 from pipeline.graph.edit import DT, MOVEMENT_OPS, SHAPE_OPS, all_nodes, floats, identities, magnitudes, subgraphs
 from pipeline.graph.precision.hazards import FloatLimits, Reasons
@@ -42,8 +42,7 @@ def named(model: ir.Model, patterns: Sequence[str], setting: str) -> list[ir.Nod
             by_name.setdefault(name, []).append(node)
     nodes: list[ir.Node] = []
     for pattern in patterns:
-        glob = pattern.replace("[", "[[]")
-        names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, glob)]
+        names = [pattern] if pattern in by_name else wildcards.matching(pattern, by_name)
         if not names:
             examples = ", ".join(list(by_name)[:5])
             raise InputError(f"{setting}: no node matches '{pattern}'.", f"node names look like: {examples}.")
