@@ -106,3 +106,12 @@ def driver_double(tmp_path, monkeypatch, double):
     yield driver
     for cache in caches:
         cache.cache_clear()
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """Gives this process and its children a GPU."""
+    if request.param == "double":
+        request.getfixturevalue("driver_double")
+    yield
+    gc.collect()  # pinned arrays are freed through the driver, so before the double goes

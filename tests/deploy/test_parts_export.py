@@ -16,6 +16,7 @@ from tests import decoders, processors, support
 from tests.deploy.test_infer import ALONE
 from tests.parts import test_fallback
 from tests.runtime.generation import models
+from tests.sources.test_branches import ATTENDING
 
 FIRST = "g (float[n, 8] x) => (float[n, 8] hidden) { product = MatMul(x, w) hidden = Tanh(product) }"
 LAST = "g (float[n, 8] hidden) => (float[n, 5] y) { product = MatMul(hidden, w) y = Softmax(product) }"
@@ -23,15 +24,6 @@ PARTS = ("model.parts.first.onnx=first.onnx", "model.parts.last.onnx=last.onnx")
 CHAIN = (*PARTS, "model.parts.last.runtime=onnxruntime", "batch=[1,2,4]", "stages=[build,verify]")
 SHORT = "generation={max_length:40,max_new_tokens:3,max_batch:2,max_encoder_length:48}"
 X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
-
-
-@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
-def any_gpu(request):
-    """Gives this process and its children a GPU."""
-    if request.param == "double":
-        request.getfixturevalue("driver_double")
-    yield
-    gc.collect()  # pinned arrays are freed through the driver, so before the double goes
 
 
 def save_chain(seed=0):
@@ -132,7 +124,7 @@ def test_a_whole_that_failed_is_not_exported_by_a_later_run_that_checks_nothing(
 
 @pytest.mark.slow
 def test_the_script_takes_branches_and_leaves_an_engine_whose_profile_is_exceeded(cli, any_gpu):
-    model = test_fallback.model_of(test_fallback.MERGED), "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}"
+    model = test_fallback.model_of(ATTENDING), "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}"
     cli(*model, "stages=[build]", "export.to=branches").ok()
     for cached in (False, True):
         feeds = {"x": X[None, :2, :4], "cache": X[None, :, 4:], "cached": np.array([cached])}

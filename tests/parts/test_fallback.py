@@ -1,6 +1,5 @@
 """A model that TensorRT refuses as one engine runs as a chain of engines and steps on onnxruntime."""
 
-import gc
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from pipeline.parts import dividing
 from pipeline.parts.division import Division
 from pipeline.sources import refusals
 from tests import reported_cases, support
+from tests.sources.test_branches import ATTENDING
 
 # The rows whose score is positive go through a second layer.
 SELECTING = """g (float[n, 64] x) => (float[k, 64] y) <float zero = {0}, int64 first = {0}> {
@@ -45,12 +45,6 @@ VOICE = """g (float[1, t, 64] x, float[1] speed) => (float[1, f, 64] audio)
     b = MatMul(noisy, w2)
     audio = Tanh(b)
 }"""
-MERGED = """g (float[1, tokens, 4] x, float[1, past, 4] cache, bool[1] cached) => (float[1, tokens, total] y) {
-    y = If(cached) <
-        then_branch = t () => (float[1, tokens, total] u) {
-            all = Concat<axis=1>(cache, x)  k = Transpose<perm=[0, 2, 1]>(all)  a = MatMul(x, k)  u = Softmax(a) },
-        else_branch = e () => (float[1, tokens, tokens] v) {
-            own = Transpose<perm=[0, 2, 1]>(x)  b = MatMul(x, own)  v = Softmax(b) }> }"""
 SQUARE = {"w1": (64, 64), "w2": (64, 64)}
 FALLBACK, UNTIMED = "lowering.fallback=true", "stages=[build,verify]"
 
@@ -70,15 +64,6 @@ def runtimes(run):
 
 def on_onnxruntime(**feeds):
     return onnxruntime.InferenceSession("m.onnx").run(None, feeds)[0]
-
-
-@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
-def any_gpu(request):
-    """Gives this process a GPU, so that it can call what a run builds."""
-    if request.param == "double":
-        request.getfixturevalue("driver_double")
-    yield
-    gc.collect()  # pinned arrays are freed through the driver, so before the double goes
 
 
 def test_selected_rows_are_right_at_any_count_even_outside_the_engines_profile(cli, any_gpu):
@@ -114,7 +99,7 @@ def test_a_voice_passes_although_fp16_changes_its_length_and_it_draws_fresh_nois
 
 
 def test_each_branch_of_a_merged_decoder_gets_an_engine_by_default(cli, any_gpu):
-    run = cli(model_of(MERGED), "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}", UNTIMED).ok()
+    run = cli(model_of(ATTENDING), "shapes={dims:{tokens:[1,1,4],past:[0,3,6]}}", UNTIMED).ok()
     assert list(run.record["parts"]) == ["if_false", "if_true"] and "model.parts" in run.notes
     labels = " ".join(case["label"] for case in run["verify"]["cases"])
     assert run["verify"]["engine"]["status"] == "passed" and "cached=0" in labels and "cached=1" in labels
