@@ -5,20 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.config.options import many, number, one_of, option
+from pipeline.config.options import many, number, one_of, option, whole
 from pipeline.config.postprocess import frame_size
 from pipeline.core.errors import InputError
 
+PROPORTIONAL_RESIZES = ("short_side", "nearest_side")  # they give each image a size of its own
+SIDE_ROUNDINGS = ("down", "nearest", "up")
+
 
 def _resize(value: Any) -> str:
-    return one_of("stretch", "letterbox", "center_crop")(str(value).lower().replace("centre", "center"))
+    name = str(value).lower().replace("centre", "center")
+    return one_of("stretch", "letterbox", "center_crop", *PROPORTIONAL_RESIZES)(name)
 
 
 @dataclass(frozen=True)
 class PreprocessSettings:
     """Says how an image becomes the model's input: (pixel * scale - mean) / std."""
 
-    resize: str = option("stretch", _resize, "`stretch`, `letterbox` with grey padding, or `center_crop`")
+    resize: str = option(
+        "stretch", _resize, "`stretch`, `letterbox` with grey padding, `center_crop`, `short_side` or `nearest_side`"
+    )
     layout: str = option("auto", one_of("auto", "nchw", "nhwc"), "`nchw`, `nhwc`, or `auto` from the input's shape")
     channels: str = option("rgb", one_of("rgb", "bgr"), "Channel order: `rgb` or `bgr`")
     scale: float | None = option(None, number(1e-9), "Factor on pixels of 0 to 255; 1/255 if null")
@@ -34,6 +40,13 @@ class PreprocessSettings:
     interpolation: str = option(
         "bilinear", one_of("bilinear", "bicubic"), "How image files are resized: `bilinear` or `bicubic`"
     )
+    side_multiple: int = option(1, whole(1), "What `short_side` and `nearest_side` make each side a multiple of")
+    side_rounding: str = option("down", one_of(*SIDE_ROUNDINGS), "How they round to it: `down`, `nearest` or `up`")
+
+    @property
+    def is_proportional(self) -> bool:
+        """Returns whether each image keeps its proportions, at a size of its own."""
+        return self.resize in PROPORTIONAL_RESIZES
 
     @property
     def declares_range(self) -> bool:
@@ -45,6 +58,11 @@ class PreprocessSettings:
             raise InputError(
                 f"model.preprocess.interpolation={self.interpolation} cannot apply to frames that the engine resizes.",
                 "set model.preprocess.interpolation=bilinear, or leave model.preprocess.frame out.",
+            )
+        if self.frame and self.is_proportional:
+            raise InputError(
+                f"model.preprocess.resize={self.resize} cannot apply to frames, which the engine resizes to one size.",
+                "set model.preprocess.resize=stretch, and give the input the frame's proportions with shapes=.",
             )
         if self.crop_fraction != 1 and self.resize != "center_crop":
             raise InputError(

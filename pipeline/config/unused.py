@@ -74,6 +74,9 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "for a single graph without generation.max_length", ("generation",)
     if not settings.model.preprocess.frame:
         yield "without model.preprocess.frame", ("model.preprocess.frame_channels",)
+    if not (steps := settings.model.preprocess).is_proportional:
+        rounding = ("model.preprocess.side_multiple", "model.preprocess.side_rounding")
+        yield f"with model.preprocess.resize={steps.resize}", rounding
 
 
 def idle_keys(settings: Settings) -> dict[str, str]:

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 Half = Literal["calibration", "held_out"]
 _HALVES: tuple[Half, Half] = ("calibration", "held_out")
 _LEAST_BATCHES_TO_KEEP_WHOLE = 16
+_MOST_WAITING_SHAPES = 16  # with more, a batch is filled with repeats, or all the data might wait in memory
 _STACK_BYTES = 1 << 23
 _STACK_TEXTS = 1024
 
@@ -77,6 +78,7 @@ class DataLoader:
     excluded: frozenset[SampleOrigin] = frozenset()
     processor: Processor | None = None
     profiles: Sequence[Profile] = ()  # text and audio are truncated to fit them
+    images_at_point: bool = False  # even those that would keep their proportions, at a size within the first profile
     # The file that was opened last, since a .npz is loaded whole and a .jsonl is indexed.
     _last_opened: dict[Path, SampleFile] = field(default_factory=dict, compare=False, repr=False)
 
@@ -123,8 +125,8 @@ class DataLoader:
         }
 
     def at(self, point: Point) -> DataLoader:
-        """Returns a reader of the same samples for other shapes."""
-        moved = replace(self, point=point)
+        """Returns a reader of the same samples for other shapes, which images are resized to."""
+        moved = replace(self, point=point, images_at_point=True)
         return moved if (moved.batch_size is None) == (self.batch_size is None) else replace(moved, _last_opened={})
 
     def open(self, file: Path) -> SampleFile:
@@ -134,7 +136,8 @@ class DataLoader:
             encoder = self._encoder(file, "audio")
             return SampleFile(1, lambda row: self._with_warning(encoder.audio(file), "recordings"))
         if is_single_sample(file):
-            image = images.ImageInput(fed[0], self.point[fed[0].name], self.preprocess)
+            allowed = self.profiles[0][fed[0].name] if self.profiles and not self.images_at_point else None
+            image = images.ImageInput(fed[0], self.point[fed[0].name], self.preprocess, allowed)
             return SampleFile(1, lambda row: _fitted({"": image.read(file)}, fed, self.point, _place_of(file)))
         if file not in self._last_opened:
             self._last_opened.clear()
@@ -217,6 +220,8 @@ class DataLoader:
                 )
                 if len(waiting[kind]) == size:
                     yield stack(waiting.pop(kind))
+            if len(waiting) > _MOST_WAITING_SHAPES:
+                yield stack(waiting.pop(max(waiting, key=lambda kind: len(waiting[kind]))))
         yield from map(stack, waiting.values())
 
     def _samples(self, origins: Iterable[SampleOrigin] | None) -> Iterator[tuple[SampleOrigin, Arrays]]:

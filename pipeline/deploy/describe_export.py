@@ -117,6 +117,8 @@ def _preprocessing(record: RunRecord) -> dict[str, Preprocessing]:
                 layout="nchw" if axis == 1 and not as_pixels else "nhwc",
                 in_engine=("scale", "mean", "std") if as_pixels else (),
                 interpolation=steps.interpolation,
+                side_multiple=steps.side_multiple,
+                side_rounding=steps.side_rounding,
             )
     return by_input
 

@@ -76,6 +76,7 @@ def _test(spec: _FreedBatchSpec, context: JobContext) -> _Finding:
             context.warn,
             processor=source.processor,
             profiles=source.profiles,
+            images_at_point=True,
         )
         samples = sample_mixing.distinct_samples(info, (batch.feeds for batch in loader.batches()))
     else:

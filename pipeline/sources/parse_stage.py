@@ -185,6 +185,12 @@ def _source(spec: ParseSpec, file: OnnxFile, info: ModelInfo, context: JobContex
         context.note(
             "the batch dimension is dynamic and no size was given, so it is 1. Set batch=8 or batch=[1,4,8] for more."
         )
+    first = resolved[0].values()
+    if spec.model.preprocess.is_proportional and all(span.min[1:] == span.max[1:] for span in first):
+        context.note(
+            f"with model.preprocess.resize={spec.model.preprocess.resize} images should keep their proportions, but "
+            "the first profile has one size, so they are stretched to it. Give their size, or a range, in shapes=."
+        )
     name = model_file.model_name(spec.model)
     return SourceModel(
         name,

@@ -116,7 +116,7 @@ def boxes_image(source: SourceModel) -> ImageInput:
         )
     fed = with_frame_inputs(source)
     first = next(tensor for tensor in fed.info.inputs if not frame or tensor.name == frame.input)
-    return ImageInput(first, fed.opt[first.name], fed.preprocess)
+    return ImageInput(first, fed.opt[first.name], fed.preprocess, fed.profiles[0][first.name])
 
 
 def source_feeds(source: SourceModel, fed: Arrays) -> Arrays:

@@ -68,7 +68,8 @@ def _groups(samples: Iterable[Sample], model: DeployedModel) -> Iterator[list[Sa
 def _can_join(group: Sequence[Sample], sample: Sample, model: DeployedModel) -> bool:
     """Tells whether a sample can share a batch. Without an attention mask, padding would change its answer."""
     padding, members = SequencePadding(model.inputs, model.facts.processor), [*group, sample]
-    if mask_of(model.inputs) is None and padding.length(sample.feeds) != padding.length(group[0].feeds):
+    is_alike = all(array.shape == group[0].feeds[name].shape for name, array in sample.feeds.items())
+    if mask_of(model.inputs) is None and not is_alike:
         return False
     longest = max(members, key=lambda member: padding.length(member.feeds))
     return _fit(longest.feeds, len(members), model) is not None

@@ -33,7 +33,7 @@ def from_head(head: DetectorHead, outputs: Arrays, sample: ImageSample, model: D
     frame = model.processing.boxes_frame
     points = boxes.corners[:, _CORNERS].astype(np.float64)
     if every_box[..., :4].max(initial=0) <= _LARGEST_FRACTION:
-        points *= frame.input_size[::-1] if frame else (sample.reader.width, sample.reader.height)
+        points *= frame.input_size[::-1] if frame else sample.input_size
     if frame:
         filled, taken = frame.filled, frame.taken
         shares = (points - (filled.left, filled.top)) / (filled.width, filled.height)
@@ -46,7 +46,7 @@ def from_suppression(outputs: Arrays, sample: ImageSample, model: DeployedModel)
     head, count = model.processing.detector, int(outputs[processing.COUNT][0])
     assert head
     in_fractions = head.in_fractions and not model.processing.frames
-    unit = np.array((sample.reader.width, sample.reader.height) if in_fractions else (1, 1))
+    unit = np.array(sample.input_size if in_fractions else (1, 1))
     corners = outputs[processing.BOXES][0, :count][:, _CORNERS].astype(np.float64)
     extras = outputs[processing.EXTRAS][0, :count] if head.extras else np.zeros((count, 0))
     if head.rotated:

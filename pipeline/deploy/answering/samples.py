@@ -52,6 +52,13 @@ class ImageSample(Sample):
     path: Path
     reader: images.ImageInput
 
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """Returns the width and height that the image was resized to."""
+        (values,) = self.feeds.values()
+        height, width = values.shape[2:] if self.reader.channels_first else values.shape[1:3]
+        return width, height
+
 
 @dataclass(frozen=True)
 class TokenizedSample(Sample):
@@ -102,13 +109,14 @@ def _arrays(path: Path, model: DeployedModel) -> ArraySample:
 
 
 def _image_reader(model: DeployedModel) -> images.ImageInput:
-    """Returns a reader at the opt size of the first profile, which leaves out the steps that the engine does."""
+    """Returns a reader for the first profile, which leaves out the steps that the engine does."""
     (tensor,), settings = model.inputs, model.preprocess
     if model.processing.frames:
         settings = PreprocessSettings(settings.resize, "nhwc", settings.frame_channels or settings.channels)
     elif tensor.name in model.pixel_inputs:
         settings = replace(settings, layout="nhwc", scale=1.0, mean=(0.0,), std=(1.0,))
-    return images.ImageInput(tensor, model.profiles[0][tensor.name].opt, settings)
+    allowed = model.profiles[0][tensor.name]
+    return images.ImageInput(tensor, allowed.opt, settings, allowed)
 
 
 def listed(arguments: Sequence[str], suffixes: tuple[str, ...], kind: str, warn: Warn) -> list[Path]:

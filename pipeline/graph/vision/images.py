@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,10 @@ import numpy as np
 from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.signature.info import Shape, TensorInfo
-from pipeline.core.signature.shapes import Point
+from pipeline.core.signature.shapes import Point, ShapeRange
 from pipeline.core.units import format_shape
 from pipeline.graph.execution.synthetic import channel_axis, is_cache, numpy_type, picture
+from pipeline.graph.vision.proportions import scaled_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -33,9 +35,14 @@ class UnreadableError(InputError):
 
 
 class ImageInput:
-    """Converts between NHWC pixels and the values of one model input."""
+    """Converts between NHWC pixels and the values of one model input.
 
-    def __init__(self, tensor: TensorInfo, shape: Shape, settings: PreprocessSettings) -> None:
+    Files are resized to `shape`. Given the input's `shapes` in a profile, a resize that keeps proportions uses those.
+    """
+
+    def __init__(
+        self, tensor: TensorInfo, shape: Shape, settings: PreprocessSettings, shapes: ShapeRange | None = None
+    ) -> None:
         axis = {"nchw": 1, "nhwc": 3}.get(settings.layout) or channel_axis(shape)
         if axis is None or len(shape) != 4 or shape[axis] not in (1, 3, 4):
             raise InputError(
@@ -43,7 +50,9 @@ class ImageInput:
                 "check model.preprocess.layout, or give the data as .npy or .npz.",
             )
         self.channels_first, self.channels = axis == 1, shape[axis]
-        self.height, self.width = shape[2:] if self.channels_first else shape[1:3]
+        rows = 2 if self.channels_first else 1
+        self.height, self.width = shape[rows : rows + 2]
+        self._sizes = shapes and ShapeRange(*(corner[rows : rows + 2] for corner in astuple(shapes)))
         for key, values in (("mean", settings.mean), ("std", settings.std)):
             if len(values) not in (1, self.channels):
                 raise InputError(
@@ -83,25 +92,31 @@ class ImageInput:
         from PIL import Image, ImageOps
 
         image = open_image(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
-        size, smooth = (self.width, self.height), Image.Resampling[self._settings.interpolation.upper()]
+        size, smooth = self._resized(*image.size), Image.Resampling[self._settings.interpolation.upper()]
         if self.letterboxed:
             image = ImageOps.pad(image, size, smooth, color=(LETTERBOX_GREY,) * self.channels)
         else:
             image = image.resize(size, smooth, self._window(*image.size))
-        pixels = np.asarray(image).reshape(1, self.height, self.width, self.channels)
+        pixels = np.asarray(image).reshape(1, image.height, image.width, self.channels)
         if self._settings.channels == "bgr" and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
         return self.from_pixels(pixels)
 
-    def in_file(self, points: np.ndarray, path: Path) -> np.ndarray:
-        """Returns where points (x, y) of the input lie in the file that it was read from."""
+    def in_file(self, points: np.ndarray, path: Path, *, in_fractions: bool = False) -> np.ndarray:
+        """Returns where points (x, y) of the input, in its pixels or in fractions of it, lie in its file."""
         size = open_image(path, "L").size
         start, end = np.reshape(self._window(*size), (2, 2))
-        return np.clip(start + points * (end - start) / (self.width, self.height), 0, size)
+        return np.clip(start + points * (end - start) / (1 if in_fractions else self._resized(*size)), 0, size)
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        """Returns the width and height that an image of this size has as the input."""
+        if self._sizes and self._settings.is_proportional:
+            return scaled_size(height, width, self._sizes, self._settings)[::-1]
+        return self.width, self.height
 
     def _window(self, width: int, height: int) -> tuple[float, float, float, float]:
         """Returns the part of an image's plane that becomes the input. A letterbox reaches beyond the image."""
-        if self._settings.resize == "stretch":
+        if self._settings.resize == "stretch" or self._settings.is_proportional:
             return 0, 0, width, height
         if self._settings.resize == "center_crop":
             return self._centre(width, height)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,7 @@ from pipeline.core.record.parse import CheckpointFacts, ParseFacts
 from pipeline.core.record.stage_result import StageResult
 from pipeline.core.record.step import Step
 from pipeline.core.signature import shapes
-from pipeline.core.signature.shapes import NamedSizes, Point, Profile, ProfileSetting
+from pipeline.core.signature.shapes import NamedSizes, Point, ProfileSetting
 from pipeline.job_context import JobContext
 from pipeline.sources import generation_lengths
 from pipeline.sources.checkpoints import checkpoint as checkpoints
@@ -168,24 +167,7 @@ def _points_by_part(graph: ExportedGraph, settings: Settings) -> dict[str | None
             name: generative_shapes.points_to_compare(part, settings.generation) for name, part in graph.parts.items()
         }
     profiles, _ = shapes.resolve(graph.inputs, _requested(settings), settings.batch)
-    return {None: _points_to_compare(graph, profiles)}
-
-
-def _points_to_compare(graph: ExportedGraph, profiles: Sequence[Profile]) -> tuple[Point, ...]:
-    """Returns each profile's min, opt and max, and its smallest shapes with each size that tracing left in doubt."""
-    points = shapes.all_corners(profiles)
-    doubts = [(dimension, size) for dimension, sizes in graph.doubtful_sizes.items() for size in sizes]
-    for profile, (dimension, size) in itertools.product(profiles, doubts):
-        point = {
-            tensor.name: tuple(
-                size if name == dimension else least
-                for name, least in zip(tensor.shape, profile[tensor.name].min, strict=True)
-            )
-            for tensor in graph.inputs
-        }
-        if shapes.holds(profile, point) and point not in points:
-            points.append(point)
-    return tuple(points)
+    return {None: graph.points_to_compare(profiles)}
 
 
 def _requested(settings: Settings) -> tuple[ProfileSetting, ...]:

@@ -13,7 +13,7 @@ import transformers
 
 from pipeline.core.errors import InputError
 from pipeline.core.signature.shapes import Point
-from pipeline.sources.checkpoints import generative_model
+from pipeline.sources.checkpoints import generative_model, image_preprocessing
 from pipeline.sources.checkpoints.checkpoint import LANGUAGE_MODELS, USE_MODULE, read_config
 from pipeline.sources.checkpoints.generative_model import GenerativeModel
 from pipeline.sources.checkpoints.specs import BATCH, ExportSpec
@@ -37,7 +37,6 @@ _TASKS = {  # by the end of the architecture's name
 }
 _ANSWERS = ("logits", "start_logits", "end_logits", "pred_boxes", "pred_masks", "predicted_depth")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
-_PILLOW_BICUBIC = 3
 _SCORES_ONLY = (
     "this engine scores whole texts. For one that generates, leave out verify.task, batch, shapes, model.profiles, "
     "model.outputs, model.constants and model.postprocess."
@@ -136,57 +135,32 @@ def _text(model: Any, call: Call, folder: Path) -> TorchModel:
 
 
 def _images(model: Any, call: Call, folder: Path) -> TorchModel:
-    channels, processor = getattr(model.config, "num_channels", 3), None
-    notes: tuple[str, ...] = ()
-    if any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json")):
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        size, preprocess, notes = _preprocessing(processor)
-    else:
+    channels = getattr(model.config, "num_channels", 3)
+    if not any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json")):
         side = getattr(model.config, "image_size", 224)
-        size, preprocess = (side, side) if isinstance(side, int) else tuple(side), {}
+        described = image_model(model, call, (channels, *((side, side) if isinstance(side, int) else side)), {})
+        return dataclasses.replace(described, save_processor=model.config.save_pretrained)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    size, steps = image_preprocessing.resized(processor), image_preprocessing.pixel_steps(processor)
 
     def save_processor(target: Path) -> None:
-        model.config.save_pretrained(target)
-        if processor:
-            processor.save_pretrained(target)
+        for part in (model.config, processor):
+            part.save_pretrained(target)
 
-    described = image_model(model, call, (channels, *size), preprocess)
-    return dataclasses.replace(described, save_processor=save_processor, notes=notes)
+    def at_one_size(resizing: dict[str, Any], *notes: str) -> TorchModel:
+        described = image_model(model, call, (channels, *size), steps | resizing)
+        return dataclasses.replace(described, save_processor=save_processor, notes=notes)
 
-
-def _preprocessing(processor: Any) -> tuple[tuple[int, ...], dict[str, Any], tuple[str, ...]]:
-    """Returns the input's height and width, the `model.preprocess` that matches an image processor, and notes.
-
-    The processor is run on a wide and a tall image, since each class reads its `size` in a way of its own.
-    """
-    from PIL import Image
-
-    wide, tall, square = (
-        tuple(processor(images=Image.new("RGB", sides), return_tensors="pt")["pixel_values"].shape[-2:])
-        for sides in ((640, 480), (480, 640), (512, 512))
+    if not image_preprocessing.keeps_proportions(processor):
+        return at_one_size(image_preprocessing.crop_steps(processor))
+    if proportional := image_preprocessing.proportional_steps(processor):
+        resizing, sizes = proportional
+        return dataclasses.replace(at_one_size(resizing), image_sizes=sizes)
+    return at_one_size(
+        {},
+        "the checkpoint's processor gives each image a size of its own, by a rule that model.preprocess lacks, so "
+        "images are stretched to the engine's size. Give the size of yours with shapes=pixel_values:1x3xHxW.",
     )
-    options = processor.to_dict()
-    steps: dict[str, Any] = {"scale": options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1}
-    if options.get("do_normalize"):
-        steps |= {"mean": options["image_mean"], "std": options["image_std"]}
-    if options.get("do_flip_channel_order"):
-        steps["channels"] = "bgr"
-    if options.get("resample") == _PILLOW_BICUBIC:
-        steps["interpolation"] = "bicubic"
-    if wide != tall:
-        note = (
-            f"the checkpoint's processor keeps each image's proportions, but the engine takes {square[0]}x{square[1]}, "
-            "so images are stretched. Give the size of yours with shapes=pixel_values:1x3xHxW."
-        )
-        return square, steps, (note,)
-    resized = options.get("size") or {}
-    short_side = resized.get("shortest_edge") or resized.get("height") or min(square)
-    if options.get("crop_pct"):
-        if short_side < 384:  # from that size on, ConvNeXt's processor stretches
-            steps |= {"resize": "center_crop", "crop_fraction": options["crop_pct"]}
-    elif options.get("do_center_crop") and (resized.get("shortest_edge") or short_side > min(square)):
-        steps |= {"resize": "center_crop", "crop_fraction": min(1, min(square) / short_side)}
-    return square, steps, ()
 
 
 def _audio(model: Any, call: Call, folder: Path) -> TorchModel:

@@ -6,8 +6,13 @@ from operator import attrgetter
 
 from pipeline.config import options
 from pipeline.config.postprocess import PostprocessSettings
+from pipeline.config.preprocess import PROPORTIONAL_RESIZES, PreprocessSettings
 from pipeline.config.settings import Settings
 from pipeline.core.overrides import Overrides
+from pipeline.core.signature.shapes import CORNERS, ShapeRange
+from pipeline.graph.vision.proportions import scaled_size
+
+_PROPORTIONAL_KEYS = ("resize", "side_multiple", "side_rounding")
 
 
 def asks_for_one_pass(settings: Settings) -> bool:
@@ -32,8 +37,15 @@ def left_to_checkpoint(known: Overrides, settings: Settings) -> Overrides:
         for key, value in known.items()
         if attrgetter(key)(settings) == fields[key].default and key not in model.keep_defaults
     }
-    if filled.get("model.preprocess.resize", model.preprocess.resize) != "center_crop":
+    resize = filled.get("model.preprocess.resize", model.preprocess.resize)
+    if resize != "center_crop":
         filled.pop("model.preprocess.crop_fraction", None)
+    is_one_size = model.preprocess.frame or resize not in PROPORTIONAL_RESIZES
+    if known.get("model.preprocess.resize") in PROPORTIONAL_RESIZES and is_one_size:
+        for key in _PROPORTIONAL_KEYS:
+            filled.pop(f"model.preprocess.{key}", None)
+        if "model.profiles" in filled:
+            filled["model.profiles"] = _at_one_image_size(known, model.preprocess.frame)
     if model.preprocess.frame:  # the engine resizes, which it does bilinearly
         filled.pop("model.preprocess.interpolation", None)
     if settings.shapes:
@@ -41,3 +53,12 @@ def left_to_checkpoint(known: Overrides, settings: Settings) -> Overrides:
     if model.outputs or model.postprocess != PostprocessSettings():  # the task was that of other outputs
         filled.pop("verify.task", None)
     return filled
+
+
+def _at_one_image_size(known: Overrides, frame: tuple[int, int] | None) -> list[Overrides]:
+    """Returns the checkpoint's profiles with one height and width: what its processor gives a frame, or the opt."""
+    ((name, shapes),) = known["model.profiles"][0].items()
+    sizes = ShapeRange(*(tuple(shapes[which][2:]) for which in CORNERS))
+    steps = PreprocessSettings(**{key: known[f"model.preprocess.{key}"] for key in _PROPORTIONAL_KEYS})
+    size = scaled_size(*frame, sizes, steps) if frame else sizes.opt
+    return [{name: {which: [*shapes[which][:2], *size] for which in CORNERS}}]

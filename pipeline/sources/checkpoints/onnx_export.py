@@ -45,12 +45,12 @@ class _Flattened(torch.nn.Module):
         return tuple(self._run(dict(zip(self._names, inputs, strict=True))).values())
 
 
-def export(model: TorchModel, spec: ExportSpec, path: Path) -> ExportedGraph:
-    """Writes the graph, and describes it."""
+def export(model: TorchModel, spec: ExportSpec, path: Path, *, strict: bool = False) -> ExportedGraph:
+    """Writes the graph, and describes it. With `strict`, TorchDynamo traces it."""
     point, axes = (model.shapes, model.dynamic_axes) if model.program else _shapes_to_trace(model, spec.profiles)
     output_names = list(run_checkpoint(model, point)[1])
     with _export_errors(spec.checkpoint.name):
-        program = model.program or _traced(model, point, axes)
+        program = model.program or _traced(model, point, axes, strict=strict)
     doubtful = {} if model.program else guards.doubtful_sizes(program, point, axes)
     with _export_errors(spec.checkpoint.name):
         exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False)
@@ -116,12 +116,12 @@ def _shapes_to_trace(model: TorchModel, profiles: Sequence[Profile]) -> tuple[Po
     return point, axes
 
 
-def _traced(model: TorchModel, point: Point, axes: Axes) -> torch.export.ExportedProgram:
+def _traced(model: TorchModel, point: Point, axes: Axes, *, strict: bool) -> torch.export.ExportedProgram:
     inputs = model.make_inputs(point)
     dynamic = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in point)
     with torch.no_grad():
         return torch.export.export(
-            _Flattened(model).eval(), tuple(inputs[name] for name in point), dynamic_shapes=(dynamic,), strict=False
+            _Flattened(model).eval(), tuple(inputs[name] for name in point), dynamic_shapes=(dynamic,), strict=strict
         )
 
 

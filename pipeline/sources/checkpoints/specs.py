@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.core.record.parse import CheckpointComparison
+from pipeline.core.signature import shapes
 from pipeline.core.signature.info import TensorInfo
-from pipeline.core.signature.shapes import Profile
+from pipeline.core.signature.shapes import Point, Profile
 from pipeline.sources.checkpoints.checkpoint import Checkpoint
 
-REVISION = 1  # raise it when a checkpoint would be converted differently
+REVISION = 2  # raise it when a checkpoint would be converted differently
 BATCH = "batch"
 # The parts of a checkpoint that generates, the prefixes of their cache tensors, and their other axes.
 ENCODER, DECODER = "encoder", "decoder"
@@ -44,6 +47,22 @@ class ExportedGraph:
     doubtful_sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by dimension; see `guards`
     parts: dict[str, ExportedGraph] = field(default_factory=dict)  # of a model that generates, which has no `inputs`
     limits: dict[str, int] = field(default_factory=dict)  # the most that a setting may be, by dotted key
+
+    def points_to_compare(self, profiles: Sequence[Profile]) -> tuple[Point, ...]:
+        """Returns each profile's min, opt and max, and its smallest shapes with each size that is in doubt."""
+        points = shapes.all_corners(profiles)
+        doubts = [(dimension, size) for dimension, sizes in self.doubtful_sizes.items() for size in sizes]
+        for profile, (dimension, size) in itertools.product(profiles, doubts):
+            point = {
+                tensor.name: tuple(
+                    size if name == dimension else least
+                    for name, least in zip(tensor.shape, profile[tensor.name].min, strict=True)
+                )
+                for tensor in self.inputs
+            }
+            if shapes.holds(profile, point) and point not in points:
+                points.append(point)
+        return tuple(points)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from pipeline.core import files
 from pipeline.core.errors import InputError
-from pipeline.core.signature.shapes import Point
+from pipeline.core.signature.shapes import Point, ShapeRange
 from pipeline.sources.checkpoints.specs import BATCH
 
 Tensors = dict[str, torch.Tensor]
@@ -33,6 +33,7 @@ class TorchModel:
     program: torch.export.ExportedProgram | None = None  # where it is traced already
     dependencies: dict[str, str] = field(default_factory=dict)
     masks_only_padding: bool = False  # so that no row of an attention is masked whole
+    image_sizes: ShapeRange | None = None  # the heights and widths to take, if its graph is right at all of them
     notes: tuple[str, ...] = ()
 
     def run(self, inputs: Tensors) -> Tensors:

@@ -44,11 +44,12 @@ def dependencies(spec: ExportSpec) -> dict[str, str]:
 
 def export(spec: ExportSpec, folder: Path) -> ExportedGraph:
     """Writes the ONNX graph, or one for each part, and the processor's files into a folder."""
-    from pipeline.sources.checkpoints import onnx_export
+    from pipeline.sources.checkpoints import free_image_size, onnx_export
     from pipeline.sources.checkpoints.torch_model import TorchModel
 
     if isinstance(model := _model(spec), TorchModel):
-        graph = onnx_export.export(model, spec, graph_file(folder, None))
+        exporter = free_image_size if model.image_sizes and not spec.profiles else onnx_export
+        graph = exporter.export(model, spec, graph_file(folder, None))
     else:
         parts = {name: onnx_export.export(part, spec, graph_file(folder, name)) for name, part in model.parts.items()}
         graph = ExportedGraph(spec.checkpoint.name, (), model.settings, parts=parts, limits=model.limits)

@@ -89,9 +89,9 @@ class MeanAveragePrecision(Scorer):
         marks = {}
         for origin, candidates in zip(case.origins, self.metric.head.decode(outputs, least_score), strict=False):
             boxes = self.metric.objects(candidates, least_score)
-            in_fractions = len(boxes) and np.median(np.abs(boxes.corners[:, 2:])) <= 1
-            corners = boxes.corners * ([self.image.width, self.image.height] * 2 if in_fractions else 1)
-            corners = self.image.in_file(corners.reshape(-1, 2), origin.file).reshape(-1, 4)
+            in_fractions = bool(len(boxes) and np.median(np.abs(boxes.corners[:, 2:])) <= 1)
+            points = boxes.corners.reshape(-1, 2)
+            corners = self.image.in_file(points, origin.file, in_fractions=in_fractions).reshape(-1, 4)
             marks[self.annotations.images[origin.file]] = Boxes(corners, boxes.scores, boxes.labels)
         return marks
 
