@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import statistics
+import types
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -36,9 +37,7 @@ def compiled_ms(name: str, small: bool) -> float:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.device("cuda"))  # a tensor that a model makes on the CPU cannot be captured
-        raft = importlib.import_module("torchvision.models.optical_flow.raft")  # it names the CPU for its grid
-        grid_on_gpu = functools.partial(raft.make_coords_grid, device="cuda")
-        stack.enter_context(mock.patch.object(raft, "make_coords_grid", grid_on_gpu))
+        stack.enter_context(_raft_constants_on("cuda"))
         with gpu_lock(gpu):  # cuDNN times its kernels on the first call
             try:
                 module(*inputs)
@@ -51,6 +50,22 @@ def compiled_ms(name: str, small: bool) -> float:
         graph = _captured(lambda: compiled(*inputs))
     with gpu_lock(gpu):
         return statistics.median(_replay_ms(graph) for _ in range(_ROUNDS))
+
+
+def _raft_constants_on(device: str) -> contextlib.AbstractContextManager[object]:
+    """Has torchvision's RAFT make its constants on a device. It copies them from the CPU, which no capture allows."""
+    import torch
+
+    raft = importlib.import_module("torchvision.models.optical_flow.raft")
+    makers = {
+        "linspace": functools.partial(torch.linspace, device=device),
+        "tensor": functools.partial(torch.full, (), device=device),
+    }
+    return mock.patch.multiple(
+        raft,
+        torch=types.SimpleNamespace(**vars(torch) | makers),
+        make_coords_grid=functools.partial(raft.make_coords_grid, device=device),
+    )
 
 
 def _autotuning_in_turns(gpu: Gpu) -> contextlib.AbstractContextManager[object]:
