@@ -107,7 +107,8 @@ def _items(memory: GpuMemory) -> str:
     scratch = format_size(memory.scratch) if memory.measured else "unknown"
     weights = format_size(memory.weights) if memory.weights or memory.measured else "unknown"
     buffers = format_size(memory.buffers) if memory.buffers or memory.measured else "unknown"
-    return f"weights {weights}, buffers {buffers}, scratch {scratch}"
+    contexts = f", execution contexts {format_size(memory.contexts)}" if memory.contexts else ""
+    return f"weights {weights}, buffers {buffers}, scratch {scratch}{contexts}"
 
 
 def _verdict(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import InputError, choices
-from pipeline.core.signature.shapes import Point
+from pipeline.core.signature.shapes import Point, all_corners
 from pipeline.core.units import format_shape
 from pipeline.runtime import staging
 from pipeline.runtime.input_arrays import Array, GpuArray, gpu_array
@@ -47,6 +47,7 @@ class InferenceStream:
         self._prepared: dict[object, tuple[ExecutionContext, int]] = {}  # these do not count towards `max_graphs`
         self._shared: ExecutionContext | None = None
         self._calls = self._changes = 0
+        self.max_inner_graphs = max_graphs  # a lower limit, for shapes that are no min, opt or max of a profile
         self.streaming = self._reads_callers_memory = False
         self._in_flight: list[object] = []
         self._results: Results = {}
@@ -66,12 +67,16 @@ class InferenceStream:
             profile = best if profile is None else profile
             if self._own and len(self._own) >= self._max_graphs and self._oldest_is_stale():
                 self._own.popitem(last=False)[1][0].close()
-            if len(self._own) >= self._max_graphs:
+            if len(self._own) >= self._graph_limit(point):
                 return self._shared_context(point, profile)
             context = ExecutionContext(self._session, self._scratch, specialize=True, use_graph=self._use_graphs)
         self._own[key] = context, profile, self._calls
         context.bind(point, self.stream, profile)
         return context
+
+    def _graph_limit(self, point: Point) -> int:
+        is_lowered = self.max_inner_graphs < self._max_graphs and point not in all_corners(self._session.profiles)
+        return self.max_inner_graphs if is_lowered else self._max_graphs
 
     def is_prepared(self, point: Point) -> bool:
         """Tells whether `prepare` has been called for these shapes."""

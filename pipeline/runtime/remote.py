@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +18,15 @@ from pipeline.core.time_limits import HOUR_S, MINUTE_S, limited
 from pipeline.runtime import inspector, kernels, timer
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.input_arrays import read_inputs
+from pipeline.trt import context_memory
 from pipeline.trt.cuda import devices
 from pipeline.trt.library import LibrarySpec
 from pipeline.trt.session import LoadedEngine
 
 _engines: dict[Path, Engine] = {}
 RUN_LIMIT_S = 10 * MINUTE_S  # for a few inferences, with the kernels that TensorRT-RTX compiles for their shapes
+# On TensorRT-RTX, a shape's own kernels take seconds to compile, and memory on the host and the GPU.
+_MOST_CHECKED_GRAPHS = 16
 _HANGS = "look for a Loop that never ends, or else try another precision or TensorRT release, as a kernel may hang."
 
 
@@ -41,7 +44,7 @@ def load(target: LibrarySpec, plan: Path, runtime_cache: bytes | None) -> bool:
     """Loads an engine, and returns whether the runtime cache was taken."""
     if plan in _engines:
         return runtime_cache is not None  # it is the one that was taken or written when the engine was loaded
-    # With no limit on graphs, every shape is checked and timed as it runs at its best.
+    # With no limit on graphs, every shape is timed as it runs at its best.
     _engines[plan] = Engine(LoadedEngine(target, plan, runtime_cache), max_graphs=1000)
     return _engines[plan].session.cache_taken
 
@@ -79,6 +82,20 @@ def _typed(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
     return {name: feeds[name].astype(tensor.dtype, copy=False) for name, tensor in _engines[plan].inputs.items()}
 
 
+@contextlib.contextmanager
+def checking(engine: Engine) -> Iterator[None]:
+    """Runs the shapes of data that has very many on the generic kernels, as a deployed engine would.
+
+    The first few, and each profile's min, opt and max, still get kernels and a CUDA graph of their own.
+    """
+    with engine.lane_pool.reserve(1) as (lane,):  # the lane that the next call takes
+        usual, lane.max_inner_graphs = lane.max_inner_graphs, _MOST_CHECKED_GRAPHS
+    try:
+        yield
+    finally:
+        lane.max_inner_graphs = usual
+
+
 @_runs
 def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.ndarray]]:
     """Returns outputs by profile: from the one that a call picks, and from each whose min, opt or max this is.
@@ -88,7 +105,7 @@ def run(plan: Path, feeds: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.n
     engine = _engines[plan]
     arrays, point = read_inputs(engine.inputs, _typed(plan, feeds))
     picked, results = engine.session.pick_profile(point), {}
-    with engine.lane_pool.reserve(1) as (lane,):
+    with checking(engine), engine.lane_pool.reserve(1) as (lane,):
         for index, profile in enumerate(engine.profiles):
             if index == picked or point in all_corners([profile]):
                 for _ in range(2):
@@ -151,6 +168,14 @@ def stream_memory(plan: Path) -> tuple[int, int]:
                     largest = max(largest, sum(buffer.size_bytes for buffer in buffers))
                     break
     return engine.session.scratch_bytes, largest
+
+
+@_loads
+def context_bytes(plan: Path) -> int:
+    """Returns what TensorRT keeps for a context of the last profile. Selecting any but the first takes more."""
+    engine = _engines[plan]
+    with engine.lane_pool.reserve(1) as (lane,):
+        return context_memory.measure(engine.session, len(engine.profiles) - 1, lane.stream)
 
 
 def runtime_cache(plan: Path) -> tuple[bytes | None, float | None]:

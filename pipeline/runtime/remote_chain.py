@@ -48,6 +48,8 @@ def check(files: ChainFiles, cases: list[dict[str, np.ndarray]]) -> list[dict[st
 
     chain, outputs = files.open(), []
     with contextlib.ExitStack() as stack:
+        for engine in chain.engines.values():
+            stack.enter_context(remote.checking(engine))
         cpu_steps = {name: stack.enter_context(cpu.open_file(path)) for name, path in files.graphs.items()}
         for feeds in cases:
             chain.run(dict(feeds), {}, cpu_steps)

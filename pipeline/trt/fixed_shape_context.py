@@ -20,7 +20,7 @@ class FixedShapeContext:
         self._session, self._stream, self._use_graph = session, stream, use_graph
         self.graph: int | None = None
         self._warm = False
-        profile = session.pick_profile(point)
+        self.profile = profile = session.pick_profile(point)
         session.lib.messages.clear()
         self._native = native = session.create_context(specialize=True)
         if profile and not native.set_optimization_profile_async(profile, stream):

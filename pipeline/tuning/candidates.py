@@ -88,14 +88,15 @@ class CandidateBenchmarker:
         self._point = attempt.samples.source.point_to_time(attempt.settings.benchmark.shapes)
         self._feeds = benchmark.feeds_at(attempt.samples, self._point)
         self._by_compute = attempt.settings.tuning.objective != "throughput"
-        self._buffer_bytes = 0  # of one stream of one engine, which no candidate changes
+        self._stream_bytes = 0  # the buffers and the context of one stream of one engine, which no candidate changes
 
     def plain(self, built: BuildResult) -> Candidate:
         """Loads the engine that has no changes, and returns it."""
         candidate = Candidate(self._attempt.settings, built)
         candidate = self._loaded(candidate, self._context.child, self._stored(candidate))
         if candidate.settings.gate.max_memory:
-            _, self._buffer_bytes = self._context.child.call(remote.stream_memory, candidate.plan.path)
+            child, plan = self._context.child, candidate.plan.path
+            self._stream_bytes = child.call(remote.stream_memory, plan)[1] + child.call(remote.context_bytes, plan)
         return candidate
 
     def measure(self, candidate: Candidate) -> tuple[float, GpuMemory]:
@@ -204,7 +205,7 @@ class CandidateBenchmarker:
         """Adds up a raced engine's memory. A detector's second engine is taken to need the scratch of its first."""
         if not candidate.settings.gate.max_memory:
             return 0
-        working = timing.memory_bytes["scratch"] + self._buffer_bytes * candidate.settings.benchmark.streams
+        working = timing.memory_bytes["scratch"] + self._stream_bytes * candidate.settings.benchmark.streams
         return sum(plan.path.stat().st_size + working for plan in engine_memory.plans_of(candidate.plan))
 
     def _loaded(self, candidate: Candidate, child: ChildProcess, kernels: bytes | None) -> Candidate:

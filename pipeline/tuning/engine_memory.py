@@ -18,6 +18,7 @@ def measure(plan: PlanFile, streams: int, child: ChildProcess) -> GpuMemory:
 
     def of_one(loaded: PlanFile) -> GpuMemory:
         scratch, buffers = child.call(remote.stream_memory, loaded.path)
-        return GpuMemory(loaded.path.stat().st_size, scratch * streams, buffers * streams)
+        context = child.call(remote.context_bytes, loaded.path)
+        return GpuMemory(loaded.path.stat().st_size, scratch * streams, buffers * streams, contexts=context * streams)
 
     return added(map(of_one, plans_of(plan)))

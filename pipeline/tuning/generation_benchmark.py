@@ -59,7 +59,7 @@ def benchmark(
         sampled=options.samples,
         first_token_ms=statistics.latency_stats(times.first_token_ms - times.start_ms),
         tokens_per_s=1000 * (times.new_tokens - 1) / later_ms if times.new_tokens > 1 else None,
-        memory_bytes=engine_bytes + memory["buffers"] + memory["scratch"],
+        memory_bytes=engine_bytes + memory["buffers"] + memory["scratch"] + memory["contexts"],
         engine_bytes=engine_bytes,
         cache_bytes=measured.cache_bytes,
     )

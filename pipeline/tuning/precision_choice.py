@@ -114,4 +114,4 @@ def _bits(finalist: Finalist) -> int:
 def _may_fit_once_tuned(finalist: Finalist) -> bool:
     """Tells whether a search could bring a candidate within the limits. Of its memory, only the scratch can shrink."""
     most_bytes = budget.tightest(finalist.candidate.settings, "memory") or math.inf
-    return finalist.memory.weights + finalist.memory.buffers <= most_bytes
+    return finalist.memory.total - finalist.memory.scratch <= most_bytes

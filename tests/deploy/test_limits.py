@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests import decoders, support
+from tests.doubles.cuda_driver import CONTEXT_BYTES
 from tests.parts.test_generative_model import SHORT, write_repository
 from tests.test_uncrowded_frames import ANCHORS, sparse
 
@@ -41,8 +42,9 @@ def test_limits_block_an_export_and_judge_a_current_one_by_its_figures(cli, job,
         "scratch": scratch,
         "buffers": buffers,
         "measured": True,
+        "contexts": 2 * CONTEXT_BYTES,
     }
-    total = weights + scratch + buffers
+    total = weights + scratch + buffers + 2 * CONTEXT_BYTES
     run = cli(*job, "gate.max_latency_ms=4", f"gate.max_memory={total}B", env=host).ok()
     assert checks(run) == {"max latency": "passed", "max memory": "passed"}
     exported = Path("dist/export.json").read_bytes()
@@ -82,7 +84,8 @@ def test_a_chain_takes_the_memory_of_all_its_engines(cli, host):
     support.save("b.onnx", "g (float[1, 1024] y) => (float[1, 1024] z) { z = Abs(y) }")
     run = cli("model.parts={a:a.onnx,b:b.onnx}", *TIMED, "gate.max_memory=1KiB", env=host).refused("memory", code=5)
     memory = run.record["gate"]["memory"]
-    assert list(memory.values()) == [run["build"]["engine_bytes"], 2 * SCRATCH_BYTES, 2 * ROW_BYTES, True]
+    weights = run["build"]["engine_bytes"]
+    assert list(memory.values()) == [weights, 2 * SCRATCH_BYTES, 2 * ROW_BYTES, True, 2 * CONTEXT_BYTES]
 
 
 @pytest.mark.slow
@@ -103,6 +106,7 @@ def test_a_generative_model_counts_the_cache_of_a_full_batch_and_the_time_of_a_w
     tuned = ("tune=true", "tuning.budget_s=0")  # the sampler's job is never tuned, and the saved config must not say so
     run = cli(*job, *TIMED, *tuned, "gate.max_latency_ms=0.001", env=double()).refused("max_new_tokens", code=5)
     assert run.record["gate"]["checks"][0]["value"] == run["benchmark"]["latency_ms"]["median"]
+    assert run.record["gate"]["memory"]["contexts"] == 2 * CONTEXT_BYTES  # for the prompt's chunks, and for steps
     known = cli(*job, "stages=[build]").ok().record["gate"]["memory"]
     assert (
         run.record["gate"]["memory"]["buffers"] >= known["buffers"] >= 2 * run["benchmark"]["generation"]["cache_bytes"]

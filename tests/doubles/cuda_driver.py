@@ -5,12 +5,14 @@ import ctypes
 import functools
 import itertools
 import time
+import weakref
 from collections import deque
 from types import SimpleNamespace
 
 from cuda.bindings import driver as real
 
 OK = real.CUresult.CUDA_SUCCESS
+CONTEXT_BYTES = 4096
 MEMORY_BYTES = 8 << 30
 
 
@@ -44,6 +46,7 @@ class Driver:
         self.gpus, self.name, self.capability, self.card = gpus, name, capability, card
         self.device_memory, self.pinned_memory, self.streams, self.events, self.graphs = {}, {}, {}, {}, {}
         self.captures, self.launches, self.pageable_copies, self.device = {}, 0, 0, 0
+        self.contexts = weakref.WeakSet()  # TensorRT's execution contexts
         self._handles = itertools.count(100)
         self.simulated_s = None  # once an engine sets it, events read this clock and not the host's
 
@@ -117,7 +120,8 @@ class Driver:
 
     @call
     def cuMemGetInfo(self):
-        return MEMORY_BYTES - sum(size for _, size in self.device_memory.values()), MEMORY_BYTES
+        taken = sum(size for _, size in self.device_memory.values()) + CONTEXT_BYTES * len(self.contexts)
+        return MEMORY_BYTES - taken, MEMORY_BYTES
 
     @call
     def cuMemAlloc(self, size):

@@ -13,7 +13,7 @@ import pytest
 import pipeline
 from pipeline.config.builder import BuilderSettings
 from pipeline.core.signature.shapes import ShapeRange
-from pipeline.runtime import staging
+from pipeline.runtime import remote, staging
 from pipeline.trt import builder
 from pipeline.trt.capabilities import RTX
 from pipeline.trt.library import LibrarySpec
@@ -227,6 +227,21 @@ def test_graphs_and_memory_are_bounded_and_all_is_freed(opener, driver_double):
     del kept
     gc.collect()
     assert driver_double.live() == 0
+
+
+@pytest.mark.parametrize("layer", ["double"], indirect=True)
+def test_the_check_of_data_with_many_shapes_keeps_few_graphs_but_one_for_each_corner(opener, driver_double):
+    with opener(max_graphs=1000) as engine:
+
+        def graphs_after(*shapes):
+            feeds = [inputs(*shape) for shape in shapes for _ in range(2)]
+            assert all(right(item, engine(item)) for item in feeds)
+            return len(driver_double.graphs)
+
+        with remote.checking(engine):
+            assert graphs_after(*((7, columns) for columns in range(9, 49))) == 16
+            assert graphs_after((32, 64)) == 17
+        assert graphs_after((7, 50)) == 18
 
 
 @pytest.mark.parametrize("layer", ["double"], indirect=True)

@@ -54,7 +54,7 @@ def test_a_slower_candidate_wins_if_only_it_fits_in_memory(cli, double):
     job = (model(PRODUCT), *QUICK, *FIXED, "tuning.precisions=[fp16]", "tuning.workers=1", "export.to=dist")
     plain, half = cli(*job, env=host).ok().record["tuning"]["candidates"]
     assert (plain["outcome"], half["outcome"]) == ("chosen", "within the limits")
-    limit = f"gate.max_memory={sum(half['memory'][part] for part in ('weights', 'scratch', 'buffers'))}B"
+    limit = f"gate.max_memory={sum(half['memory'][part] for part in ('weights', 'scratch', 'buffers', 'contexts'))}B"
     assert "gate.max_memory" in cli("status", *job, limit, env=host).out  # a search must choose again
     run = cli(*job, limit, env=host).ok()
     assert (run.record["tuning"]["changes"], run.record["gate"]["status"]) == ({"precision": "fp16"}, "passed")
@@ -113,10 +113,12 @@ def test_quantized_precisions_are_searched_only_with_their_data(values, searched
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_most_accurate_precision_that_fits_is_chosen(cli):
-    text = "g (float[8, 2048] x) => (float[8, 2048] y) { y = MatMul(x, w) }"  # 16 MiB of weights in fp32
-    job = (f"model.onnx={support.save('m.onnx', text, w=(2048, 2048))}", "benchmark.duration_s=0.1")
-    search = ("tune=true", "tuning.objective=accuracy", "gate.max_latency_ms=50")
-    run = cli(*job, *search, "gate.max_memory=20MiB").ok()  # TensorRT asks for 8 MiB of scratch in each precision
+    text = "g (float[8, 4096] x) => (float[8, 8192] y) { y = MatMul(x, w) }"  # 128 MiB of weights in fp32
+    job = (f"model.onnx={support.save('m.onnx', text, w=(4096, 8192))}", "benchmark.duration_s=0.1")
+    plain = cli(*job, "stages=[build,benchmark]").ok()["benchmark"]["gpu_memory"]
+    total = sum(plain[part] for part in ("weights", "scratch", "buffers", "contexts"))
+    search = ("tune=true", "tuning.objective=accuracy", "tuning.budget_s=0", "gate.max_latency_ms=50")
+    run = cli(*job, *search, f"gate.max_memory={total - 32 * MIB}B").ok()
     assert (run["build"]["precision"], run.record["gate"]["status"]) == ("fp16", "passed")
-    assert 8 * MIB < run["benchmark"]["gpu_memory"]["weights"] < 14 * MIB
+    assert 64 * MIB < run["benchmark"]["gpu_memory"]["weights"] < 70 * MIB
     cli(*job, *search, "gate.max_memory=4MiB").refused("nearest miss is precision=fp16", code=5)

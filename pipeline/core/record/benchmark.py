@@ -95,7 +95,7 @@ class GenerationSpeed(Struct, frozen=True):
     sampled: bool
     first_token_ms: LatencyStats  # with the encoder and the prompt
     tokens_per_s: float | None  # after the first token; None if that was the only one
-    memory_bytes: int  # the engines, the cache, other tensors and scratch
+    memory_bytes: int  # the engines, the cache, other tensors, scratch and the execution contexts
     engine_bytes: int
     cache_bytes: int
 

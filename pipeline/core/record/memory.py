@@ -17,11 +17,12 @@ class GpuMemory(Struct, frozen=True):
     scratch: int
     buffers: int  # inputs, outputs and a generative model's cache
     measured: bool = True  # or else the figures are only the part that can be known without running the engine
+    contexts: int = 0  # what TensorRT keeps for its execution contexts
 
     @property
     def total(self) -> int:
         """Returns all the bytes."""
-        return self.weights + self.scratch + self.buffers
+        return self.weights + self.scratch + self.buffers + self.contexts
 
 
 def added(memories: Iterable[GpuMemory]) -> GpuMemory:
@@ -32,4 +33,5 @@ def added(memories: Iterable[GpuMemory]) -> GpuMemory:
         scratch=sum(memory.scratch for memory in memories),
         buffers=sum(memory.buffers for memory in memories),
         measured=all(memory.measured for memory in memories),
+        contexts=sum(memory.contexts for memory in memories),
     )

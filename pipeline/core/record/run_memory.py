@@ -40,7 +40,10 @@ def _of_generation(record: RunRecord, parts: Sequence[RunRecord], weights: int) 
     ]
     of_one_prompt = timed.memory_bytes
     return GpuMemory(
-        weights, max([of_one_prompt["scratch"], *scratch]), max(buffers, of_one_prompt["buffers"] * layout.max_batch)
+        weights,
+        max([of_one_prompt["scratch"], *scratch]),
+        max(buffers, of_one_prompt["buffers"] * layout.max_batch),
+        contexts=of_one_prompt.get("contexts", 0),
     )
 
 

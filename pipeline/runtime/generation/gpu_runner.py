@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec, TypeVar
@@ -17,6 +17,7 @@ from pipeline.core.signature.shapes import Point
 from pipeline.core.signature.token_choice import CONTROLS, NEXT_POSITION, NEXT_SEEN, NEXT_TOKEN, SEEN, SUPPRESSED
 from pipeline.runtime.generation.batch_memory import TOKEN_BYTES, BatchMemory
 from pipeline.runtime.generation.step_runner import DECODER, ENCODER, SAMPLER
+from pipeline.trt import context_memory
 from pipeline.trt.cuda.memory import DeviceBuffer, PinnedPool
 from pipeline.trt.fixed_shape_context import FixedShapeContext
 from pipeline.trt.session import LoadedEngine
@@ -215,8 +216,15 @@ class GpuStepRunner:
         return self._memory.cache_bytes
 
     def memory_bytes(self) -> dict[str, int]:
-        """Returns the GPU memory that the runner has allocated. The cache is among the buffers."""
-        return {"buffers": self._block.size_bytes, "scratch": self._scratch.size_bytes}
+        """Returns the GPU memory that the runner takes. The cache is among the buffers."""
+        counts = Counter(
+            (part, context.profile) for shape in self._shapes.values() for (part, _), context in shape.contexts.items()
+        )
+        contexts = sum(
+            count * context_memory.measure(self._sessions[part], profile, self.stream)
+            for (part, profile), count in counts.items()
+        )
+        return {"buffers": self._block.size_bytes, "scratch": self._scratch.size_bytes, "contexts": contexts}
 
     def close(self) -> None:
         with self.lock:

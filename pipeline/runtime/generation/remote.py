@@ -74,10 +74,11 @@ def measure(
     """Runs `timing.measure` on the engines."""
     with _runner(plans, layout, cuda_graphs=benchmark.cuda_graph) as runner:
         times = timing.measure(runner, prompt, options, benchmark)
+        in_use = gpu.memory_bytes - runner.cuda.free_bytes()
         return MeasuredGeneration(
             times,
             cuda_graph=runner.step_graph is not None,
-            memory_bytes=runner.memory_bytes() | {"device_in_use": gpu.memory_bytes - runner.cuda.free_bytes()},
+            memory_bytes=runner.memory_bytes() | {"device_in_use": in_use},
             cache_bytes=runner.cache_bytes,
             clocks=devices.clocks(gpu),
         )
