@@ -175,7 +175,7 @@ def context_bytes(plan: Path) -> int:
     """Returns what TensorRT keeps for a context of the last profile. Selecting any but the first takes more."""
     engine = _engines[plan]
     with engine.lane_pool.reserve(1) as (lane,):
-        return context_memory.measure(engine.session, len(engine.profiles) - 1, lane.stream)
+        return context_memory.bytes_for_each(engine.session, len(engine.profiles) - 1, lane.stream)
 
 
 def runtime_cache(plan: Path) -> tuple[bytes | None, float | None]:

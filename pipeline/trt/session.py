@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
 import numpy as np
@@ -36,6 +36,8 @@ class EngineTensor:
 
 class LoadedEngine:
     """Holds a deserialized engine with its tensors, profiles and runtime cache."""
+
+    contexts_created: ClassVar[int] = 0  # by all engines of this process
 
     def __init__(
         self, target: LibrarySpec, plan: Path, runtime_cache: bytes | None = None, *, like: LoadedEngine | None = None
@@ -120,6 +122,7 @@ class LoadedEngine:
             started = time.perf_counter()
             context = self.engine.create_execution_context(self._configs[specialize])
             self.first_context_s = self.first_context_s or time.perf_counter() - started
+            LoadedEngine.contexts_created += 1
         if context is None:
             raise self.failure("create an execution context")
         return context

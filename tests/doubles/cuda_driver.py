@@ -46,9 +46,14 @@ class Driver:
         self.gpus, self.name, self.capability, self.card = gpus, name, capability, card
         self.device_memory, self.pinned_memory, self.streams, self.events, self.graphs = {}, {}, {}, {}, {}
         self.captures, self.launches, self.pageable_copies, self.device = {}, 0, 0, 0
-        self.contexts = weakref.WeakSet()  # TensorRT's execution contexts
+        self._contexts, self.most_contexts = weakref.WeakSet(), 0
         self._handles = itertools.count(100)
         self.simulated_s = None  # once an engine sets it, events read this clock and not the host's
+
+    def add_context(self, context):
+        """TensorRT-RTX keeps the memory of a destroyed execution context for the next."""
+        self._contexts.add(context)
+        self.most_contexts = max(self.most_contexts, len(self._contexts))
 
     def live(self):
         return sum(map(len, (self.device_memory, self.pinned_memory, self.streams, self.events, self.graphs)))
@@ -120,7 +125,7 @@ class Driver:
 
     @call
     def cuMemGetInfo(self):
-        taken = sum(size for _, size in self.device_memory.values()) + CONTEXT_BYTES * len(self.contexts)
+        taken = sum(size for _, size in self.device_memory.values()) + CONTEXT_BYTES * self.most_contexts
         return MEMORY_BYTES - taken, MEMORY_BYTES
 
     @call

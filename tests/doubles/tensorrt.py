@@ -404,7 +404,7 @@ class IExecutionContext:
     def __init__(self, engine, strategy):
         self.engine, self.profile, self.changes, self.strategy = engine, 0, 0, strategy
         self.shapes, self.addresses, self.allocators = {}, {}, {}
-        engine.world.driver.contexts.add(self)
+        engine.world.driver.add_context(self)
 
     def set_optimization_profile_async(self, index, stream):
         self.profile, self.shapes = index, {}  # as in the real one, shapes set earlier are lost

@@ -221,7 +221,7 @@ class GpuStepRunner:
             (part, context.profile) for shape in self._shapes.values() for (part, _), context in shape.contexts.items()
         )
         contexts = sum(
-            count * context_memory.measure(self._sessions[part], profile, self.stream)
+            count * context_memory.bytes_for_each(self._sessions[part], profile, self.stream)
             for (part, profile), count in counts.items()
         )
         return {"buffers": self._block.size_bytes, "scratch": self._scratch.size_bytes, "contexts": contexts}
