@@ -117,7 +117,7 @@ def test_on_a_gpu_the_most_accurate_precision_that_fits_is_chosen(cli):
     job = (f"model.onnx={support.save('m.onnx', text, w=(4096, 8192))}", "benchmark.duration_s=0.1")
     plain = cli(*job, "stages=[build,benchmark]").ok()["benchmark"]["gpu_memory"]
     total = sum(plain[part] for part in ("weights", "scratch", "buffers", "contexts"))
-    search = ("tune=true", "tuning.objective=accuracy", "tuning.budget_s=0", "gate.max_latency_ms=50")
+    search = ("tune=true", "tuning.objective=accuracy", "gate.max_latency_ms=50")
     run = cli(*job, *search, f"gate.max_memory={total - 32 * MIB}B").ok()
     assert (run["build"]["precision"], run.record["gate"]["status"]) == ("fp16", "passed")
     assert 64 * MIB < run["benchmark"]["gpu_memory"]["weights"] < 70 * MIB

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from pipeline.core.errors import InputError, choices
 from pipeline.graph.edit import all_nodes
-from pipeline.graph.faults import patterns
+from pipeline.graph.faults import early_reads, patterns
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,13 @@ FAULTS = (
         "merge two adjacent 1x1 convolutions into one, with an error of several percent",
         patterns.is_mergeable_convolution,
         "kept_apart",
+        after_conversion=True,
+    ),
+    Fault(
+        "early_residual",
+        "read the other operand of a node that is fused into an fp32 convolution before that operand is written",
+        early_reads.joins_convolution_and_recent_tensor,
+        "unfused",
         after_conversion=True,
     ),
     FP8_CONVOLUTION,

@@ -50,7 +50,7 @@ def is_transposed_attention_grid(node: ir.Node) -> bool:
 def is_chained_product(node: ir.Node) -> bool:
     """Recognize a MatMul that applies a computed matrix again to what an earlier product with that matrix gave."""
     matrix = node.inputs[1] if is_op(node, "MatMul") and HAS_SEVERAL_ROWS not in node.metadata_props else None
-    if matrix is None or matrix.producer() is None or len(matrix.uses()) < 2 or _is_made_of_weights(matrix):
+    if matrix is None or matrix.producer() is None or len(matrix.uses()) < 2 or is_made_of_weights(matrix):
         return False
     products = {user for user, index in matrix.uses() if is_op(user, "MatMul") and index == 1}
     for neighbours in (ir.Node.predecessors, ir.Node.successors):
@@ -62,7 +62,8 @@ def is_chained_product(node: ir.Node) -> bool:
     return False
 
 
-def _is_made_of_weights(value: ir.Value | None) -> bool:
+def is_made_of_weights(value: ir.Value | None) -> bool:
+    """Tell whether a value is a constant, or one that was only rearranged, cast or dequantized."""
     while step := made_by(value, "Transpose", "Identity", "Reshape", "Cast", "Slice", "Gather", "DequantizeLinear"):
         value = step.inputs[0]
     return value is not None and value.const_value is not None
@@ -166,7 +167,7 @@ def follows_pointwise_convolution(node: ir.Node) -> bool:
     while data is not None and only_consumer(data):
         if (step := made_by(data, "Add", "Sub", "Mul", "Div", "BatchNormalization", "Identity")) is None:
             return _is_pointwise(data.producer())
-        computed = [value for value in step.inputs if not _is_made_of_weights(value)]
+        computed = [value for value in step.inputs if not is_made_of_weights(value)]
         data = computed[0] if len(computed) == 1 else None
     return False
 
@@ -182,7 +183,7 @@ def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     return made_by(value, "DequantizeLinear")
 
 
-def _quantized_weights(node: ir.Node) -> ir.Node | None:
+def quantized_weights(node: ir.Node) -> ir.Node | None:
     """Return the weights' DequantizeLinear if the data has one too. With weights alone the product runs in floats."""
     dequantizer = weight_dequantizer(node)
     return dequantizer if dequantizer and _dequantizer(node.inputs[0]) else None
@@ -190,14 +191,14 @@ def _quantized_weights(node: ir.Node) -> ir.Node | None:
 
 def is_fp8_convolution(node: ir.Node) -> bool:
     """Recognize a convolution of quantized data with fp8 weights."""
-    dequantizer = _quantized_weights(node) if is_op(node, *_CONVOLUTIONS) else None
+    dequantizer = quantized_weights(node) if is_op(node, *_CONVOLUTIONS) else None
     packed = dequantizer.inputs[0] if dequantizer else None
     return packed is not None and packed.dtype in _FP8
 
 
 def has_fp16_channel_scales(node: ir.Node) -> bool:
     """Recognize a quantized product in fp16 whose weights have a scale for each channel."""
-    dequantizer = _quantized_weights(node)
+    dequantizer = quantized_weights(node)
     scale = dequantizer.inputs[1] if dequantizer else None
     if dequantizer is None or scale is None or attribute(dequantizer, "block_size"):
         return False
@@ -251,4 +252,4 @@ def is_fp32_product(node: ir.Node) -> bool:
         and weights.shape.numpy()[1] == 1
     ):
         return False  # a depthwise convolution sums over no channels, and was measured to be exact
-    return node.inputs[0] is not None and node.inputs[0].dtype == DT.FLOAT and _quantized_weights(node) is None
+    return node.inputs[0] is not None and node.inputs[0].dtype == DT.FLOAT and quantized_weights(node) is None

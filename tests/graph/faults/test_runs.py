@@ -25,6 +25,9 @@ ATTENTION_GRID = """g (float[1,4,196,64] q, float[1,4,64,196] k, float[1,4,196,6
     s = MatMul(q, k) p = Softmax(s) a = MatMul(p, v) r = Reshape(a, grid) t = Transpose<perm=[0,2,3,1,4]>(r)
     j = Reshape(t, joined) y = MatMul(j, w) }"""
 POINTWISE_PAIR = "g (float[1,1152,7,7] x) => (float[1,1280,7,7] y) { a = Conv(x, w) b = Add(shift, a) y = Conv(b, v) }"
+# The longer convolution leaves most of the GPU idle, so the other can start beside it.
+TWO_BRANCHES = """g (float[8,256,16,16] x) => (float[8,256,16,16] y) { a = Conv(x, w) r = Relu(a)
+    b = Conv(r, v) c = Conv<pads=[1,1,1,1]>(x, u) s = Add(b, c) y = Relu(s) }"""
 SCALED = """g (float16[64,128] x) => (float16[64,64] y) { q = QuantizeLinear(x, step, zero)
     d = DequantizeLinear(q, step, zero) w = DequantizeLinear<axis=1>(levels, scales) y = MatMul(d, w) }"""
 
@@ -49,6 +52,7 @@ MODELS = {
         support.proto(POINTWISE_PAIR, w=(320, 1152, 1, 1), shift=(320, 1, 1), v=(1280, 320, 1, 1)),
         ("precision=fp16",),
     ),
+    "early_residual": (support.proto(TWO_BRANCHES, w=(256, 256, 1, 1), v=(256, 256, 1, 1), u=(256, 256, 3, 3)), ()),
     "narrow_gru": (
         one_node(
             "GRU",

@@ -67,6 +67,7 @@ _ONLY_FOR_FAULTS = (
     recurrent.WIDER_GRU,
     safe_forms.HEADS_BEFORE_GRID,
     safe_forms.KEPT_APART,
+    safe_forms.UNFUSED,
     grid_sample.ON_FINITE_GRID,
     grid_sample.BY_DEFAULT_MODE,
     quantized_weights.BLOCKS_AS_CHANNELS,

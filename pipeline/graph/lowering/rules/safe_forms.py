@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pipeline.graph.edit import DT, made_by
+from pipeline.graph.faults.early_reads import JOINING_OPS
 from pipeline.graph.faults.patterns import HAS_SEVERAL_ROWS, bounded_relu
 from pipeline.graph.lowering.rule import LoweringContext, LoweringRule, Results
 
@@ -25,6 +26,14 @@ def _heads_before_grid(ctx: LoweringContext) -> Results:
 def _behind_activation(ctx: LoweringContext) -> Results:
     """Put an activation that changes no value before a convolution, so that it is not merged with the last one."""
     return ctx.again([ctx.op.LeakyRelu(ctx.input(0), alpha=1.0), *ctx.node.inputs[1:]])
+
+
+def _with_another_axis(ctx: LoweringContext) -> Results:
+    """Give an elementwise node's operands one more axis, so that it runs in a kernel of its own."""
+    # TensorRT itself gives the tensors of a 1D convolution a fourth axis, so they need a fifth.
+    axes = [-1] if len(ctx.analysis.shape(ctx.node.outputs[0]) or ()) > 3 else [-2, -1]
+    (result,) = ctx.again([ctx.op.Unsqueeze(value, axes=axes) for value in ctx.node.inputs])
+    return ctx.op.Squeeze(result, axes=axes)
 
 
 def _upper_bound_first(ctx: LoweringContext) -> Results:
@@ -54,6 +63,9 @@ HEADS_BEFORE_GRID = LoweringRule(
 )
 KEPT_APART = LoweringRule(
     "kept_apart", "the same convolution behind a LeakyRelu of slope 1", {"Conv": _behind_activation}
+)
+UNFUSED = LoweringRule(
+    "unfused", "the same node in a kernel of its own", dict.fromkeys(JOINING_OPS, _with_another_axis)
 )
 UPPER_BOUND_FIRST = LoweringRule(
     "upper_bound_first", "a Min and then a Max", {"Clip": _upper_bound_first, "Min": _upper_bound_first}
