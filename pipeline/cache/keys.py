@@ -29,7 +29,7 @@ from pipeline.core.signature.info import Interface, ModelInfo
 from pipeline.core.signature.shapes import Profile
 
 # Raise it when anything that is derived from a model would come out differently. Engines keep their keys.
-REVISION = 8
+REVISION = 9
 T = TypeVar("T")
 # These builder settings reach an engine's key through its target, its plugins' checksums and its profiles.
 _KEYED_INDIRECTLY = ("platform", "plugins", "opt_profile")

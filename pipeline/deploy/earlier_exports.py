@@ -22,7 +22,7 @@ from pipeline.sources import model_file, model_storage
 from pipeline.trt.capabilities import CLASSIC
 
 # Raise it with each correction that makes some earlier exports wrong, and add the test for those to `corrections`.
-REVISION = 1
+REVISION = 2
 _KEY = "the pipeline's revision"
 STAMP = {_KEY: REVISION}
 _CHANGED_DEFAULTS = {  # each as it was, and as it is
@@ -32,19 +32,19 @@ _CHANGED_DEFAULTS = {  # each as it was, and as it is
 }
 
 
-def _is_earlier(manifest: ExportManifest) -> bool:
-    return (manifest.made_from or {}).get(_KEY, 0) < REVISION
+def _is_before(revision: int, manifest: ExportManifest) -> bool:
+    return (manifest.made_from or {}).get(_KEY, 0) < revision
 
 
 def may_be_untuned(manifest: ExportManifest) -> bool:
     """Tells whether an earlier export, which does not say if it was tuned, was made where its engine could not run."""
-    return _is_earlier(manifest) and (manifest.verified.status != "passed" or manifest.verified.later is not None)
+    return _is_before(1, manifest) and (manifest.verified.status != "passed" or manifest.verified.later is not None)
 
 
 def recorded_sources(settings: Settings, manifest: ExportManifest, requested: Values) -> Values:
     """Returns what the export was made from, with today's value wherever only the way to describe it has changed."""
     recorded = dict(manifest.made_from or {})
-    if not _is_earlier(manifest):
+    if not _is_before(1, manifest):
         return recorded
     for key, defaults in _CHANGED_DEFAULTS.items():
         if (recorded.get(key), requested[key]) == defaults:
@@ -77,8 +77,54 @@ def _digest_of_every_file(root: Path) -> str:
 
 def corrections(settings: Settings, manifest: ExportManifest, folder: Path) -> Iterator[str]:
     """Yields why an export of these very settings and this model has to be made again all the same."""
-    if not _is_earlier(manifest):
+    reasons = list(_of_revision_1(settings, manifest, folder)) if _is_before(1, manifest) else []
+    yield from reasons
+    if _is_before(2, manifest) and not (reasons or settings.engine):
+        yield from _of_revision_2(settings, manifest, folder)
+
+
+def _of_revision_2(settings: Settings, manifest: ExportManifest, folder: Path) -> Iterator[str]:
+    if _stretches_by_default(manifest, folder):
+        yield "it stretches images, though its checkpoint's processor keeps their proportions"
+    if settings.model.generator or "early_residual" in settings.lowering.assume_fixed:  # no generator has that pattern
         return
+    # Only the graph that was built shows which convolutions stayed in fp32. In the model's own file, any may have.
+    stored = {entry.folder.name: entry.folder for entry in Store(settings.engines_dir).entries("graphs")}
+    engines = [part.settings for part in manifest.parts.values() if part.runtime] or [manifest.settings]
+    paths = [stored[key] / model_storage.MODEL_FILE for engine in engines if (key := engine.get("graph")) in stored]
+    if len(paths) < len(engines):
+        if manifest.parts or (source := _local_model_file(settings, manifest)) is None:
+            yield "it was made before early_residual was corrected, and its graph is not in the store to look for that"
+        elif _reads_early(source, manifest.source_sha256, any_type=True):
+            yield "it was made before the pipeline corrected early_residual"
+    elif any(_reads_early(path, path.parent.name, any_type=False) for path in paths):
+        yield "it was made before the pipeline corrected early_residual"
+
+
+def _stretches_by_default(manifest: ExportManifest, folder: Path) -> bool:
+    """Tells whether a checkpoint chose one size for its engine, though its processor gives each image its own."""
+    if not (manifest.checkpoint and manifest.processor and "model.profiles" in manifest.checkpoint.settings):
+        return False
+    from pipeline.data.processor import Processor
+
+    config = Processor.load(folder / manifest.processor).image_config
+    size = config.get("size")
+    is_proportional = config.get("keep_aspect_ratio") or (isinstance(size, dict) and size.get("longest_edge"))
+    return bool(is_proportional) and any(steps.resize == "stretch" for steps in manifest.preprocessing.values())
+
+
+@functools.cache
+def _reads_early(path: Path, digest: str, *, any_type: bool) -> bool:
+    """Tells whether a graph has the pattern of `early_residual`. `digest` keeps the answer from outliving the file."""
+    from pipeline.graph.edit import all_nodes
+    from pipeline.graph.faults.early_reads import joins_convolution_and_recent_tensor
+    from pipeline.graph.files.normalize import load_normalized
+
+    nodes = all_nodes(load_normalized(path).graph)
+    return any(joins_convolution_and_recent_tensor(node, any_type=any_type) for node in nodes)
+
+
+def _of_revision_1(settings: Settings, manifest: ExportManifest, folder: Path) -> Iterator[str]:
     if settings.engine:
         if manifest.verified.status != "passed" and not settings.engine.is_dir():
             yield "its plan was never checked against the model"
@@ -132,7 +178,8 @@ def _model_corrections(path: Path, sha256: str, library: tuple[str, str], precis
         or (node.op_type == "MultiHeadAttention" and attribute(node, "unidirectional"))
         or (node.op_type == "GroupQueryAttention" and attribute(node, "local_window_size", -1) > 0)
     ]
-    return tuple(dict.fromkeys([*known_faults.faults_in(model, *library, precision), *lowered_otherwise]))
+    faults = (name for name in known_faults.faults_in(model, *library, precision) if name != "early_residual")
+    return tuple(dict.fromkeys([*faults, *lowered_otherwise]))
 
 
 def _local_model_file(settings: Settings, manifest: ExportManifest) -> Path | None:

@@ -1,6 +1,7 @@
 """An export from before the pipeline's revision was recorded stays current, unless a correction applies to it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,23 @@ def test_only_an_export_that_a_correction_changes_is_stale(cli, text, more, reas
     assert why(cli, *more) == ""
     as_made_earlier()
     assert why(cli, *more) == reason
+
+
+@pytest.mark.parametrize("revision", [{}, {"the pipeline's revision": 1}])
+@pytest.mark.parametrize(
+    ("more", "is_stale"),
+    [([], True), (["precision=fp16"], False), (["precision=fp16", "casting.keep_ops=[Conv]"], True)],
+)
+def test_a_sum_of_convolutions_is_stale_if_they_may_be_fp32(cli, revision, more, is_stale):
+    text = "g (float[1, 3, 8, 8] x) => (float[1, 8, 6, 6] y) { a = Conv(x, w) b = Conv(x, v) y = Add(a, b) }"
+    support.save(Path("m.onnx"), text, w=(8, 3, 3, 3), v=(8, 3, 3, 3))
+    cli(*JOB, *more, "lowering.assume_fixed=[early_residual]").ok()
+    as_made_earlier(revision | {"lowering.assume_fixed": []})
+    assert ("corrected early_residual" in why(cli, *more)) == is_stale
+    shutil.rmtree("engines")
+    assert "corrected early_residual" in why(cli, *more)
+    cli(*JOB, *more).ok()
+    assert why(cli, *more) == ""
 
 
 def test_a_triton_export_that_batches_is_stale(cli, double):

@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pipeline.cli.compose import loader
 from pipeline.config import options
 from pipeline.config.preprocess import PreprocessSettings
+from pipeline.config.resolved import Config
+from pipeline.core.record.export_manifest import write_manifest
+from pipeline.deploy.staleness import StalenessChecker
 from pipeline.graph.vision.images import ImageInput
 from pipeline.graph.vision.proportions import scaled_size
+from tests import support
 from tests.sources.test_checkpoints import answers, run, torch  # noqa: F401 (torch is a fixture)
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("torch")]
@@ -97,6 +102,20 @@ def test_a_detr_keeps_each_images_proportions_unless_the_user_asks_for_one_size(
         record = run("model.checkpoint=net", override)
         assert first_profile(record).min == first_profile(record).max == (1, 3, *size)
         assert record.config["model"]["preprocess"]["resize"] == "stretch" and record.parse.facts.checkpoint.reused
+
+
+def test_an_export_that_stretched_such_images_by_default_is_stale():
+    import transformers
+
+    save_detr(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"))
+    job = ["model.checkpoint=net", "stages=[build]", "export.to=dist", "precision=fp16"]
+    run(*job)
+    settings, manifest = Config(loader.resolve(job)[0]).settings, support.read_json("dist/export.json")
+    assert StalenessChecker().target(settings).state == "current"
+    manifest["preprocessing"]["pixel_values"]["resize"] = "stretch"
+    manifest["made_from"]["the pipeline's revision"] = 1
+    write_manifest(Path("dist"), manifest)
+    assert "stretches images" in StalenessChecker().target(settings).reasons[0]
 
 
 def test_a_model_that_calls_int_on_its_size_still_takes_any():

@@ -26,16 +26,18 @@ _MOST_FUSED_VALUES = 12
 _MOST_EARLIER_VALUES = 400
 
 
-def joins_convolution_and_recent_tensor(node: ir.Node) -> bool:
+def joins_convolution_and_recent_tensor(node: ir.Node, *, any_type: bool = False) -> bool:
     """Recognize a node that joins an fp32 convolution's result with a tensor that may be written just before it.
 
     The sum of two convolutions is one. An ordinary residual is not, as a whole convolution has read it by then.
+    `any_type` is for a graph whose precision is yet to be set.
     """
     operands = _computed_inputs(node) if is_op(node, *JOINING_OPS) else []
     return any(
         not _is_safe_to_read(other, convolution)
         for result, other in itertools.permutations(operands, 2)
         for convolution in _fused_convolutions(result)
+        if any_type or convolution.outputs[0].dtype == DT.FLOAT
     )
 
 
@@ -44,12 +46,12 @@ def _computed_inputs(node: ir.Node | None) -> list[ir.Value]:
 
 
 def _fused_convolutions(result: ir.Value) -> Iterator[ir.Node]:
-    """Yields the fp32 convolutions from which only elementwise nodes lead to this value."""
+    """Yields the float convolutions from which only elementwise nodes lead to this value."""
     waiting = deque([result])
     for _ in range(_MOST_FUSED_VALUES):
         node = waiting.popleft().producer() if waiting else None
         if node and is_op(node, "Conv", "ConvTranspose"):
-            if node.outputs[0].dtype == DT.FLOAT and not quantized_weights(node):
+            if not quantized_weights(node):
                 yield node
         elif is_op(node, *_FUSED_OPS):
             waiting.extend(_computed_inputs(node))
@@ -64,7 +66,7 @@ def _is_safe_to_read(other: ir.Value, convolution: ir.Node) -> bool:
 
 
 def _earlier_values(value: ir.Value) -> Iterator[tuple[ir.Value, bool]]:
-    """Yields a value and the nearest that it is computed from, each with whether a whole kernel lies between the two."""
+    """Yields a value and the nearest that it is computed from, each with whether a whole kernel lies between."""
     waiting, seen = deque([(value, False)]), {(value, False)}
     while waiting and len(seen) < _MOST_EARLIER_VALUES:
         value, has_kernel = waiting.popleft()
