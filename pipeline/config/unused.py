@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pipeline.config import budget, options
 from pipeline.config.precision import CALIBRATED, QUANTIZED
+from pipeline.config.preprocess import CROPPING_RESIZES
 from pipeline.config.settings import Settings
 
 # With engine= nothing is built. The other settings still say what the plan is to be compared with.
@@ -75,8 +76,8 @@ def _idle(settings: Settings) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not settings.model.preprocess.frame:
         yield "without model.preprocess.frame", ("model.preprocess.frame_channels",)
     if not (steps := settings.model.preprocess).is_proportional:
-        rounding = ("model.preprocess.side_multiple", "model.preprocess.side_rounding")
-        yield f"with model.preprocess.resize={steps.resize}", rounding
+        rounding = () if steps.resize in CROPPING_RESIZES else ("model.preprocess.rounding",)
+        yield f"with model.preprocess.resize={steps.resize}", ("model.preprocess.side_multiple", *rounding)
 
 
 def idle_keys(settings: Settings) -> dict[str, str]:

@@ -118,7 +118,7 @@ def _preprocessing(record: RunRecord) -> dict[str, Preprocessing]:
                 in_engine=("scale", "mean", "std") if as_pixels else (),
                 interpolation=steps.interpolation,
                 side_multiple=steps.side_multiple,
-                side_rounding=steps.side_rounding,
+                rounding=steps.rounding,
             )
     return by_input
 

@@ -135,6 +135,8 @@ def test_a_centre_crop_keeps_the_middle_and_maps_points_back():
     image = ImageInput(GREY[0], (1, 1, 8, 8), PreprocessSettings("center_crop", scale=1, crop_fraction=0.5))
     assert image.read(Path("a.png")).min() == 200
     assert image.in_file(np.array([[0, 0], [8, 8]]), Path("a.png")).tolist() == [[30, 10], [50, 30]]
+    image = ImageInput(GREY[0], (1, 1, 8, 8), PreprocessSettings("stretch_crop", crop_fraction=0.5))
+    assert image.in_file(np.array([[0, 0], [8, 8]]), Path("a.png")).tolist() == [[20, 10], [60, 30]]
     with pytest.raises(InputError, match="crop_fraction cannot apply"):
         PreprocessSettings(crop_fraction=0.5)
 

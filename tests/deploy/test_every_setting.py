@@ -54,7 +54,7 @@ NEEDS = {
     "model.postprocess.softmax": {"model.outputs": ["f"], "model.postprocess.top_k": 2},
     "model.preprocess.crop_fraction": {"model.preprocess.resize": "center_crop"},
     "model.preprocess.side_multiple": {"model.preprocess.resize": "short_side"},
-    "model.preprocess.side_rounding": {"model.preprocess.resize": "short_side"},
+    "model.preprocess.rounding": {"model.preprocess.resize": "short_side"},
     "model.preprocess.frame_channels": {"model.preprocess.frame": "16x16"},
     "model.width": {"model.onnx": None, "model.constants": None, "model.outputs": [], "model.generator": "dual_input"},
     "tuning": {"tune": True},

@@ -8,12 +8,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from PIL import Image
 
 from pipeline import runner
 from pipeline.cli.compose import loader
+from pipeline.config import options
+from pipeline.config.preprocess import PreprocessSettings
 from pipeline.config.resolved import Config
 from pipeline.data.processor import Processor
 from pipeline.deploy.staleness import StalenessChecker
+from pipeline.graph.vision.images import ImageInput
 from pipeline.sources.checkpoints import conversion, worker
 from tests import support
 
@@ -140,8 +144,20 @@ def test_timm_brings_its_preprocessing_and_typed_defaults_override_it(torch):
     np.testing.assert_allclose(
         answers(record, pixel_values=images.numpy())["logits"], model(images).detach(), atol=1e-4
     )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    reader = ImageInput(
+        record.parse.facts.inputs[0], (1, *known["input_size"]), options.read(PreprocessSettings, steps)
+    )
+    for width in range(300, 306):  # in noise, a shift of one pixel changes every value
+        noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, width, 3), np.uint8))
+        noise.save("noise.png")
+        assert np.abs(reader.read(Path("noise.png"))[0] - transform(noise).numpy()).mean() < 0.01
     stretched = run("model.checkpoint=net", "model.preprocess.resize=stretch")
-    assert stretched.config["model"]["preprocess"] == steps | {"resize": "stretch", "crop_fraction": 1}
+    assert stretched.config["model"]["preprocess"] == steps | {
+        "resize": "stretch",
+        "crop_fraction": 1,
+        "rounding": "down",
+    }
     assert stretched.parse.facts.checkpoint.reused
 
 

@@ -11,6 +11,8 @@ from pipeline.config import options
 from pipeline.config.preprocess import PreprocessSettings
 from pipeline.config.resolved import Config
 from pipeline.core.record.export_manifest import write_manifest
+from pipeline.core.signature.info import TensorInfo
+from pipeline.core.signature.shapes import ShapeRange
 from pipeline.deploy.staleness import StalenessChecker
 from pipeline.graph.vision.images import ImageInput
 from pipeline.graph.vision.proportions import scaled_size
@@ -50,7 +52,38 @@ def test_a_processor_with_another_rule_gets_none_of_ours():
 
     from pipeline.sources.checkpoints import image_preprocessing
 
-    assert image_preprocessing.proportional_steps(transformers.GLPNImageProcessor()) is None
+    processor = transformers.GLPNImageProcessor()
+    assert image_preprocessing.proportional_steps(processor) is None
+    assert not image_preprocessing.is_matched(processor, {}, ShapeRange(*[(512, 512)] * 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in ("ViT", "CLIP", "DeiT", "Levit", "PoolFormer", "EfficientNet", "Segformer")),
+        ("ConvNext", {"size": {"shortest_edge": 224}}),
+        ("ConvNext", {"size": {"shortest_edge": 384}}),
+        ("MobileViT", {"size": {"shortest_edge": 288}}),
+    ],
+)
+def test_pixels_are_those_of_a_processor_of_one_size(name, settings):
+    import transformers
+
+    from pipeline.sources.checkpoints import image_preprocessing
+
+    processor = getattr(transformers, f"{name}ImageProcessor")(**settings)
+    steps = image_preprocessing.pixel_steps(processor)
+    steps |= image_preprocessing.crop_steps(processor, steps)
+    size = image_preprocessing.resized(processor)
+    tensor = TensorInfo("x", "float32", (1, 3, *size))
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 452, 3), np.uint8))
+    expected = processor(images=noise, return_tensors="pt")["pixel_values"].numpy()
+    actual = ImageInput(tensor, tensor.shape, options.read(PreprocessSettings, steps)).from_image(noise)
+    assert np.abs(actual - expected).mean() < 0.05 * expected.std()
+    assert image_preprocessing.is_matched(processor, steps, ShapeRange(size, size, size))
+    assert not image_preprocessing.is_matched(
+        processor, steps | {"resize": "center_crop", "crop_fraction": 0.8}, ShapeRange(size, size, size)
+    )
 
 
 def save_detr(backbone):

@@ -89,7 +89,7 @@ class Preprocessing(Struct, frozen=True):
     in_engine: tuple[str, ...]  # the steps that the engine has taken over
     interpolation: str = "bilinear"
     side_multiple: int = 1
-    side_rounding: str = "down"
+    rounding: str = "down"
 
 
 class ExportPart(Struct, frozen=True, omit_defaults=True):

@@ -54,7 +54,7 @@ class Frame:
         return (*self.size, 1 if self.channels == "grey" else len(self.channels))
 
     def describe(self) -> str:
-        how = {"stretch": "stretched", "letterbox": "letterboxed", "center_crop": "cropped and resized"}[self.resize]
+        how = {"stretch": "stretched", "letterbox": "letterboxed"}.get(self.resize, "cropped and resized")
         return (
             f"'{self.input}' takes {self.size[0]}x{self.size[1]} uint8 {self.channels.upper()} frames (NHWC), which "
             f"are {how} to {self.input_size[0]}x{self.input_size[1]} and normalized in the engine."

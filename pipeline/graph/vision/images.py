@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipeline.config.preprocess import PreprocessSettings
+from pipeline.config.preprocess import CROPPING_RESIZES, PreprocessSettings
 from pipeline.core.errors import InputError
 from pipeline.core.signature.info import Shape, TensorInfo
 from pipeline.core.signature.shapes import Point, ShapeRange
@@ -27,6 +27,7 @@ jfif jp2 jpc jpe jpeg jpf jpg jpx mpo msp pbm pcd pcx pfm pgm png pnm ppm psd px
 vst webp xbm xpm"""
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 LETTERBOX_GREY = 114
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 _SAMPLE_FORMAT = 339  # the TIFF tag
 
 
@@ -89,9 +90,13 @@ class ImageInput:
 
     def read(self, path: Path) -> np.ndarray:
         """Reads an image file as a batch of one, resized and normalized for the input."""
+        return self.from_image(open_image(path, _MODES[self.channels]))
+
+    def from_image(self, image: Image) -> np.ndarray:
+        """Resizes and normalizes an 8-bit image, as a batch of one."""
         from PIL import Image, ImageOps
 
-        image = open_image(path, {1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
+        image = image.convert(_MODES[self.channels])
         size, smooth = self._resized(*image.size), Image.Resampling[self._settings.interpolation.upper()]
         if self.letterboxed:
             image = ImageOps.pad(image, size, smooth, color=(LETTERBOX_GREY,) * self.channels)
@@ -118,21 +123,22 @@ class ImageInput:
         """Returns the part of an image's plane that becomes the input. A letterbox reaches beyond the image."""
         if self._settings.resize == "stretch" or self._settings.is_proportional:
             return 0, 0, width, height
-        if self._settings.resize == "center_crop":
+        if self._settings.resize in CROPPING_RESIZES:
             return self._centre(width, height)
         step = max(width / self.width, height / self.height)
         left, top = (width - step * self.width) / 2, (height - step * self.height) / 2
         return left, top, width - left, height - top
 
     def _centre(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """Returns the window of a centre crop, on the whole pixels of a resized image as in transformers.
+        """Returns the window of a centre crop, on the whole pixels of a resized image as the libraries take it.
 
         Half a pixel's shift is enough to turn DINOv2's embedding of a photograph by a hundredth in cosine.
         """
-        side, taken = (width, self.width) if width * self.height <= height * self.width else (height, self.height)
-        resized_side = int(taken / self._settings.crop_fraction + 1e-6)
-        columns, rows = resized_side * width // side, resized_side * height // side
-        left, top = (columns - self.width) // 2, (rows - self.height) // 2
+        columns, rows = (int(taken / self._settings.crop_fraction + 1e-6) for taken in (self.width, self.height))
+        if self._settings.resize == "center_crop":
+            side, resized_side = (width, columns) if width * self.height <= height * self.width else (height, rows)
+            columns, rows = resized_side * width // side, resized_side * height // side
+        left, top = (self._settings.rounded(spare / 2) for spare in (columns - self.width, rows - self.height))
         right, bottom = left + self.width, top + self.height
         return left * width / columns, top * height / rows, right * width / columns, bottom * height / rows
 

@@ -28,6 +28,8 @@ def place(name: str, image: ImageInput, settings: PreprocessSettings) -> Frame:
         filled = _fitted(size, input_size, 1)
     elif settings.resize == "center_crop":
         taken = _fitted(input_size, size, settings.crop_fraction)
+    elif settings.resize == "stretch_crop":
+        taken = _fitted(size, size, settings.crop_fraction)
     order = settings.frame_channels or settings.channels
     channels = {1: "grey", 3: order, 4: f"{order}a"}[image.channels]
     swaps = image.channels > 1 and order != settings.channels
@@ -103,7 +105,7 @@ def check_rotation_survives(head: Detector, frame: Frame) -> None:
             "export the model with its boxes in pixels.",
         )
     across, down = frame.taken.width / frame.filled.width, frame.taken.height / frame.filled.height
-    if frame.resize == "stretch" and not math.isclose(across, down, rel_tol=0.01):
+    if frame.resize in ("stretch", "stretch_crop") and not math.isclose(across, down, rel_tol=0.01):
         raise InputError(
             "stretching changes the frame's proportions, so a rotated box would be no rectangle in the frame.",
             "add model.preprocess.resize=letterbox.",

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from pipeline.config.preprocess import PreprocessSettings
 from pipeline.core.signature.shapes import ShapeRange
 
@@ -31,7 +29,6 @@ def scaled_size(height: int, width: int, sizes: ShapeRange, settings: Preprocess
 def _rounded(length: float, is_fitted: bool, settings: PreprocessSettings) -> int:
     """Rounds a side to a multiple. In transformers, the side that follows from the other first loses its fraction."""
     multiple = settings.side_multiple
-    if settings.side_rounding == "nearest":
-        return round(length / multiple) * multiple
-    whole = round(length) if is_fitted else int(length)
-    return (math.ceil if settings.side_rounding == "up" else math.floor)(whole / multiple) * multiple
+    if settings.rounding != "nearest":
+        length = round(length) if is_fitted else int(length)
+    return settings.rounded(length / multiple) * multiple

@@ -29,8 +29,9 @@ def load(spec: ExportSpec) -> TorchModel:
     steps: dict[str, Any] = {"mean": list(data["mean"]), "std": list(data["std"])}
     if data["crop_mode"] == "border":
         steps["resize"] = "letterbox"
-    elif data["crop_mode"] != "squash":
-        steps |= {"resize": "center_crop", "crop_fraction": min(1, data["crop_pct"])}
+    elif data["crop_mode"] != "squash" or data["crop_pct"] < 1:
+        resize = "stretch_crop" if data["crop_mode"] == "squash" else "center_crop"
+        steps |= {"resize": resize, "crop_fraction": min(1, data["crop_pct"]), "rounding": "nearest"}
     if data["interpolation"] == "bicubic":
         steps["interpolation"] = "bicubic"
     output, task = ("logits", "classes") if model.num_classes else ("embedding", "embeddings")

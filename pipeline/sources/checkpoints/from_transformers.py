@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from pipeline.core.errors import InputError
-from pipeline.core.signature.shapes import Point
+from pipeline.core.signature.shapes import Point, ShapeRange
 from pipeline.sources.checkpoints import generative_model, image_preprocessing
 from pipeline.sources.checkpoints.checkpoint import LANGUAGE_MODELS, USE_MODULE, read_config
 from pipeline.sources.checkpoints.generative_model import GenerativeModel
@@ -40,6 +40,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "voc
 _SCORES_ONLY = (
     "this engine scores whole texts. For one that generates, leave out verify.task, batch, shapes, model.profiles, "
     "model.outputs, model.constants and model.postprocess."
+)
+_OTHER_STEPS = (
+    "the checkpoint's processor resizes or pads images in a way that model.preprocess cannot describe, so answers for "
+    "image files may differ from its library's. Give the size of your images with shapes=pixel_values:1x3xHxW, or "
+    "prepare them with that library and give them as .npy files."
 )
 Call = Callable[[Tensors], Tensors]
 
@@ -147,19 +152,15 @@ def _images(model: Any, call: Call, folder: Path) -> TorchModel:
         for part in (model.config, processor):
             part.save_pretrained(target)
 
-    def at_one_size(resizing: dict[str, Any], *notes: str) -> TorchModel:
-        described = image_model(model, call, (channels, *size), steps | resizing)
-        return dataclasses.replace(described, save_processor=save_processor, notes=notes)
-
+    sizes = None
     if not image_preprocessing.keeps_proportions(processor):
-        return at_one_size(image_preprocessing.crop_steps(processor))
-    if proportional := image_preprocessing.proportional_steps(processor):
-        resizing, sizes = proportional
-        return dataclasses.replace(at_one_size(resizing), image_sizes=sizes)
-    return at_one_size(
-        {},
-        "the checkpoint's processor gives each image a size of its own, by a rule that model.preprocess lacks, so "
-        "images are stretched to the engine's size. Give the size of yours with shapes=pixel_values:1x3xHxW.",
+        steps |= image_preprocessing.crop_steps(processor, steps)
+    elif proportional := image_preprocessing.proportional_steps(processor):
+        steps, sizes = steps | proportional[0], proportional[1]
+    is_matched = image_preprocessing.is_matched(processor, steps, sizes or ShapeRange(size, size, size))
+    described = image_model(model, call, (channels, *size), steps)
+    return dataclasses.replace(
+        described, save_processor=save_processor, image_sizes=sizes, notes=() if is_matched else (_OTHER_STEPS,)
     )
 
 

@@ -26,8 +26,8 @@ def load(spec: ExportSpec) -> TorchModel:
         outputs = model(inputs["images"])
         return {f"output{n}": tensor for n, tensor in enumerate(outputs if isinstance(outputs, tuple) else [outputs])}
 
-    resize = "center_crop" if loaded.task == "classify" else "letterbox"
-    described = image_model(model, call, (model.yaml.get("channels", 3), *size), {"resize": resize}, "images")
+    steps = {"resize": "center_crop", "rounding": "nearest"} if loaded.task == "classify" else {"resize": "letterbox"}
+    described = image_model(model, call, (model.yaml.get("channels", 3), *size), steps, "images")
     metadata = {"author": "Ultralytics", "task": loaded.task, "stride": int(max(model.stride)), "imgsz": size}
     metadata |= {"names": loaded.names, "end2end": getattr(model, "end2end", False)}
     if loaded.task == "pose":

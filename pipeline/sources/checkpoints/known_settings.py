@@ -6,13 +6,13 @@ from operator import attrgetter
 
 from pipeline.config import options
 from pipeline.config.postprocess import PostprocessSettings
-from pipeline.config.preprocess import PROPORTIONAL_RESIZES, PreprocessSettings
+from pipeline.config.preprocess import CROPPING_RESIZES, PROPORTIONAL_RESIZES, PreprocessSettings
 from pipeline.config.settings import Settings
 from pipeline.core.overrides import Overrides
 from pipeline.core.signature.shapes import CORNERS, ShapeRange
 from pipeline.graph.vision.proportions import scaled_size
 
-_PROPORTIONAL_KEYS = ("resize", "side_multiple", "side_rounding")
+_PROPORTIONAL_KEYS = ("resize", "side_multiple", "rounding")
 
 
 def asks_for_one_pass(settings: Settings) -> bool:
@@ -38,8 +38,10 @@ def left_to_checkpoint(known: Overrides, settings: Settings) -> Overrides:
         if attrgetter(key)(settings) == fields[key].default and key not in model.keep_defaults
     }
     resize = filled.get("model.preprocess.resize", model.preprocess.resize)
-    if resize != "center_crop":
+    if resize not in CROPPING_RESIZES:
         filled.pop("model.preprocess.crop_fraction", None)
+    if resize != known.get("model.preprocess.resize"):
+        filled.pop("model.preprocess.rounding", None)
     is_one_size = model.preprocess.frame or resize not in PROPORTIONAL_RESIZES
     if known.get("model.preprocess.resize") in PROPORTIONAL_RESIZES and is_one_size:
         for key in _PROPORTIONAL_KEYS:

@@ -20,6 +20,7 @@ def placed(shape, **settings):
     [
         ({}, (0, 0, 720, 1280), (0, 0, 640, 640)),
         ({"resize": "letterbox"}, (0, 0, 720, 1280), (140, 0, 360, 640)),
+        ({"resize": "stretch_crop", "crop_fraction": 0.875}, (45, 80, 630, 1120), (0, 0, 640, 640)),
         ({"resize": "center_crop", "crop_fraction": 0.875}, (45, 325, 630, 630), (0, 0, 640, 640)),
     ],
 )

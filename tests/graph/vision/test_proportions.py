@@ -18,7 +18,7 @@ from tests import support
 
 DETR = ShapeRange((267, 267), (800, 1066), (1333, 1333))
 DPT = ShapeRange((182, 182), (518, 686), (1036, 1036))
-TO_PATCHES = {"resize": "nearest_side", "side_multiple": 14, "side_rounding": "nearest"}
+TO_PATCHES = {"resize": "nearest_side", "side_multiple": 14, "rounding": "nearest"}
 IMAGE = TensorInfo("x", "float32", ("n", 3, "h", "w"))
 PROFILE = {"x": ShapeRange((1, 3, 4, 4), (2, 3, 16, 24), (2, 3, 48, 48))}
 SHORT_SIDE = PreprocessSettings("short_side")
@@ -49,7 +49,7 @@ SIZES = {"a": (200, 100), "b": (60, 90), "c": (400, 100)}
         ((100, 3000), DETR, {}, (267, 1333)),
         ((1, 1), DETR, {}, (800, 800)),
         ((640, 427), DETR, {"side_multiple": 32}, (1184, 800)),
-        ((640, 427), DETR, {"side_multiple": 32, "side_rounding": "up"}, (1216, 800)),
+        ((640, 427), DETR, {"side_multiple": 32, "rounding": "up"}, (1216, 800)),
         ((1080, 1920), DPT, TO_PATCHES, (518, 924)),
         ((300, 451), DPT, TO_PATCHES, (350, 518)),
         ((640, 427), ShapeRange(*[(800, 1066)] * 3), {}, (800, 1066)),
