@@ -188,14 +188,13 @@ class Processor:
         return TextStream(self.decode)
 
     @functools.cached_property
-    def image_config(self) -> dict[str, Any]:
-        """Returns the settings of the image processor, which are empty if there is none."""
+    def _image_config(self) -> dict[str, Any]:
         return self.config("processor_config.json").get("image_processor") or self.config("preprocessor_config.json")
 
     @property
     def takes_images(self) -> bool:
         """Tells whether the processor describes a model of images."""
-        return "size" in self.image_config
+        return "size" in self._image_config
 
     @functools.cached_property
     def _image_processor(self) -> ImageProcessor:
@@ -206,7 +205,7 @@ class Processor:
                 f"the processor in '{self.folder}' gives no image size, so it cannot read images.",
                 "set model.processor to the folder or hub name that has the model's preprocessor_config.json.",
             )
-        return ImageProcessor.of(self.image_config)
+        return ImageProcessor.of(self._image_config)
 
     def encode_image(self, image: Path | np.ndarray) -> np.ndarray:
         """Returns float32 [3, height, width] for a file, or for uint8 pixels as [height, width, 3]."""

@@ -80,12 +80,16 @@ def corrections(settings: Settings, manifest: ExportManifest, folder: Path) -> I
     reasons = list(_of_revision_1(settings, manifest, folder)) if _is_before(1, manifest) else []
     yield from reasons
     if _is_before(2, manifest) and not (reasons or settings.engine):
-        yield from _of_revision_2(settings, manifest, folder)
+        yield from _of_revision_2(settings, manifest)
 
 
-def _of_revision_2(settings: Settings, manifest: ExportManifest, folder: Path) -> Iterator[str]:
-    if _stretches_by_default(manifest, folder):
-        yield "it stretches images, though its checkpoint's processor keeps their proportions"
+def _of_revision_2(settings: Settings, manifest: ExportManifest) -> Iterator[str]:
+    filled = manifest.checkpoint.settings if manifest.checkpoint else {}
+    if (
+        any(key.startswith("model.preprocess.") for key in filled)
+        and filled.get("model.preprocess.resize") != "letterbox"
+    ):
+        yield "it may resize images otherwise than its checkpoint's library does"
     if settings.model.generator or "early_residual" in settings.lowering.assume_fixed:  # no generator has that pattern
         return
     # Only the graph that was built shows which convolutions stayed in fp32. In the model's own file, any may have.
@@ -99,18 +103,6 @@ def _of_revision_2(settings: Settings, manifest: ExportManifest, folder: Path) -
             yield "it was made before the pipeline corrected early_residual"
     elif any(_reads_early(path, path.parent.name, any_type=False) for path in paths):
         yield "it was made before the pipeline corrected early_residual"
-
-
-def _stretches_by_default(manifest: ExportManifest, folder: Path) -> bool:
-    """Tells whether a checkpoint chose one size for its engine, though its processor gives each image its own."""
-    if not (manifest.checkpoint and manifest.processor and "model.profiles" in manifest.checkpoint.settings):
-        return False
-    from pipeline.data.processor import Processor
-
-    config = Processor.load(folder / manifest.processor).image_config
-    size = config.get("size")
-    is_proportional = config.get("keep_aspect_ratio") or (isinstance(size, dict) and size.get("longest_edge"))
-    return bool(is_proportional) and any(steps.resize == "stretch" for steps in manifest.preprocessing.values())
 
 
 @functools.cache

@@ -128,6 +128,8 @@ def test_a_detr_keeps_each_images_proportions_unless_the_user_asks_for_one_size(
     assert (first_profile(record).min, first_profile(record).max) == ((1, 3, 40, 40), (1, 3, 200, 200))
     assert not record.notes
     check_answers(record, model, processor, "logits")
+    record = run("model.checkpoint=net", "shapes={dims:{batch:1,height:[60,120,120],width:160}}")
+    assert (first_profile(record).min, first_profile(record).max) == ((1, 3, 60, 160), (1, 3, 120, 160))
     for override, size in (
         ("model.preprocess.frame=90x160", (112, 200)),
         ("model.preprocess.resize=stretch", (120, 160)),
@@ -137,7 +139,7 @@ def test_a_detr_keeps_each_images_proportions_unless_the_user_asks_for_one_size(
         assert record.config["model"]["preprocess"]["resize"] == "stretch" and record.parse.facts.checkpoint.reused
 
 
-def test_an_export_that_stretched_such_images_by_default_is_stale():
+def test_an_export_from_before_the_resizing_was_corrected_is_stale():
     import transformers
 
     save_detr(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic"))
@@ -145,10 +147,9 @@ def test_an_export_that_stretched_such_images_by_default_is_stale():
     run(*job)
     settings, manifest = Config(loader.resolve(job)[0]).settings, support.read_json("dist/export.json")
     assert StalenessChecker().target(settings).state == "current"
-    manifest["preprocessing"]["pixel_values"]["resize"] = "stretch"
     manifest["made_from"]["the pipeline's revision"] = 1
     write_manifest(Path("dist"), manifest)
-    assert "stretches images" in StalenessChecker().target(settings).reasons[0]
+    assert "may resize images otherwise" in StalenessChecker().target(settings).reasons[0]
 
 
 def test_a_model_that_calls_int_on_its_size_still_takes_any():

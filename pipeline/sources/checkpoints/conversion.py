@@ -35,7 +35,7 @@ from pipeline.sources import generation_lengths
 from pipeline.sources.checkpoints import checkpoint as checkpoints
 from pipeline.sources.checkpoints import generative_shapes, hub, known_settings, worker
 from pipeline.sources.checkpoints.checkpoint import Checkpoint
-from pipeline.sources.checkpoints.specs import ComparedGraph, ExportedGraph, ExportSpec
+from pipeline.sources.checkpoints.specs import BATCH, HEIGHT, WIDTH, ComparedGraph, ExportedGraph, ExportSpec
 
 _KIND = "checkpoints"
 _INSTALL_EXTRA = 'install the torch extra: in the clone of the pipeline, run pip install ".[torch]"'
@@ -180,14 +180,15 @@ def _export_spec(settings: Settings, context: JobContext) -> ExportSpec:
         checkpoint = hub.find(str(model.checkpoint), context.store, context.progress, _versions)
     else:
         checkpoint = checkpoints.find_local(model)
-    names_batch = any(isinstance(profile, NamedSizes) and "batch" in profile.dims.sizes for profile in requested)
+    named = {name for profile in requested if isinstance(profile, NamedSizes) for name in profile.dims.sizes}
     return ExportSpec(
         checkpoint=checkpoint,
         versions=_versions(checkpoint.library),
         profiles=tuple(profile.inputs if isinstance(profile, NamedSizes) else profile for profile in requested),
-        dynamic_batch=bool(model.module and (settings.batch or names_batch)),
+        dynamic_batch=bool(model.module and (settings.batch or BATCH in named)),
         token_vectors=bool(model.postprocess.pooling),
         one_pass=checkpoint.is_language_model and known_settings.asks_for_one_pass(settings),
+        names_image_size=bool(named & {HEIGHT, WIDTH}),
     )
 
 

@@ -13,7 +13,7 @@ import torch
 from pipeline.core.errors import InputError, VerificationError
 from pipeline.core.signature.shapes import Point, ShapeRange
 from pipeline.sources.checkpoints import comparison, onnx_export
-from pipeline.sources.checkpoints.specs import BATCH, ExportedGraph, ExportSpec
+from pipeline.sources.checkpoints.specs import BATCH, HEIGHT, WIDTH, ExportedGraph, ExportSpec
 from pipeline.sources.checkpoints.torch_model import Tensors, TorchModel, default_profile
 
 _SIZES_TRIED = 8  # of each side
@@ -41,7 +41,7 @@ def export(model: TorchModel, spec: ExportSpec, path: Path) -> ExportedGraph:
     free = dataclasses.replace(
         model,
         shapes={name: (batch, channels, *sizes.opt)},
-        dynamic_axes={name: {0: BATCH, 2: "height", 3: "width"}},
+        dynamic_axes={name: {0: BATCH, 2: HEIGHT, 3: WIDTH}},
         settings=model.settings | {"model.profiles": profiles},
     )
 

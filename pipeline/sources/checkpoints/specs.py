@@ -14,7 +14,7 @@ from pipeline.core.signature.shapes import Point, Profile
 from pipeline.sources.checkpoints.checkpoint import Checkpoint
 
 REVISION = 2  # raise it when a checkpoint would be converted differently
-BATCH = "batch"
+BATCH, HEIGHT, WIDTH = "batch", "height", "width"
 # The parts of a checkpoint that generates, the prefixes of their cache tensors, and their other axes.
 ENCODER, DECODER = "encoder", "decoder"
 PAST, PRESENT = "past_key_values", "present"
@@ -32,6 +32,7 @@ class ExportSpec:
     dynamic_batch: bool  # for a `model.module`, whose sizes are otherwise those of its examples
     token_vectors: bool  # leave out the model's own head or pooling, since the user asked for another
     one_pass: bool = False  # a language model is to score whole texts, and not to generate
+    names_image_size: bool = False  # the user's shapes give the dimension `height` or `width`
     revision: int = REVISION
 
 

@@ -48,7 +48,8 @@ def export(spec: ExportSpec, folder: Path) -> ExportedGraph:
     from pipeline.sources.checkpoints.torch_model import TorchModel
 
     if isinstance(model := _model(spec), TorchModel):
-        exporter = free_image_size if model.image_sizes and not spec.profiles else onnx_export
+        is_free = model.image_sizes and (spec.names_image_size or not spec.profiles)
+        exporter = free_image_size if is_free else onnx_export
         graph = exporter.export(model, spec, graph_file(folder, None))
     else:
         parts = {name: onnx_export.export(part, spec, graph_file(folder, name)) for name, part in model.parts.items()}
