@@ -93,15 +93,17 @@ def _of_revision_2(settings: Settings, manifest: ExportManifest) -> Iterator[str
     if settings.model.generator or "early_residual" in settings.lowering.assume_fixed:  # no generator has that pattern
         return
     # Only the graph that was built shows which convolutions stayed in fp32. In the model's own file, any may have.
-    stored = {entry.folder.name: entry.folder for entry in Store(settings.engines_dir).entries("graphs")}
     engines = [part.settings for part in manifest.parts.values() if part.runtime] or [manifest.settings]
-    paths = [stored[key] / model_storage.MODEL_FILE for engine in engines if (key := engine.get("graph")) in stored]
-    if len(paths) < len(engines):
-        if manifest.parts or (source := _local_model_file(settings, manifest)) is None:
-            yield "it was made before early_residual was corrected, and its graph is not in the store to look for that"
-        elif _reads_early(source, manifest.source_sha256, any_type=True):
-            yield "it was made before the pipeline corrected early_residual"
-    elif any(_reads_early(path, path.parent.name, any_type=False) for path in paths):
+    store, digests = Store(settings.engines_dir), (engine["graph"] for engine in engines if engine.get("graph"))
+    built = [entry.folder for digest in digests for entry in store.entries("graphs", digest)]
+    if len(built) == len(engines):
+        is_affected = any(_reads_early(graph / model_storage.MODEL_FILE, graph.name, any_type=False) for graph in built)
+    elif not manifest.parts and (source := _local_model_file(settings, manifest)):
+        is_affected = _reads_early(source, manifest.source_sha256, any_type=True)
+    else:
+        yield "it was made before early_residual was corrected, and its graph is not in the store to look for that"
+        return
+    if is_affected:
         yield "it was made before the pipeline corrected early_residual"
 
 

@@ -157,8 +157,11 @@ def compile_kernels(plan: Path, feeds: Mapping[str, np.ndarray]) -> None:
 
 
 @_loads
-def stream_memory(plan: Path) -> tuple[int, int]:
-    """Returns the bytes of one stream's scratch memory, and of its buffers at the largest shapes that it takes."""
+def stream_memory(plan: Path) -> tuple[int, int, int]:
+    """Returns the bytes of one stream's scratch memory, of its buffers at its largest shapes, and of its context.
+
+    The context is that of the last profile, since selecting any but the first takes more.
+    """
     engine, largest = _engines[plan], 0
     with engine.lane_pool.reserve(1) as (lane,):
         for profile in engine.profiles:
@@ -167,15 +170,8 @@ def stream_memory(plan: Path) -> tuple[int, int]:
                     buffers = set(lane.context(corner(profile, which)).buffers.values())
                     largest = max(largest, sum(buffer.size_bytes for buffer in buffers))
                     break
-    return engine.session.scratch_bytes, largest
-
-
-@_loads
-def context_bytes(plan: Path) -> int:
-    """Returns what TensorRT keeps for a context of the last profile. Selecting any but the first takes more."""
-    engine = _engines[plan]
-    with engine.lane_pool.reserve(1) as (lane,):
-        return context_memory.bytes_for_each(engine.session, len(engine.profiles) - 1, lane.stream)
+        context = context_memory.bytes_for_each(engine.session, len(engine.profiles) - 1, lane.stream)
+    return engine.session.scratch_bytes, largest, context
 
 
 def runtime_cache(plan: Path) -> tuple[bytes | None, float | None]:

@@ -95,8 +95,8 @@ class CandidateBenchmarker:
         candidate = Candidate(self._attempt.settings, built)
         candidate = self._loaded(candidate, self._context.child, self._stored(candidate))
         if candidate.settings.gate.max_memory:
-            child, plan = self._context.child, candidate.plan.path
-            self._stream_bytes = child.call(remote.stream_memory, plan)[1] + child.call(remote.context_bytes, plan)
+            _, buffers, context = self._context.child.call(remote.stream_memory, candidate.plan.path)
+            self._stream_bytes = buffers + context
         return candidate
 
     def measure(self, candidate: Candidate) -> tuple[float, GpuMemory]:

@@ -17,8 +17,7 @@ def measure(plan: PlanFile, streams: int, child: ChildProcess) -> GpuMemory:
     """Returns the memory of an engine that is loaded in that process, when it runs on this many streams."""
 
     def of_one(loaded: PlanFile) -> GpuMemory:
-        scratch, buffers = child.call(remote.stream_memory, loaded.path)
-        context = child.call(remote.context_bytes, loaded.path)
+        scratch, buffers, context = child.call(remote.stream_memory, loaded.path)
         return GpuMemory(loaded.path.stat().st_size, scratch * streams, buffers * streams, contexts=context * streams)
 
     return added(map(of_one, plans_of(plan)))

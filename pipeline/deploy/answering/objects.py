@@ -32,13 +32,15 @@ def from_head(head: DetectorHead, outputs: Arrays, sample: ImageSample, model: D
     every_box = head.rows(outputs) if isinstance(head, YoloHead) else outputs[head.outputs[0]]
     frame = model.processing.boxes_frame
     points = boxes.corners[:, _CORNERS].astype(np.float64)
-    if every_box[..., :4].max(initial=0) <= _LARGEST_FRACTION:
-        points *= frame.input_size[::-1] if frame else sample.input_size
+    in_fractions = bool(every_box[..., :4].max(initial=0) <= _LARGEST_FRACTION)
     if frame:
+        if in_fractions:
+            points *= frame.input_size[::-1]
         filled, taken = frame.filled, frame.taken
         shares = (points - (filled.left, filled.top)) / (filled.width, filled.height)
         points = shares * (taken.width, taken.height) + (taken.left, taken.top)
-    return _objects(sample.reader.in_file(points, sample.path), boxes.scores, boxes.labels, model)
+    points = sample.reader.in_file(points, sample.path, in_fractions=in_fractions and not frame)
+    return _objects(points, boxes.scores, boxes.labels, model)
 
 
 def from_suppression(outputs: Arrays, sample: ImageSample, model: DeployedModel) -> list[Values]:
@@ -46,19 +48,18 @@ def from_suppression(outputs: Arrays, sample: ImageSample, model: DeployedModel)
     head, count = model.processing.detector, int(outputs[processing.COUNT][0])
     assert head
     in_fractions = head.in_fractions and not model.processing.frames
-    unit = np.array(sample.input_size if in_fractions else (1, 1))
     corners = outputs[processing.BOXES][0, :count][:, _CORNERS].astype(np.float64)
     extras = outputs[processing.EXTRAS][0, :count] if head.extras else np.zeros((count, 0))
     if head.rotated:
         centres, cos, sin = corners.mean(axis=1, keepdims=True), np.cos(extras[:, -1]), np.sin(extras[:, -1])
         corners = (corners - centres) @ np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 1) + centres
-    corners = sample.reader.in_file(corners * unit, sample.path)
+    corners = sample.reader.in_file(corners, sample.path, in_fractions=in_fractions)
     objects = _objects(corners, outputs[processing.SCORES][0, :count], outputs[processing.LABELS][0, :count], model)
     if head.rotated:
         return [entry | {"corners": points.round(1).tolist()} for entry, points in zip(objects, corners, strict=True)]
     if head.kpt_shape:
         keypoints = extras.reshape(count, *head.kpt_shape).astype(np.float64)
-        keypoints[..., :2] = sample.reader.in_file(keypoints[..., :2] * unit, sample.path)
+        keypoints[..., :2] = sample.reader.in_file(keypoints[..., :2], sample.path, in_fractions=in_fractions)
         return [entry | {"keypoints": rows.round(2).tolist()} for entry, rows in zip(objects, keypoints, strict=True)]
     return objects
 

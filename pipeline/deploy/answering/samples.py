@@ -52,13 +52,6 @@ class ImageSample(Sample):
     path: Path
     reader: images.ImageInput
 
-    @property
-    def input_size(self) -> tuple[int, int]:
-        """Returns the width and height that the image was resized to."""
-        (values,) = self.feeds.values()
-        height, width = values.shape[2:] if self.reader.channels_first else values.shape[1:3]
-        return width, height
-
 
 @dataclass(frozen=True)
 class TokenizedSample(Sample):

@@ -27,7 +27,6 @@ jfif jp2 jpc jpe jpeg jpf jpg jpx mpo msp pbm pcd pcx pfm pgm png pnm ppm psd px
 vst webp xbm xpm"""
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 LETTERBOX_GREY = 114
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 _SAMPLE_FORMAT = 339  # the TIFF tag
 
 
@@ -51,6 +50,7 @@ class ImageInput:
                 "check model.preprocess.layout, or give the data as .npy or .npz.",
             )
         self.channels_first, self.channels = axis == 1, shape[axis]
+        self.mode = {1: "L", 3: "RGB", 4: "RGBA"}[self.channels]  # Pillow's
         rows = 2 if self.channels_first else 1
         self.height, self.width = shape[rows : rows + 2]
         self._sizes = shapes and ShapeRange(*(corner[rows : rows + 2] for corner in astuple(shapes)))
@@ -90,13 +90,12 @@ class ImageInput:
 
     def read(self, path: Path) -> np.ndarray:
         """Reads an image file as a batch of one, resized and normalized for the input."""
-        return self.from_image(open_image(path, _MODES[self.channels]))
+        return self.from_image(open_image(path, self.mode))
 
     def from_image(self, image: Image) -> np.ndarray:
-        """Resizes and normalizes an 8-bit image, as a batch of one."""
+        """Resizes and normalizes an image that is in this input's `mode`, as a batch of one."""
         from PIL import Image, ImageOps
 
-        image = image.convert(_MODES[self.channels])
         size, smooth = self._resized(*image.size), Image.Resampling[self._settings.interpolation.upper()]
         if self.letterboxed:
             image = ImageOps.pad(image, size, smooth, color=(LETTERBOX_GREY,) * self.channels)

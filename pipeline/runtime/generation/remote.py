@@ -74,7 +74,7 @@ def measure(
     """Runs `timing.measure` on the engines."""
     with _runner(plans, layout, cuda_graphs=benchmark.cuda_graph) as runner:
         times = timing.measure(runner, prompt, options, benchmark)
-        in_use = gpu.memory_bytes - runner.cuda.free_bytes()
+        in_use = gpu.memory_bytes - runner.cuda.free_bytes()  # first, since measuring the contexts adds some
         return MeasuredGeneration(
             times,
             cuda_graph=runner.step_graph is not None,

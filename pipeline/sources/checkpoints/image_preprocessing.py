@@ -118,7 +118,8 @@ def _errors(processor: Any, candidates: list[dict[str, Any]], sizes: ShapeRange)
 
     def error(steps: dict[str, Any]) -> float:
         reader = ImageInput(tensor, shapes.opt, read(PreprocessSettings, steps | {"layout": "nchw"}), shapes)
-        pairs = zip((reader.from_image(picture)[0] for picture in pictures), expected, strict=True)
+        actual = (reader.from_image(picture.convert(reader.mode))[0] for picture in pictures)
+        pairs = zip(actual, expected, strict=True)
         worst = max(np.abs(ours - theirs).mean() if ours.shape == theirs.shape else math.inf for ours, theirs in pairs)
         return float(worst / np.abs(white - black).mean())
 
